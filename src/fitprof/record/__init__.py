@@ -1,0 +1,1 @@
+"""What a run measured, as plain data, and its file format."""

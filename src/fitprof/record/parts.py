@@ -1,0 +1,269 @@
+"""The record of one profiled run. These fields are the file format: add, never rename or remove.
+
+`None` always means "could not be had"; the record's notes then say why.
+"""
+
+from msgspec import Struct, field
+
+FORMAT_VERSION = 1
+PHASES = ("loader", "transfer", "forward", "backward", "optimizer", "other")
+LOGGING = "logger writes"  # the entry of `Steps.hooks_ms` that is no hook
+GETITEM, COLLATE, TRANSFORM = "loader/__getitem__", "loader/collate", "transform/"  # section names
+
+
+class Setup(Struct, kw_only=True):
+    """What runs are compared by, and what advice has to know."""
+
+    model: str | None = None
+    batch_size: int | None = None
+    num_workers: int | None = None
+    persistent_workers: bool | None = None
+    pin_memory: bool | None = None
+    precision: str | None = None
+    matmul_precision: str | None = None
+    strategy: str | None = None
+    device: str | None = None
+    device_type: str | None = None
+    world_size: int = 1
+    data_replicas: int = 1
+    accumulate_grad_batches: int | None = None
+    optimizer: str | None = None
+    optimizer_kernels: str | None = None  # fused, foreach or loop
+    optimizer_can_fuse: bool | None = None
+    compiled: bool | None = None
+    loggers: str | None = None
+    log_every_n_steps: int | None = None
+    cpu_cores: int | None = None  # for this rank
+    torch_threads: int | None = None
+    clock: str | None = None  # host or device
+    peak_flops: float | None = None
+    versions: dict[str, str] = {}
+    hyperparameters: dict[str, str] = {}
+    overrides: list[str] = []
+
+
+class Steps(Struct, kw_only=True):
+    """Means over the clean steps. A phase that could not be told apart is missing."""
+
+    count: int
+    total_ms: float
+    phases_ms: dict[str, float]
+    p50_ms: float
+    p95_ms: float
+    samples: float | None = None
+    tokens: float | None = None
+    host_loader_ms: float | None = None
+    hooks_ms: dict[str, float] = {}
+    estimated_step_ms: float | None = None  # of the steps that do the work that was estimated
+
+
+class Totals(Struct, kw_only=True):
+    """Sums over the whole run, on this rank."""
+
+    steps: int = 0
+    samples: int | None = None
+    tokens: int | None = None
+    epochs: int = 0
+    wall_s: float = 0.0
+    loader_startup_s: float = 0.0
+    loader_restart_s: float = 0.0  # the part of the start-up that came after the first epoch
+    validation_s: float = 0.0
+    validations: int = 0
+    checkpoint_s: float = 0.0
+    checkpoints: int = 0
+    profiler_s: float = 0.0
+    recompiles: int = 0
+    recompile_s: float = 0.0
+
+
+class Point(Struct, kw_only=True, omit_defaults=True):
+    """A stretch of consecutive steps. Times and samples are means over its clean ones."""
+
+    step: int
+    steps: int
+    global_step: int
+    clean: int = 0
+    total_ms: float | None = None
+    phases_ms: list[float] = []  # in the order of PHASES
+    samples: float | None = None
+    traced: bool = False
+    process_bytes: int | None = None
+    device_bytes: int | None = None
+
+
+class Memory(Struct, kw_only=True):
+    peak_bytes: int | None = None  # of tensors, on the device that trains
+    process_peak_bytes: int | None = None
+    device_total_bytes: int | None = None
+    host_total_bytes: int | None = None
+    comparable: bool = True  # whether the peak is of the step that was estimated
+
+
+class Cost(Struct, kw_only=True, omit_defaults=True):
+    """The estimate for one module, children included, or for one operator."""
+
+    calls: int = 0
+    parameters: int = 0
+    parameter_bytes: int = 0
+    forward_macs: int = 0
+    backward_macs: int = 0
+    forward_flops: int = 0
+    backward_flops: int = 0
+    activation_bytes: int = 0
+    gradient_bytes: int = 0
+
+
+class StepCost(Struct, kw_only=True):
+    parameters: int
+    parameter_bytes: int
+    buffer_bytes: int
+    forward_macs: int
+    backward_macs: int
+    forward_flops: int
+    backward_flops: int
+    activation_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int | None
+    peak_bytes: int | None
+    peak_parts: dict[str, int] = {}
+    backward_passes: int = 1
+    route: str = "shapes"  # shapes, example_input_array or real step
+    inputs: str = ""
+    modules: dict[str, Cost] = {}
+    operators: dict[str, Cost] = {}
+    uncounted: list[str] = []
+    notes: list[str] = []
+
+
+class Module(Struct, kw_only=True, omit_defaults=True):
+    """Times are for one step and include the children. `device_` ones exist on an accelerator."""
+
+    type: str
+    calls: float
+    forward_ms: float
+    backward_ms: float | None = None
+    self_forward_ms: float
+    self_backward_ms: float | None = None
+    device_forward_ms: float | None = None
+    device_backward_ms: float | None = None
+    share: float | None = None
+    self_share: float | None = None
+    parameters: int
+    input_shape: str | None = None
+    input_bytes: int | None = None
+    forward_flops: int | None = None
+    backward_flops: int | None = None
+    activation_bytes: int | None = None
+
+
+class Section(Struct, kw_only=True):
+    count: int
+    total_ms: float
+    mean_ms: float
+    std_ms: float
+    min_ms: float
+    max_ms: float
+
+
+class Operator(Struct, kw_only=True, omit_defaults=True):
+    name: str
+    count: int
+    self_us: float
+    total_us: float
+    mean_us: float
+    self_device_us: float | None = None
+    device_us: float | None = None
+    self_cpu_bytes: int | None = None
+    cpu_bytes: int | None = None
+    self_device_bytes: int | None = None
+    device_bytes: int | None = None
+
+
+class Kernel(Struct, kw_only=True):
+    name: str
+    count: int
+    total_us: float
+    tensor_cores: bool
+
+
+class Bar(Struct, array_like=True):
+    """One bar in the timeline of a step."""
+
+    lane: str
+    name: str
+    start_us: float
+    duration_us: float
+
+
+class Trace(Struct, kw_only=True):
+    file: str
+    rank: int = 0
+    reason: str = "schedule"  # schedule, slowdown or request
+    first_step: int | None = None
+    device: str | None = None
+    has_tensor_cores: bool | None = None
+    figures: dict[str, int | float] = {}
+    operators: list[Operator] = []
+    top_kernels: list[Kernel] = []
+    sync_operators: dict[str, int] = {}
+    timeline: list[Bar] = []
+
+
+class Benchmark(Struct, kw_only=True):
+    """Each part alone: milliseconds an iteration, and seconds an epoch."""
+
+    eval_forward_ms: float | None = None
+    forward_ms: float | None = None
+    backward_ms: float | None = None
+    forward_backward_ms: float | None = None
+    loader_ms: float | None = None
+    loader_overhead: float | None = None
+    epoch_eval_forward_s: float | None = None
+    epoch_forward_s: float | None = None
+    epoch_backward_s: float | None = None
+    epoch_forward_backward_s: float | None = None
+    epoch_loader_s: float | None = None
+    notes: list[str] = []
+
+
+class Rank(Struct, kw_only=True):
+    rank: int
+    samples: int | None = None
+    tokens: int | None = None
+    steps: Steps | None = None
+    peak_bytes: int | None = None
+
+
+class Tracking(Struct, kw_only=True):
+    """Where in MLflow the record went, or was meant to go. The URI has no credentials."""
+
+    uri: str
+    experiment: str | None = None
+    experiment_id: str | None = None
+    run_id: str | None = None
+    artifact_path: str | None = None
+    owned: bool = False
+
+
+class Record(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    id: str
+    name: str = ""
+    stage: str = "fit"  # fit, validate, test or predict
+    status: str = "running"  # running, finished, failed or killed
+    started_at: float = 0.0
+    settings: dict[str, str] = {}
+    setup: Setup = field(default_factory=Setup)
+    totals: Totals = field(default_factory=Totals)
+    steps: Steps | None = None
+    series: list[Point] = []
+    memory: Memory = field(default_factory=Memory)
+    estimate: StepCost | None = None
+    benchmark: Benchmark | None = None
+    modules: dict[str, Module] = {}
+    sections: dict[str, Section] = {}
+    traces: list[Trace] = []
+    ranks: list[Rank] = []
+    notes: list[str] = []
+    tracking: Tracking | None = None
+    stages: dict[str, "Record"] = {}  # evaluations that followed this fit

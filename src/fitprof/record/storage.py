@@ -1,0 +1,98 @@
+"""Reads and writes `profile.json`."""
+
+import codecs
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from fitprof.record.parts import FORMAT_VERSION, PHASES, Record
+
+PROFILE_FILE = "profile.json"
+STAGES = ("validate", "test", "predict")
+
+R = TypeVar("R", bound=Record)
+
+
+class InputError(ValueError):
+    """A file, folder or run that cannot be used. The message names the cause."""
+
+
+class _Header(msgspec.Struct):
+    format_version: int
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A reader, or a kill, finds either the old content or the new."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        partial.write_bytes(data)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write(record: Record, path: Path) -> None:
+    write_atomically(path, msgspec.json.encode(record))
+
+
+def read(path: Path, kind: type[R]) -> R:
+    """Reads a profile file, or a run's folder with the evaluations stored under it."""
+    if not path.is_dir():
+        return _read_file(path, kind)
+    folder = run_folder(path)
+    record = _read_file(folder / PROFILE_FILE, kind)
+    for file in sorted(folder.glob(f"*/{PROFILE_FILE}"), key=_age):
+        stage = re.sub(r"-\d+$", "", file.parent.name)
+        if stage in STAGES:
+            record.stages[stage] = _read_file(file, Record)
+    return record
+
+
+def run_folder(folder: Path) -> Path:
+    """The folder itself if it holds a profile, else the newest run folder just below it."""
+    if (folder / PROFILE_FILE).exists():
+        return folder
+    below = list(folder.glob(f"*/{PROFILE_FILE}"))
+    if not below:
+        raise InputError(f"{folder} holds no {PROFILE_FILE}")
+    return max(below, key=_age).parent
+
+
+def _age(file: Path) -> tuple[int, int, str]:
+    return file.stat().st_mtime_ns, len(str(file)), str(file)
+
+
+def _read_file(path: Path, kind: type[R]) -> R:
+    try:
+        data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not data.strip():
+        raise InputError(f"{path} is empty")
+    try:
+        version = msgspec.json.decode(data, type=_Header).format_version
+        record = msgspec.json.decode(data, type=kind) if version <= FORMAT_VERSION else None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or is not a fitprof profile: {error}") from None
+    if record is None:
+        raise InputError(
+            f"{path} has format version {version}, newer than this fitprof reads "
+            f"({FORMAT_VERSION}). Upgrade fitprof."
+        )
+    if version < 1 or not all(map(_is_consistent, [record, *record.stages.values()])):
+        raise InputError(f"{path} is damaged: it holds figures that no run can give")
+    return record
+
+
+def _is_consistent(record: Record) -> bool:
+    """What the analysis divides by and indexes into."""
+    steps = [record.steps, *(rank.steps for rank in record.ranks)]
+    return (
+        all(s.total_ms > 0 and s.count > 0 and record.totals.steps > 0 for s in steps if s)
+        and all(p.total_ms and len(p.phases_ms) == len(PHASES) for p in record.series if p.clean)
+        and record.setup.world_size > 0
+    )

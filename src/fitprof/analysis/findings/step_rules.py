@@ -1,0 +1,110 @@
+"""Rules about the parts of a step."""
+
+import math
+
+from fitprof.analysis import ranks
+from fitprof.analysis.findings.finding import Finding, matters
+from fitprof.analysis.units import ms, plural, share
+from fitprof.record.parts import GETITEM, LOGGING, TRANSFORM, Record, Steps
+
+
+def _takes(what: str, cost_ms: float, steps: Steps) -> str:
+    return f"{what} takes {share(cost_ms / steps.total_ms)} of a step ({ms(cost_ms)} of {ms(steps.total_ms)})"
+
+
+def loader_bound(record: Record, steps: Steps) -> Finding | None:
+    wait_ms = steps.phases_ms.get("loader", 0.0)
+    if not matters(wait_ms, steps.total_ms):
+        return None
+    evidence, saving_ms = _takes("The loader", wait_ms, steps), wait_ms
+    workers, cores = record.setup.num_workers, record.setup.cpu_cores or 1
+    if workers is None:
+        advice = "Make batches in the background, for example in a DataLoader with workers."
+    elif workers >= cores:
+        evidence += f" with num_workers={workers} on {plural(cores, 'core')}"
+        advice = "Every core has a worker, so make a sample cheaper, or get more cores."
+    else:
+        # Workers that cannot keep up deliver one batch a step between them.
+        batch_ms = steps.total_ms * workers if workers else wait_ms
+        rest_ms = max(steps.total_ms - wait_ms, 1e-3)
+        wanted = min(cores, max(workers + 1, 2, math.ceil(1.25 * batch_ms / rest_ms)))
+        saving_ms = steps.total_ms - max(rest_ms, batch_ms / wanted)
+        evidence += f" with num_workers={workers}, and this process has {plural(cores, 'core')}"
+        advice = f"Try num_workers={wanted}"
+        advice += "." if record.setup.persistent_workers else " with persistent_workers=True."
+    transforms = {n: s.total_ms for n, s in record.sections.items() if n.startswith(TRANSFORM)}
+    if transforms and GETITEM in record.sections:
+        name = max(transforms, key=transforms.__getitem__)
+        loading_ms = sum(s.total_ms for n, s in record.sections.items() if n.startswith("loader/"))
+        part = share(transforms[name] / loading_ms) if loading_ms else share(None)
+        evidence += f"; {name.removeprefix(TRANSFORM)} is {part} of the loader's work"
+    elif workers is not None and record.settings.get("transforms") == "False":
+        advice += " transforms=True shows which transform is slow."
+    return Finding("loader_bound", evidence + ".", advice, saving_ms)
+
+
+def slow_transfer(record: Record, steps: Steps) -> Finding | None:
+    cost_ms = steps.phases_ms.get("transfer", 0.0)
+    if not matters(cost_ms, steps.total_ms):
+        return None
+    advice = "Move work out of the batch transfer hooks and into the loader's workers."
+    if record.setup.device_type == "cuda":
+        advice = (
+            "Set pin_memory=True on the DataLoader, so that copies run at full speed."
+            if record.setup.pin_memory is False
+            else "Send fewer bytes: keep images as uint8 and convert them on the device."
+        )
+    evidence = _takes("Moving the batch to the device", cost_ms, steps)
+    return Finding("slow_transfer", evidence + ".", advice, cost_ms)
+
+
+def slow_optimizer(record: Record, steps: Steps) -> Finding | None:
+    cost_ms, setup = steps.phases_ms.get("optimizer", 0.0), record.setup
+    if not matters(cost_ms, steps.total_ms, least_share=0.3):
+        return None
+    if setup.optimizer_can_fuse and setup.optimizer_kernels != "fused":
+        advice = f"Pass fused=True to {setup.optimizer}."
+    else:
+        twice = 2 * (setup.accumulate_grad_batches or 1)
+        advice = f"Step less often, with a larger batch or accumulate_grad_batches={twice}."
+    evidence = _takes(f"The optimizer ({setup.optimizer or 'unknown'})", cost_ms, steps)
+    return Finding("slow_optimizer", evidence + ".", advice, cost_ms)
+
+
+def slow_hooks(record: Record, steps: Steps) -> Finding | None:
+    setup = record.setup
+    # Without a logger, the time after the hooks is Lightning's own, or a wait for other ranks.
+    hooks = {name: t for name, t in steps.hooks_ms.items() if name != LOGGING or setup.loggers}
+    if not hooks:
+        return None
+    name = max(hooks, key=hooks.__getitem__)
+    cost_ms = hooks[name]
+    if not matters(cost_ms, steps.total_ms):
+        return None
+    if name == LOGGING:
+        every = setup.log_every_n_steps or 1
+        name = f"Logging to {setup.loggers} every {plural(every, 'step')}"
+        advice = f"Log less often: Trainer(log_every_n_steps={max(50, 10 * every)})."
+    elif "ProgressBar" in name:
+        advice = "Raise the progress bar's refresh_rate, or set enable_progress_bar=False."
+    else:
+        advice = f"Do the work in {name} only every so many steps, or off the training thread."
+    return Finding("slow_hooks", _takes(name, cost_ms, steps) + ".", advice, cost_ms)
+
+
+def straggler(record: Record, steps: Steps) -> Finding | None:
+    lag = ranks.straggler(record.ranks)
+    if lag is None or not matters(lag.ms, lag.step_ms):
+        return None
+    evidence = (
+        f"Rank {lag.rank} spends {ms(lag.typical_ms + lag.ms)} a step in {lag.phase}, against "
+        f"{ms(lag.typical_ms)} on a typical rank. The others wait for it."
+    )
+    suspects = {
+        "loader": "its shard of the data, its storage and its free cores",
+        "hooks": "callbacks that work on this rank only",
+    }.get(lag.phase, "whether its batches are larger, or its device is throttled or shared")
+    return Finding("straggler", evidence, f"On rank {lag.rank}, check {suspects}.", lag.ms)
+
+
+RULES = (straggler, loader_bound, slow_transfer, slow_optimizer, slow_hooks)

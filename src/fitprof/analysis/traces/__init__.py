@@ -1,0 +1,1 @@
+"""Reading torch.profiler traces, without torch."""

@@ -1,0 +1,144 @@
+"""A trace's events, sorted by kind into compact columns."""
+
+from array import array
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitprof.analysis.traces.reader import Event, Id
+
+OPERATOR, ANNOTATION, RUNTIME, KERNEL, COPY, MEMSET, ALLOCATION = range(7)
+# In lower case. The short names are those of 2021.
+_KINDS = {
+    "cpu_op": OPERATOR,
+    "operator": OPERATOR,
+    "user_annotation": ANNOTATION,
+    "cuda_runtime": RUNTIME,
+    "cuda_driver": RUNTIME,
+    "xpu_runtime": RUNTIME,
+    "runtime": RUNTIME,
+    "kernel": KERNEL,
+    "gpu_memcpy": COPY,
+    "memcpy": COPY,
+    "gpu_memset": MEMSET,
+    "memset": MEMSET,
+}
+HOST_MEMORY, DEVICE_MEMORY = "cpu", "device"
+
+Mask = NDArray[np.bool_]
+
+
+class _Allocator:
+    """The peak of one device's memory events, which may come in any order."""
+
+    def __init__(self) -> None:
+        self.times, self.sizes, self.addresses = array("d"), array("q"), array("q")
+        self.reported: int | None = None
+
+    def peak(self) -> int:
+        if self.reported is not None:
+            return self.reported
+        alive: set[int] = set()
+        now = peak = 0
+        for index in np.argsort(np.asarray(self.times), kind="stable").data:
+            size, address = self.sizes[index], self.addresses[index]
+            if size > 0:
+                alive.add(address)
+            elif address in alive:
+                alive.remove(address)
+            elif address:
+                continue  # allocated before the trace began
+            now += size
+            peak = max(peak, now)
+        return peak
+
+
+class Events:
+    """One row an event. `link` joins device work to its operator; an allocation's is its size."""
+
+    def __init__(self, batches: Iterable[list[Event]]) -> None:
+        self._allocators: dict[tuple[bool, Id], _Allocator] = {}
+        kinds, names, threads, links = array("b"), array("i"), array("i"), array("q")
+        starts, durations = array("d"), array("d")
+        name_ids: dict[Id, int] = {}
+        thread_ids: dict[tuple[str, str], int] = {}
+        for batch in batches:
+            for event in batch:
+                args, name = event.args, event.name
+                if event.ts is None:
+                    continue
+                if event.ph == "X":
+                    kind = _KINDS.get((event.cat or "").lower())
+                    if kind is None or event.dur is None or event.dur < 0:
+                        continue
+                    link = _integer(args.external_id or args.old_external_id) if args else 0
+                elif name == "[memory]" and args and args.size:
+                    kind, link = ALLOCATION, _integer(args.size)
+                    name = DEVICE_MEMORY if args.device_type else HOST_MEMORY
+                    self._allocate(event)
+                else:
+                    continue
+                kinds.append(kind)
+                names.append(name_ids.setdefault(name, len(name_ids)))
+                thread = (str(event.pid), str(event.tid))
+                threads.append(thread_ids.setdefault(thread, len(thread_ids)))
+                links.append(link)
+                starts.append(event.ts)
+                durations.append(event.dur or 0.0)
+        self.names = [str(name) for name in name_ids]
+        self.kind: NDArray[Any] = np.asarray(kinds)
+        self.name: NDArray[Any] = np.asarray(names)
+        self.thread: NDArray[Any] = np.asarray(threads)
+        self.link: NDArray[Any] = np.asarray(links)
+        self.duration: NDArray[Any] = np.asarray(durations)
+        self.start: NDArray[Any] = np.asarray(starts)
+        if len(starts):
+            self.start -= self.start.min()  # epoch times leave a float no room for fractions
+        self.end: NDArray[Any] = self.start + self.duration
+
+    def _allocate(self, event: Event) -> None:
+        args = event.args
+        assert args is not None
+        on_device = bool(args.device_type)
+        key = (on_device, args.device_id)
+        allocator = self._allocators.get(key) or self._allocators.setdefault(key, _Allocator())
+        # The CPU's running total drifts, as it misses whatever is freed between traces.
+        if on_device and args.allocated is not None:
+            allocator.reported = max(allocator.reported or 0, args.allocated)
+        else:
+            allocator.times.append(event.ts or 0.0)
+            allocator.sizes.append(_integer(args.size))
+            allocator.addresses.append(_integer(args.address))
+
+    def peak_bytes(self, on_device: bool) -> int | None:
+        peaks = [a.peak() for (device, _), a in self._allocators.items() if device == on_device]
+        return max(peaks, default=None)
+
+    def of_kind(self, *kinds: int) -> Mask:
+        return np.isin(self.kind, kinds)
+
+    def named(self, test: Callable[[str], object]) -> Mask:
+        matches = np.fromiter((bool(test(name)) for name in self.names), bool, len(self.names))
+        mask: Mask = matches[self.name]
+        return mask
+
+    def merged(self, mask: Mask) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The starts and ends of the stretches that these events cover."""
+        order = np.argsort(self.start[mask], kind="stable")
+        starts, ends = self.start[mask][order], np.maximum.accumulate(self.end[mask][order])
+        if not len(starts):
+            return starts, ends
+        gaps = starts[1:] > ends[:-1]
+        return starts[np.append(True, gaps)], ends[np.append(gaps, True)]
+
+    def covered(self, mask: Mask) -> float:
+        starts, ends = self.merged(mask)
+        return float((ends - starts).sum())
+
+
+def _integer(value: Id) -> int:
+    if type(value) is int and -(1 << 63) <= value < 1 << 63:
+        return value
+    return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 19 else 0

@@ -1,0 +1,192 @@
+"""Streams the events of a Chrome-format trace, a block at a time, in bounded memory."""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import msgspec
+from msgspec import Struct, field
+
+from fitprof.record.storage import InputError
+
+BLOCK_BYTES = 4 << 20
+MAX_UNPACKED_BYTES = 16 << 30
+MAX_PIECE_BYTES = 64 << 20  # one event, or all that stands before or after the events
+MAX_NESTING = 200
+
+_EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
+_BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*(?=\{)")
+_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
+_BRACKETS = bytes.maketrans(b"[]{}", b"()()")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
+
+T = TypeVar("T")
+Id = int | float | str | None
+
+
+class Args(Struct, gc=False):
+    external_id: Id = field(name="External id", default=None)
+    old_external_id: Id = field(name="external id", default=None)
+    size: int | None = field(name="Bytes", default=None)
+    address: Id = field(name="Addr", default=None)
+    device_type: int | None = field(name="Device Type", default=None)
+    device_id: Id = field(name="Device Id", default=None)
+    allocated: int | None = field(name="Total Allocated", default=None)
+
+
+class Event(Struct, gc=False):
+    ph: str = ""
+    cat: str | None = None
+    name: Id = ""
+    pid: Id = None
+    tid: Id = None
+    ts: float | None = None
+    dur: float | None = None
+    args: Args | None = None
+
+
+class _Document(Struct):
+    events: list[Event] = field(name="traceEvents")
+    devices: Any = field(name="deviceProperties", default=None)
+    distributed: Any = field(name="distributedInfo", default=None)
+
+
+# Not strict, so that numbers written as strings are read too.
+_EVENTS = msgspec.json.Decoder(list[Event], strict=False)
+_DOCUMENT = msgspec.json.Decoder(_Document, strict=False)
+
+
+def repair(data: bytes) -> bytes:
+    """Mends what torch's exporter can write into names: control characters and broken UTF-8."""
+    return data.translate(_CONTROLS_TO_SPACES).decode(errors="replace").encode()
+
+
+class TraceReader:
+    """Iterates over lists of events. `device` and `rank` are known once that is done."""
+
+    def __init__(self, path: Path, progress: Callable[[int], None] | None = None) -> None:
+        self.path = path
+        self.device: dict[str, Any] = {}
+        self.rank = 0
+        self._progress = progress
+
+    def __iter__(self) -> Iterator[list[Event]]:
+        try:
+            with self.path.open("rb") as file:
+                yield from self._events(self._blocks(file))
+        except EOFError:
+            raise self._refusal("is truncated: its gzip stream ends early") from None
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise self._refusal(f"is damaged: it cannot be unpacked ({error})") from None
+        except OSError as error:
+            raise self._refusal(f"cannot be read: {error.strerror}") from None
+        except RecursionError:
+            raise self._too_deep() from None
+        except msgspec.ValidationError as error:
+            raise self._refusal(f"is not a torch.profiler trace: {error}") from None
+        except msgspec.DecodeError as error:
+            cause = "is truncated" if "truncated" in str(error) else "is not valid JSON"
+            raise self._refusal(f"{cause}: {re.sub(r' .byte .*', '', str(error))}") from None
+
+    def _refusal(self, cause: str) -> InputError:
+        return InputError(f"{self.path} {cause}")
+
+    def _too_deep(self) -> InputError:
+        return self._refusal(f"is nested deeper than the limit of {MAX_NESTING} levels")
+
+    def _blocks(self, file: BinaryIO) -> Iterator[bytes]:
+        packed = file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        stream = gzip.GzipFile(fileobj=file) if packed else file
+        unpacked = 0
+        while block := stream.read(BLOCK_BYTES):
+            unpacked += len(block)
+            if unpacked > MAX_UNPACKED_BYTES:
+                raise self._refusal(f"unpacks past the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
+            if self._progress:
+                self._progress(file.tell())
+            yield block
+
+    def _extend(self, pending: bytes, block: bytes) -> bytes:
+        if len(pending) > MAX_PIECE_BYTES:
+            raise self._refusal(
+                f"is not a torch.profiler trace: it unpacks to a stretch without a whole event "
+                f"that is past the size limit of {MAX_PIECE_BYTES >> 20} MiB"
+            )
+        return pending + block
+
+    def _events(self, blocks: Iterator[bytes]) -> Iterator[list[Event]]:
+        opening, pending = self._open_array(blocks)
+        for block in blocks:
+            events, pending = self._whole_events(pending)
+            yield events
+            pending = self._extend(pending, block)
+        if opening == b"[":
+            yield self._decode(_EVENTS, opening + pending)
+            return
+        document = self._decode(_DOCUMENT, opening + pending)
+        if isinstance(document.devices, list) and document.devices:
+            self.device = document.devices[0] if isinstance(document.devices[0], dict) else {}
+        if isinstance(document.distributed, dict):
+            rank = document.distributed.get("rank")
+            self.rank = rank if isinstance(rank, int) else 0
+        yield document.events
+
+    def _open_array(self, blocks: Iterator[bytes]) -> tuple[bytes, bytes]:
+        """Splits the start of the file at the bracket that opens the events."""
+        head = b""
+        for block in blocks:
+            head = self._extend(head, block).removeprefix(codecs.BOM_UTF8)
+            first = head.lstrip()[:1]
+            if first == b"[":
+                return first, head.lstrip()[1:]
+            if first not in (b"{", b""):
+                raise self._refusal("is not a torch.profiler trace: it is not JSON in UTF-8")
+            for match in _EVENTS_KEY.finditer(head):
+                outline = _STRING.sub(b"", head[: match.end()]).translate(_BRACKETS, _NOT_BRACKETS)
+                if outline.count(b"(") - outline.count(b")") == 2:  # at the top level
+                    return head[: match.end()], head[match.end() :]
+        if not head.strip():
+            raise self._refusal("is empty")
+        return head, b""  # decoding it names what is wrong
+
+    def _whole_events(self, pending: bytes) -> tuple[list[Event], bytes]:
+        """Decodes up to a late boundary between two events.
+
+        A boundary is found by its looks, so it may lie inside a string or a nested value. The
+        decoder then runs out of input, and earlier ones are tried at doubling distances.
+        """
+        cuts = list(_BETWEEN_EVENTS.finditer(pending, max(0, len(pending) - (64 << 10))))
+        cuts = cuts or list(_BETWEEN_EVENTS.finditer(pending))
+        back = 1
+        while back <= len(cuts):
+            cut = cuts[-back]
+            try:
+                events = self._decode(_EVENTS, b"[" + pending[: cut.start() + 1] + b"]")
+            except msgspec.DecodeError as error:
+                past_the_events = "trailing" in str(error)
+                if not past_the_events and "truncated" not in str(error):
+                    raise
+                back += max(1, back // 2)
+            else:
+                return events, pending[cut.end() :]
+        return [], pending
+
+    def _decode(self, decoder: msgspec.json.Decoder[T], data: bytes) -> T:
+        run = b"(" * MAX_NESTING
+        if run in data.translate(_BRACKETS, _NOT_BRACKETS):
+            outline = _STRING.sub(b"", data).partition(b'"')[0]
+            if run in outline.translate(_BRACKETS, _NOT_BRACKETS):
+                raise self._too_deep()
+        try:
+            return decoder.decode(data)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            if isinstance(error, msgspec.ValidationError) or "truncated" in str(error):
+                raise
+            # Some 2021 exporters wrote a bare N/A for a number that they lacked.
+            return decoder.decode(repair(data).replace(b": N/A", b": null"))

@@ -1,0 +1,154 @@
+"""The figures of one trace."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitprof.analysis.traces.events import (
+    ANNOTATION,
+    COPY,
+    KERNEL,
+    MEMSET,
+    OPERATOR,
+    RUNTIME,
+    Events,
+    Mask,
+)
+from fitprof.analysis.traces.operators import operator_table, parents
+from fitprof.analysis.traces.reader import TraceReader
+from fitprof.analysis.traces.timeline import step_timeline
+from fitprof.record.parts import Kernel, Trace
+from fitprof.record.storage import InputError
+
+SHORT_KERNEL_US = 10
+TOP_KERNELS = 15
+
+_COMMUNICATION = re.compile(r"^(void )?[nr]ccl|[nr]ccl\w*Kernel|msccl", re.IGNORECASE)
+# A kernel's name is all that a trace tells of its instructions: these are the matrix-unit tile
+# shapes and families in the names that cuBLAS, cuDNN, CUTLASS, FlashAttention and rocBLAS use.
+_TENSOR_CORES = re.compile(
+    r"[hsid](884|1688|16816|8816|16832)|[hiwg]mma|tensorop|tensor\d+x\d+|nvjet|flash_(fwd|bwd)"
+    r"|fmha|_sdpa_|xmma(?!.*ffma)|_MI\d+x\d+|mfma|xdl"
+)
+_MATRIX_WORK = re.compile(r"gemm|conv(?!ert)|cudnn.*(grad|winograd|relu)|[dw]grad|fprop|Cijk", re.I)
+_SYNC = re.compile(r"^(cuda|hip|cu)(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream)?$")
+
+
+def analyse(path: Path, progress: Callable[[int], None] | None = None) -> Trace:
+    reader = TraceReader(path, progress)
+    events = Events(reader)
+    if not len(events.kind):
+        raise InputError(f"{path} is not a torch.profiler trace: it has no operators or kernels")
+    host = events.of_kind(OPERATOR, ANNOTATION)
+    steps = host & events.named(lambda name: name.startswith("ProfilerStep#"))
+    loader = host & events.named(lambda name: name.startswith("enumerate(DataLoader)"))
+    kernels = events.of_kind(KERNEL)
+    communication = kernels & events.named(_COMMUNICATION.search)
+    parent = parents(events)
+    figures: dict[str, float | None] = {
+        "steps": int(steps.sum()),
+        "step_us": float(events.duration[steps].sum()),
+        "loader_us": events.covered(loader),
+        "kernels": int(kernels.sum()),
+    }
+    sync_operators: dict[str, int] = {}
+    if events.of_kind(KERNEL, COPY, MEMSET).any():
+        syncs = _syncs(events, steps)
+        figures |= _device_figures(events, communication, loader)
+        figures |= {"syncs": int(syncs.sum()), "sync_us": events.covered(syncs)}
+        figures["sync_idle_us"] = _idle_after(events, syncs, loader)
+        sync_operators = _callers(events, parent, syncs)
+    figures["peak_cpu_bytes"] = events.peak_bytes(on_device=False)
+    figures["peak_device_bytes"] = events.peak_bytes(on_device=True)
+    major, name = reader.device.get("computeMajor"), reader.device.get("name")
+    return Trace(
+        file=path.name,
+        rank=reader.rank,
+        device=name if isinstance(name, str) else None,
+        has_tensor_cores=major >= 7 if isinstance(major, int) else None,
+        figures={key: round(value, 4) for key, value in figures.items() if value is not None},
+        operators=operator_table(events, parent),
+        top_kernels=_top_kernels(events, kernels),
+        sync_operators=sync_operators,
+        timeline=step_timeline(events, parent, steps, loader, communication),
+    )
+
+
+def _device_figures(events: Events, communication: Mask, loader: Mask) -> dict[str, float | None]:
+    kernels, copies = events.of_kind(KERNEL), events.of_kind(COPY)
+    device = events.of_kind(KERNEL, COPY, MEMSET)
+    first, last = events.start[device].min(), events.end[device].max()
+    span_us, busy_us = float(last - first), events.covered(device)
+    kernel_us = float(events.duration[kernels].sum())
+    compute_us = events.covered(kernels & ~communication)
+    on_tensor_cores = kernels & events.named(_TENSOR_CORES.search)
+    plain_matrix = kernels & ~on_tensor_cores & events.named(_MATRIX_WORK.search)
+    short = kernels & (events.duration < SHORT_KERNEL_US)
+    starts, ends = events.merged(device | loader)
+    busy_or_loading = float((ends.clip(first, last) - starts.clip(first, last)).sum())
+    return {
+        "kernel_us": kernel_us,
+        "device_span_us": span_us,
+        "device_busy_us": busy_us,
+        "device_idle_share": 1 - busy_us / span_us if span_us else None,
+        "host_bound_idle_us": max(0.0, span_us - busy_or_loading),
+        "exposed_loader_us": events.covered(device | loader) - busy_us,
+        "compute_us": compute_us,
+        "communication_us": events.covered(communication),
+        "exposed_communication_us": max(0.0, events.covered(kernels) - compute_us),
+        "tensor_core_share": (
+            float(events.duration[on_tensor_cores].sum()) / kernel_us if kernel_us else None
+        ),
+        "plain_matrix_us": float(events.duration[plain_matrix].sum()),
+        "copies": int(copies.sum()),
+        "copy_us": float(events.duration[copies].sum()),
+        "short_kernels": int(short.sum()),
+        "short_kernel_us": float(events.duration[short].sum()),
+    }
+
+
+def _syncs(events: Events, steps: Mask) -> Mask:
+    syncs = events.of_kind(RUNTIME) & events.named(_SYNC.search)
+    if steps.any():  # the profiler itself synchronises when it stops
+        syncs &= events.start < events.end[steps].max()
+    return syncs
+
+
+def _idle_after(events: Events, syncs: Mask, loader: Mask) -> float:
+    """The device's idle gaps that a synchronisation ends in, loading aside."""
+    starts, ends = events.merged(events.of_kind(KERNEL, COPY, MEMSET) | loader)
+    gaps = np.unique(np.searchsorted(starts, events.end[syncs], side="right"))
+    gaps = gaps[(gaps > 0) & (gaps < len(starts))]
+    return float((starts[gaps] - ends[gaps - 1]).sum())
+
+
+def _callers(events: Events, parent: NDArray[Any], syncs: Mask) -> dict[str, int]:
+    """The outermost `aten::` operator around each synchronisation: the one that the user wrote."""
+    callers: Counter[str] = Counter()
+    for row in np.flatnonzero(syncs):
+        caller = events.names[events.name[row]]
+        while (row := parent[row]) >= 0:
+            name = events.names[events.name[row]]
+            caller = name if name.startswith("aten::") else caller
+        callers[caller] += 1
+    return dict(callers.most_common(5))
+
+
+def _top_kernels(events: Events, kernels: Mask) -> list[Kernel]:
+    totals = np.bincount(events.name[kernels], events.duration[kernels], len(events.names))
+    counts = np.bincount(events.name[kernels], minlength=len(events.names))
+    longest = sorted(np.flatnonzero(counts), key=lambda name: (-totals[name], events.names[name]))
+    return [
+        Kernel(
+            name=events.names[name][:200],
+            count=int(counts[name]),
+            total_us=round(float(totals[name]), 3),
+            tensor_cores=bool(_TENSOR_CORES.search(events.names[name])),
+        )
+        for name in longest[:TOP_KERNELS]
+    ]

@@ -1,0 +1,66 @@
+"""Figures in words."""
+
+ABSENT = "n/a"
+
+
+def ms(value: float | None) -> str:
+    if value is None:
+        return ABSENT
+    size = abs(value)
+    if size >= 120_000:
+        return f"{value / 60_000:,.1f} min"
+    if size >= 999.5:
+        return f"{value / 1000:.3g} s"
+    if size >= 0.1 or size == 0:
+        return f"{value:.3g} ms"
+    return f"{value * 1000:.3g} µs"
+
+
+def us(value: float | None) -> str:
+    return ms(None if value is None else value / 1000)
+
+
+def seconds(value: float | None) -> str:
+    return ms(None if value is None else value * 1000)
+
+
+def size(value: float | None) -> str:
+    if value is None:
+        return ABSENT
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(value) < 1024:
+            return f"{value:.0f} B" if unit == "B" else f"{value:.1f} {unit}"
+        value /= 1024
+    return f"{value:.1f} TiB"
+
+
+def count(value: float | None) -> str:
+    if value is None:
+        return ABSENT
+    for unit in ("", " k", " M", " G", " T"):
+        if abs(value) < 999.95:
+            return f"{value:.4g}{unit}"
+        value /= 1000
+    return f"{value:.4g} P"
+
+
+def share(value: float | None) -> str:
+    if value is None:
+        return ABSENT
+    return f"{value:.1%}" if 0 < abs(value) < 0.0995 else f"{value:.0%}"
+
+
+def plural(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'' if round(number) == 1 else 's'}"
+
+
+def by_name(name: str, value: float) -> str:
+    """Formats a figure by the unit that its name ends in."""
+    if name.endswith("_per_s"):
+        return count(value)
+    for ending, formatter in (("_ms", ms), ("_us", us), ("_s", seconds), ("_bytes", size)):
+        if name.endswith(ending):
+            return formatter(value)
+    if name.endswith(("share", "overhead", "error", "mfu", "imbalance")):
+        return share(value)
+    return f"{value:,.0f}"

@@ -1,0 +1,1 @@
+"""`fitprof-train`: the Hydra program, with its sample models and data."""

@@ -1,0 +1,1 @@
+"""The `fitprof` command, which reads results."""

@@ -1,0 +1,1 @@
+"""Collectors: each measures one thing about a running job."""

@@ -1,0 +1,1 @@
+"""What a step will cost, from a run on shapes alone."""

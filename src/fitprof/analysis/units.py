@@ -34,14 +34,14 @@ def size(value: float | None) -> str:
     return f"{value:.1f} TiB"
 
 
-def count(value: float | None) -> str:
+def count(value: float | None, unit: str = "") -> str:
     if value is None:
         return ABSENT
-    for unit in ("", " k", " M", " G", " T"):
+    for prefix in ("", "k", "M", "G", "T"):
         if abs(value) < 999.95:
-            return f"{value:.4g}{unit}"
+            return f"{value:.4g} {prefix}{unit}".strip()
         value /= 1000
-    return f"{value:.4g} P"
+    return f"{value:.4g} P{unit}"
 
 
 def share(value: float | None) -> str:

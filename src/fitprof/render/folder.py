@@ -1,0 +1,28 @@
+"""The files of a run's folder that derive from its record."""
+
+from pathlib import Path
+
+from fitprof.record.parts import Operator, Record
+from fitprof.record.storage import write_atomically
+from fitprof.render import frames, pages
+
+REPORT_FILE = "report.html"
+
+
+def write_report(record: Record, path: Path) -> None:
+    write_atomically(path, pages.report(record).encode(errors="replace"))
+
+
+def write_derived(record: Record, folder: Path) -> None:
+    names = ("modules", "sections", "estimate", "ranks")
+    tables = {name: frames.table(record, name) for name in names}
+    sort_by, rows = record.settings.get("table_sort_by"), record.settings.get("table_rows", "")
+    for trace in record.traces:
+        top = frames.top_operators(trace, sort_by, int(rows) if rows.isdecimal() else 25)
+        stem = Path(trace.file).name.removesuffix(".pt.trace.json.gz")
+        tables[f"operators.{stem}"] = frames.listed(Operator, top)
+    for name, table in tables.items():
+        if table.rows:
+            (folder / "tables").mkdir(exist_ok=True)
+            write_atomically(folder / "tables" / f"{name}.csv", frames.csv_bytes(table))
+    write_report(record, folder / REPORT_FILE)

@@ -1,0 +1,91 @@
+"""HTML: the report, the comparison page, and fragments for notebooks."""
+
+import re
+from datetime import datetime, timezone
+from functools import cache
+
+import jinja2
+
+from fitprof.analysis import units
+from fitprof.analysis.compare import Comparison
+from fitprof.analysis.findings import findings
+from fitprof.analysis.metrics import main_trace
+from fitprof.analysis.params import params
+from fitprof.record.parts import Record, StepCost
+from fitprof.render import charts, frames, views
+from fitprof.render.tree import walk
+from fitprof.render.views import Table
+
+# These keep the report small. The profile and the CSV tables hold everything.
+_MAX_MODULES = 1000
+_MAX_SECTIONS = 200
+_MAX_TRACES = 8
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("fitprof.render"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(views=views, charts=charts, units=units, frames=frames)
+    return environment
+
+
+def report(record: Record) -> str:
+    def why(topic: str, otherwise: str) -> str:
+        return " ".join(n for n in record.notes if re.search(topic, n, re.I)) or otherwise
+
+    weights = {name: views.module_ms(row) for name, row in record.modules.items()}
+    main = main_trace(record)
+    traces = sorted(record.traces, key=lambda t: (t is not main, t.reason == "schedule", t.rank))
+    started = datetime.fromtimestamp(min(max(record.started_at, 0), 1e10), timezone.utc)
+    return (
+        _templates()
+        .get_template("report.html")
+        .render(
+            record=record,
+            found=findings(record),
+            started=f"{started:%Y-%m-%d %H:%M} UTC",
+            why=why,
+            tree=walk(weights, _MAX_MODULES),
+            sections=views.sections(record.sections, _MAX_SECTIONS),
+            traces=traces[:_MAX_TRACES],
+            machine=_params(record, "profile.", "Run and machine"),
+            settings=_params(record, "profiler.", "fitprof's settings"),
+        )
+    )
+
+
+def _params(record: Record, prefix: str, title: str) -> Table:
+    rows = [[k.removeprefix(prefix), v] for k, v in params(record).items() if k.startswith(prefix)]
+    return Table(title, ["name", "value"], rows, text_columns=2)
+
+
+def comparison(comparisons: list[Comparison], link: str | None) -> str:
+    return _templates().get_template("comparison.html").render(comparisons=comparisons, link=link)
+
+
+def fragment(tables: list[Table], notes: list[str], lead: list[str] | None = None) -> str:
+    template = _templates().get_template("fragment.html")
+    return template.render(lead=lead or [], tables=tables, notes=notes)
+
+
+def estimate_fragment(cost: StepCost) -> str:
+    return fragment([views.estimate(cost), *views.costs(cost, limit=25)], cost.notes)
+
+
+def profile_fragment(record: Record) -> str:
+    found = findings(record)
+    lead = [f"Verdict: {views.headline(record, found)}"]
+    lead += [f"{finding.id}: {finding.evidence} {finding.advice}" for finding in found]
+    tables = [
+        Table("Figures", ["figure", "value"], list(map(list, views.key_figures(record).items()))),
+        *([views.phases(record.steps)] if record.steps else []),
+        views.modules(record.modules, limit=25, least_share=0.01),
+        views.sections(record.sections, limit=25),
+    ]
+    return fragment(tables, record.notes, lead)

@@ -1,0 +1,160 @@
+"""Plain text. It has no colours, so that it reads the same in a job's log."""
+
+import io
+import shutil
+import sys
+import textwrap
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import TextIO
+
+import rich.table
+from rich.console import Console
+from rich.text import Text
+
+from fitprof.analysis.compare import Comparison
+from fitprof.analysis.findings import Finding, findings, trace_findings
+from fitprof.analysis.units import plural, seconds
+from fitprof.record.parts import Benchmark, Record, StepCost, Trace, Tracking
+from fitprof.render import frames, links, views
+from fitprof.render.views import Table
+
+
+def emit(text: str, stream: TextIO | None = None) -> None:
+    """Prints in whatever encoding the stream has."""
+    stream = stream or sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        text.encode(encoding)
+    except UnicodeError:
+        text = text.replace("µ", "u").encode(encoding, "replace").decode(encoding)
+    print(text, file=stream, flush=True)
+
+
+def inert(text: str) -> str:
+    """Control characters in a user's name would drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c)[0] == "C" else c for c in text)
+
+
+def _width() -> int:
+    return max(60, shutil.get_terminal_size((120, 24)).columns)
+
+
+def _line(text: str, indent: str = "", hanging: str = "  ") -> str:
+    return textwrap.fill(
+        inert(text),
+        min(_width(), 100),
+        initial_indent=indent,
+        subsequent_indent=indent + hanging,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _blocks(*blocks: str | Iterable[str]) -> str:
+    texts = (block if isinstance(block, str) else "\n".join(block) for block in blocks)
+    return "\n\n".join(filter(None, texts))
+
+
+def table(content: Table) -> str:
+    if not content.rows:
+        return ""
+    grid = rich.table.Table(box=None, pad_edge=False)
+    for index, header in enumerate(content.headers):
+        figure = index >= content.text_columns
+        grid.add_column(header, justify="right" if figure else "left", overflow="fold", no_wrap=figure)
+    for row in content.rows:
+        grid.add_row(*(Text(inert(cell)) for cell in row))
+    text = io.StringIO()
+    width = max(_width(), 12 * len(content.headers)) - 2
+    Console(file=text, width=width, color_system=None, force_jupyter=False).print(grid)
+    rows = (f"  {row.rstrip()}" for row in text.getvalue().splitlines())
+    return "\n".join([inert(content.title), *rows])
+
+
+def _findings(found: list[Finding]) -> Iterable[str]:
+    for number, finding in enumerate(found, 1):
+        saving = views.saving(finding)
+        yield f"  {number}. {finding.id}{saving and f' ({saving})'}"
+        yield _line(finding.evidence, indent="     ", hanging="")
+        yield _line(finding.advice, indent="     ", hanging="")
+
+
+def _pairs(figures: Mapping[str, str]) -> str:
+    return ", ".join(f"{label} {value}" for label, value in figures.items())
+
+
+def notes(texts: list[str]) -> str:
+    return "\n".join(["Notes", *(_line(f"- {text}", "  ") for text in texts)]) if texts else ""
+
+
+def summary(record: Record) -> str:
+    found, setup, totals = findings(record), record.setup, record.totals
+    ending = "" if record.status == "finished" else f", {record.status}"
+    run = (
+        f"{record.stage} of {setup.model} on {setup.device}: "
+        f"{plural(totals.steps, 'step')} in {seconds(totals.wall_s)}{ending}"
+    )
+    figures = [_line(run)]
+    if shown := views.key_figures(record):
+        figures.append(_line(_pairs(shown)))
+    if apart := views.apart_from_steps(record):
+        figures.append(_line(f"apart from the steps: {_pairs(apart)}"))
+    if record.estimate:
+        figures.append(_line(f"estimated: {views.estimate_line(record.estimate)}"))
+    return _blocks(
+        [f"fitprof verdict: {views.headline(record, found)}", *_findings(found)],
+        figures,
+        table(views.phases(record.steps)) if record.steps else "",
+        table(views.ranks(record.ranks, limit=16)),
+        table(views.modules(record.modules, limit=12, least_share=0.03)),
+        table(views.sections(record.sections, limit=15)),
+        table(views.benchmark(record.benchmark)) if record.benchmark else "",
+        [inert(f"trace {views.trace_title(trace)}") for trace in record.traces[:20]],
+        notes(record.notes),
+    )
+
+
+def location(run: Tracking) -> str:
+    lines = [f"MLflow run {run.run_id}: {links.run_link(run)}"]
+    if command := links.ui_command(run.uri):
+        lines.append(f"  serve it with: {command}")
+    return "\n".join(map(inert, lines))
+
+
+def estimate_line(cost: StepCost) -> str:
+    route = "" if cost.route == "shapes" else f" (by {cost.route})"
+    uncounted = f"; not counted: {', '.join(cost.uncounted)}" if cost.uncounted else ""
+    return _line(f"fitprof estimate for {cost.inputs}{route}: {views.estimate_line(cost)}{uncounted}")
+
+
+def estimate(cost: StepCost) -> str:
+    return _blocks(
+        table(views.estimate(cost)), *map(table, views.costs(cost, limit=25)), notes(cost.notes)
+    )
+
+
+def benchmark(result: Benchmark) -> str:
+    return _blocks(table(views.benchmark(result)), notes(result.notes))
+
+
+def trace(content: Trace, sort_by: str | None, rows: int) -> str:
+    found = trace_findings(content)
+    verdict = found[0].id if found else "no finding"
+    return _blocks(
+        [inert(views.trace_title(content)), f"verdict: {verdict}", *_findings(found)],
+        table(views.trace_figures(content)),
+        table(views.operators(frames.top_operators(content, sort_by, rows))),
+        table(views.kernels(content)),
+    )
+
+
+def comparison(content: Comparison) -> str:
+    sides = f"{', '.join(content.candidate)} against {', '.join(content.baseline)}"
+    return _blocks(
+        [_line(sides), _line(views.comparison_line(content))],
+        [_line(f"Warning: {warning}") for warning in content.warnings],
+        *map(table, views.comparison_tables(content)),
+    )

@@ -1,0 +1,263 @@
+"""Tables in words, shared by the terminal and the pages."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec.structs import asdict
+
+from fitprof.analysis.compare import Change, Comparison
+from fitprof.analysis.findings import Finding
+from fitprof.analysis.metrics import summary
+from fitprof.analysis.units import ABSENT, by_name, count, ms, plural, seconds, share, size, us
+from fitprof.record.parts import (
+    PHASES,
+    Benchmark,
+    Cost,
+    Module,
+    Operator,
+    Rank,
+    Record,
+    Section,
+    StepCost,
+    Steps,
+    Trace,
+)
+from fitprof.render.tree import Node, walk
+
+
+class Table(NamedTuple):
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    text_columns: int = 1  # the rest are figures
+
+
+def _table(title: str, headers: list[str], rows: list[list[str]], text_columns: int = 1) -> Table:
+    """Without the columns that hold nothing."""
+    keep = [i for i in range(len(headers)) if any(row[i] != ABSENT for row in rows)]
+    kept = [[row[i] for i in keep] for row in rows]
+    return Table(title, [headers[i] for i in keep], kept, text_columns)
+
+
+def headline(record: Record, found: list[Finding]) -> str:
+    if found:
+        return found[0].id
+    if record.steps:
+        return "healthy: nothing that fitprof checks costs enough to be worth a change"
+    return "unknown: the run has no clean steps to judge"
+
+
+def saving(finding: Finding) -> str:
+    return "" if finding.saving_ms is None else f"saves at most {ms(finding.saving_ms)} a step"
+
+
+def key_figures(record: Record) -> dict[str, str]:
+    figures = summary(record)
+    labels = {
+        "step/total_ms": "step",
+        "step/p50_ms": "median",
+        "step/p95_ms": "95th percentile",
+        "step/loader_overhead": "loader overhead",
+        "throughput/samples_per_s": "samples/s",
+        "throughput/tokens_per_s": "tokens/s",
+        "throughput/mfu": "MFU",
+        "memory/peak_bytes": "peak memory",
+    }
+    shown = {label: by_name(key, figures[key]) for key, label in labels.items() if key in figures}
+    if "throughput/tflops_per_s" in figures:
+        shown["FLOP/s"] = count(1e12 * figures["throughput/tflops_per_s"])
+    if "estimate/peak_error" in figures:
+        shown["estimate's error"] = f"{figures['estimate/peak_error']:+.1%}"
+    return shown
+
+
+def apart_from_steps(record: Record) -> dict[str, str]:
+    totals = record.totals
+    spent = {
+        "loader start-up": totals.loader_startup_s,
+        "validation": totals.validation_s,
+        "checkpoints": totals.checkpoint_s,
+        "fitprof": totals.profiler_s,
+    }
+    return {label: seconds(value) for label, value in spent.items() if value}
+
+
+def phases(steps: Steps) -> Table:
+    rows = [[name, ms(t), share(t / steps.total_ms)] for name, t in steps.phases_ms.items()]
+    rows.append(["total", ms(steps.total_ms), share(1.0)])
+    if steps.host_loader_ms is not None:
+        rows.append(["(the host's wait for the loader)", ms(steps.host_loader_ms), ""])
+    return Table(f"Mean of {plural(steps.count, 'clean step')}", ["phase", "time", "share"], rows)
+
+
+def estimate_line(cost: StepCost) -> str:
+    return (
+        f"{count(cost.parameters)} parameters; forward {count(cost.forward_flops, 'FLOPs')}, "
+        f"backward {count(cost.backward_flops, 'FLOPs')}; peak memory {size(cost.peak_bytes)}"
+    )
+
+
+def estimate(cost: StepCost) -> Table:
+    rows = [
+        [name, by_name(name, value)]
+        for name, value in asdict(cost).items()
+        if isinstance(value, int) and name != "backward_passes"
+    ]
+    rows += [[f"  at the peak: {name}", size(part)] for name, part in cost.peak_parts.items()]
+    return Table(f"Estimate for {cost.inputs or 'no inputs'}", ["figure", "value"], rows)
+
+
+def _indented(node: Node) -> str:
+    return "  " * node.depth + node.label + (f" (+{node.folded} more)" if node.folded else "")
+
+
+def costs(cost: StepCost, limit: int) -> list[Table]:
+    def cells(row: Cost) -> list[str]:
+        work = (row.forward_macs, row.forward_flops, row.backward_flops)
+        return [str(row.calls), *map(count, work), size(row.activation_bytes)]
+
+    headers = ["calls", "fwd MACs", "fwd FLOPs", "bwd FLOPs", "activations"]
+    weights = {name: row.forward_flops + row.backward_flops for name, row in cost.modules.items()}
+    by_module = [
+        [_indented(node), count(cost.modules[node.name].parameters), *cells(cost.modules[node.name])]
+        for node in walk(weights, limit)
+    ]
+    ordered = sorted(cost.operators.items(), key=lambda o: -o[1].forward_flops - o[1].backward_flops)
+    return [
+        Table("By module", ["module", "parameters", *headers], by_module),
+        Table("By operator", ["operator", *headers], [[n, *cells(r)] for n, r in ordered[:10]]),
+    ]
+
+
+def module_ms(row: Module) -> float:
+    if row.device_forward_ms is not None:
+        return row.device_forward_ms + (row.device_backward_ms or 0.0)
+    return row.forward_ms + (row.backward_ms or 0.0)
+
+
+def modules(rows: Mapping[str, Module], limit: int, least_share: float) -> Table:
+    def cells(node: Node) -> list[str]:
+        row = rows[node.name]
+        own_ms = row.self_forward_ms + (row.self_backward_ms or 0.0)
+        times = (row.forward_ms, row.backward_ms, own_ms)
+        on_device = (row.device_forward_ms, row.device_backward_ms)
+        return [
+            *(_indented(node), row.type, f"{row.calls:.4g}"),
+            *map(ms, times + on_device),
+            *(share(row.share), count(row.parameters), count(row.forward_flops)),
+        ]
+
+    nodes = walk({name: module_ms(row) for name, row in rows.items()}, limit, least_share)
+    headers = ["module", "type", "calls", "forward", "backward", "self", "device fwd", "device bwd"]
+    headers += ["share", "params", "FLOPs"]
+    return _table("Modules, a step", headers, [cells(node) for node in nodes], text_columns=2)
+
+
+def sections(rows: Mapping[str, Section], limit: int | None = None) -> Table:
+    ordered = sorted(rows.items(), key=lambda item: -item[1].total_ms)[:limit]
+    cells = [
+        [name, f"{s.count:,}", *map(ms, (s.total_ms, s.mean_ms, s.std_ms, s.min_ms, s.max_ms))]
+        for name, s in ordered
+    ]
+    return Table("Sections", ["section", "count", "total", "mean", "std", "min", "max"], cells)
+
+
+def benchmark(result: Benchmark) -> Table:
+    figures = asdict(result)
+    rows = [
+        [name.replace("_", " "), ms(figures[f"{name}_ms"]), seconds(figures[f"epoch_{name}_s"])]
+        for name in ("eval_forward", "forward", "backward", "forward_backward", "loader")
+    ]
+    rows.append(["loader overhead", share(result.loader_overhead), ""])
+    return Table("Each part alone", ["part", "an iteration", "an epoch"], rows)
+
+
+def ranks(rows: list[Rank], limit: int | None = None) -> Table:
+    def own_ms(rank: Rank) -> float:
+        spent = rank.steps.phases_ms if rank.steps else {}
+        return sum(t for name, t in spent.items() if name not in ("backward", "other"))
+
+    def cells(rank: Rank) -> list[str]:
+        total_ms, spent = (rank.steps.total_ms, rank.steps.phases_ms) if rank.steps else (None, {})
+        times = (total_ms, *map(spent.get, PHASES))
+        return [str(rank.rank), *map(ms, times), count(rank.samples), size(rank.peak_bytes)]
+
+    title = "Ranks"
+    if limit and len(rows) > limit:
+        title = f"The {limit} slowest of {len(rows):,} ranks"
+        rows = sorted(rows, key=own_ms, reverse=True)[:limit]
+    return _table(title, ["rank", "step", *PHASES, "samples", "peak"], [cells(r) for r in rows])
+
+
+def trace_title(trace: Trace) -> str:
+    why = {"slowdown": ", started by a slowdown", "request": ", asked for by hand"}
+    start = "" if trace.first_step is None else f" from step {trace.first_step:,}"
+    steps = plural(trace.figures["steps"], "step") if trace.figures else "not analysed"
+    return f"{trace.file}: {steps}{start}{why.get(trace.reason, '')}"
+
+
+def trace_figures(trace: Trace) -> Table:
+    rows = [[name, by_name(name, value)] for name, value in trace.figures.items()]
+    return Table("Figures", ["figure", "value"], rows)
+
+
+def operators(rows: list[Operator]) -> Table:
+    cells = [
+        [
+            *(op.name, f"{op.count:,}"),
+            *map(us, (op.self_us, op.total_us, op.self_device_us, op.device_us)),
+            *map(size, (op.self_cpu_bytes, op.self_device_bytes)),
+        ]
+        for op in rows
+    ]
+    headers = ["operator", "calls", "self", "total", "self device", "device"]
+    return _table("Operators", [*headers, "self memory", "self device memory"], cells)
+
+
+def kernels(trace: Trace) -> Table:
+    rows = [
+        [k.name[:80], f"{k.count:,}", us(k.total_us), "yes" if k.tensor_cores else "no"]
+        for k in trace.top_kernels
+    ]
+    return Table("Kernels", ["kernel", "calls", "total", "tensor cores"], rows)
+
+
+def comparison_line(comparison: Comparison) -> str:
+    total = comparison.changes[0]
+    verdict = {"higher": "slower", "lower": "faster"}.get(total.verdict, total.verdict)
+    interval = "" if total.low is None else f", 95% interval {_interval(total)}"
+    return (
+        f"{verdict}: {ms(total.before)} to {ms(total.after)} "
+        f"{'a sample' if comparison.per_sample else 'a step'} ({_signed(total.change)}{interval})"
+    )
+
+
+def comparison_tables(comparison: Comparison) -> list[Table]:
+    def explained(title: str, changes: list[Change]) -> Table:
+        rows = [[c.name, ms(c.before), ms(c.after), ms(c.after - c.before)] for c in changes]
+        return Table(title, ["name", "before", "after", "difference"], rows)
+
+    settings = [[name, a or ABSENT, b or ABSENT] for name, (a, b) in comparison.settings.items()]
+    figures = [
+        [
+            *(c.name, by_name(c.name, c.before), by_name(c.name, c.after)),
+            *(_signed(c.change), _interval(c), c.verdict),
+        ]
+        for c in comparison.changes
+    ]
+    unit = "a sample" if comparison.per_sample else "a step"
+    headers = ["figure", "before", "after", "change", "95% interval", "verdict"]
+    return [
+        Table("Settings that differ", ["setting", "before", "after"], settings, text_columns=3),
+        Table(f"Changes (times are {unit})", headers, figures),
+        explained("Modules whose own time changed most", comparison.modules),
+        explained("Operators whose own time changed most", comparison.operators),
+    ]
+
+
+def _signed(change: float | None) -> str:
+    return ABSENT if change is None else f"{change:+.1%}"
+
+
+def _interval(change: Change) -> str:
+    return ABSENT if change.low is None else f"{_signed(change.low)} to {_signed(change.high)}"

@@ -1,0 +1,111 @@
+"""`fitprof`: commands that read results. Each imports what it needs, so that help is instant."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fitprof import __version__
+from fitprof.settings import SORT_COLUMNS
+
+_PATH = click.Path(path_type=Path)
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_uri = click.option("--tracking-uri", help="MLflow's store [default: MLflow's, else ./mlflow.db].")
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        from fitprof.record.storage import InputError
+        from fitprof.render.terminal import emit, inert
+
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (InputError, OSError) as error:
+            emit(f"fitprof: {inert(str(error))}", sys.stderr)
+            ctx.exit(2)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="fitprof")
+def main() -> None:
+    """Reads fitprof's results. A SOURCE is a run's folder, a profile.json or an MLflow run id.
+
+    Exits with 0, with 1 for a regression, or with 2 for bad input.
+    """
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+
+
+@main.command()
+@click.argument("source")
+@_json
+@_uri
+def show(source: str, as_json: bool, tracking_uri: str | None) -> None:
+    """Print a run's verdict and summary."""
+    from fitprof.cli import runs
+
+    runs.show(source, as_json, tracking_uri)
+
+
+@main.command()
+@click.argument("source")
+@click.option("-o", "--output", type=_PATH, help="[default: report.html, beside a local SOURCE]")
+@_uri
+def report(source: str, output: Path | None, tracking_uri: str | None) -> None:
+    """Build a run's HTML report."""
+    from fitprof.cli import runs
+
+    runs.report(source, output, tracking_uri)
+
+
+@main.command()
+@click.argument("sources", nargs=-1)
+@click.option("--experiment", help="Compare this MLflow experiment's runs, the oldest first.")
+@click.option("--fail-over", metavar="5%", help="Exit with 1 if steps are clearly that much slower.")
+@click.option(
+    "--html", is_flag=False, flag_value="-", metavar="[FILE]", help="Write a page [default: stdout]."
+)
+@_json
+@_uri
+def compare(sources: tuple[str, ...], **options: Any) -> None:
+    """Compare each later SOURCE with the first. Give several runs a side as A1,A2 B1,B2."""
+    from fitprof.cli import comparison
+
+    sys.exit(comparison.run(list(sources), **options))
+
+
+@main.command()
+@click.argument("path", metavar="FILE_OR_FOLDER", type=_PATH)
+@click.option("--sort-by", type=click.Choice(list(SORT_COLUMNS)), help="The operators' order.")
+@click.option("--rows", type=click.IntRange(min=1), default=15, help="How many operators.")
+@_json
+def trace(path: Path, sort_by: str | None, rows: int, as_json: bool) -> None:
+    """Analyse any torch.profiler trace, gzipped or plain."""
+    from fitprof.cli import traces
+
+    traces.run(path.expanduser(), sort_by, rows, as_json)
+
+
+@main.command()
+@click.argument("folder", type=_PATH)
+@click.option("--tracking-uri", help="MLflow's store [default: the one that the run was for].")
+@click.option("--experiment", help="The experiment, if a run has to be created.")
+def upload(folder: Path, tracking_uri: str | None, experiment: str | None) -> None:
+    """Send a run's folder to MLflow. What is there already is not doubled."""
+    from fitprof.cli import runs
+
+    runs.upload(folder.expanduser(), tracking_uri, experiment)
+
+
+@main.command(context_settings={"ignore_unknown_options": True})
+@click.argument("source")
+@click.argument("options", nargs=-1, type=click.UNPROCESSED)
+@_uri
+def tensorboard(source: str, options: tuple[str, ...], tracking_uri: str | None) -> None:
+    """Open TensorBoard on a run's traces. OPTIONS, such as --port, go to TensorBoard."""
+    from fitprof.cli import runs
+
+    sys.exit(runs.tensorboard(source, options, tracking_uri))

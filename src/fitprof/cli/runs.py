@@ -1,0 +1,63 @@
+"""The commands that work on one run."""
+
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from fitprof.analysis.findings import verdict
+from fitprof.cli.output import print_json, progress_bar
+from fitprof.record import storage
+from fitprof.record.storage import InputError
+from fitprof.render import terminal
+from fitprof.render.folder import REPORT_FILE, write_report
+from fitprof.tracking import lookup
+from fitprof.tracking import upload as uploading
+
+
+def show(source: str, as_json: bool, tracking_uri: str | None) -> None:
+    profile = lookup.load(source, tracking_uri)
+    if as_json:
+        head = {"name": profile.name, "status": profile.status, "verdict": verdict(profile)}
+        body = {"findings": profile.findings(), "metrics": profile.metrics(), "notes": profile.notes}
+        print_json(head | body)
+        return
+    terminal.emit("\n\n".join(map(terminal.summary, [profile, *profile.stages.values()])))
+    if profile.tracking and profile.tracking.experiment_id:
+        terminal.emit(f"\n{terminal.location(profile.tracking)}")
+
+
+def report(source: str, output: Path | None, tracking_uri: str | None) -> None:
+    profile = lookup.load(source, tracking_uri)
+    if output is None and not lookup.is_run_id(source):
+        path = Path(source).expanduser()
+        output = storage.run_folder(path) if path.is_dir() else path.parent
+    output = (output or Path()).expanduser()
+    output = output / REPORT_FILE if output.is_dir() else output
+    output.parent.mkdir(parents=True, exist_ok=True)
+    write_report(profile, output)
+    terminal.emit(terminal.inert(str(output.absolute())))
+
+
+def upload(folder: Path, tracking_uri: str | None, experiment: str | None) -> None:
+    with progress_bar("uploading", sys.stderr.isatty()) as update:
+        run = uploading.upload(
+            folder, tracking_uri, experiment, lambda sent, total, _: update(sent, total)
+        )
+    terminal.emit(terminal.location(run))
+
+
+def tensorboard(source: str, options: tuple[str, ...], tracking_uri: str | None) -> int:
+    with tempfile.TemporaryDirectory(prefix="fitprof-") as scratch:
+        folder = Path(source).expanduser()
+        if lookup.is_run_id(source):
+            folder = lookup.download(source, tracking_uri, Path(scratch))
+        folder = folder if folder.is_dir() else folder.parent
+        if not any(folder.rglob("*.pt.trace.json*")):
+            raise InputError(f"{source} has no traces")
+        command = ["-m", "tensorboard.main", "--logdir", str(folder), *options]
+        with subprocess.Popen([sys.executable, *command]) as server:
+            for ending in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(ending, lambda *_: server.terminate())
+            return 0 if server.wait() <= 0 else 2

@@ -1,0 +1,101 @@
+"""Any store but a tracking server, through MLflow's client: SQLite, other databases, plugins."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from fitprof.record.redact import describe
+from fitprof.tracking.destination import sqlite_file
+from fitprof.tracking.store import Metric, Run, StoreError
+
+_LOCK_TIMEOUT_S = 120
+_PASSING_CODES = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001  # each backend has exceptions of its own
+        code = getattr(error, "error_code", "")
+        passing = code in _PASSING_CODES or "locked" in str(error)
+        raise StoreError(describe(error), passing=passing, code=code) from None
+
+
+def creation_lock(uri: str) -> Any:
+    """Processes that create one SQLite store at once corrupt each other's migrations."""
+    database = sqlite_file(uri)
+    if database is None:
+        return nullcontext()
+    database.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(f"{database}.lock", timeout=_LOCK_TIMEOUT_S)
+
+
+class ClientStore:
+    def __init__(self, uri: str) -> None:
+        self._uri = uri
+        with _translated(), creation_lock(uri):
+            from mlflow import MlflowClient
+
+            self._client = MlflowClient(uri)
+
+    @_translated()
+    def find_experiment(self, name: str) -> str | None:
+        experiment = self._client.get_experiment_by_name(name)
+        return str(experiment.experiment_id) if experiment else None
+
+    @_translated()
+    def create_experiment(self, name: str) -> str:
+        # The default root is relative to whichever folder is current, which Hydra changes.
+        database, folder = sqlite_file(self._uri), re.sub(r"[^\w-]", "_", name)[:100]
+        root = str(database.parent / "mlruns" / folder) if database else None
+        return str(self._client.create_experiment(name, artifact_location=root))
+
+    @_translated()
+    def create_run(self, experiment_id: str, name: str, start_ms: int, tags: dict[str, str]) -> Run:
+        return _run(self._client.create_run(experiment_id, start_ms, tags, run_name=name))
+
+    @_translated()
+    def get_run(self, run_id: str) -> Run:
+        return _run(self._client.get_run(run_id))
+
+    @_translated()
+    def search_runs(self, experiment_id: str, condition: str) -> list[Run]:
+        return [_run(run) for run in self._client.search_runs([experiment_id], condition)]
+
+    @_translated()
+    def log(
+        self, run_id: str, metrics: list[Metric], params: dict[str, str], tags: dict[str, str]
+    ) -> None:
+        from mlflow import entities
+
+        self._client.log_batch(
+            run_id,
+            [entities.Metric(*metric) for metric in metrics],
+            [entities.Param(*param) for param in params.items()],
+            [entities.RunTag(*tag) for tag in tags.items()],
+            synchronous=True,
+        )
+
+    @_translated()
+    def end_run(self, run_id: str, status: str, end_ms: int) -> None:
+        self._client.set_terminated(run_id, status, end_ms)
+
+    @_translated()
+    def upload(self, run: Run, file: Path, path: str, progress: Callable[[int], None]) -> None:
+        self._client.log_artifact(run.id, str(file), path.rpartition("/")[0])
+
+    @_translated()
+    def download(self, run_id: str, path: str, folder: Path) -> Path:
+        return Path(self._client.download_artifacts(run_id, path, str(folder)))
+
+
+def _run(run: Any) -> Run:
+    info, data = run.info, run.data
+    metrics = {m.key: Metric(m.key, m.value, m.timestamp, m.step) for m in data.to_proto().metrics}
+    place = (info.run_id, info.run_name, info.experiment_id, info.artifact_uri)
+    return Run(*place, info.lifecycle_stage == "deleted", data.params, data.tags, metrics)

@@ -1,0 +1,73 @@
+"""Which MLflow run a profile goes to."""
+
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+DEFAULT_EXPERIMENT = "fitprof"
+_SQLITE = "sqlite:///"
+
+
+@dataclass(frozen=True)
+class Destination:
+    uri: str
+    run_id: str | None = None  # None asks for a new run, which fitprof then owns
+    experiment: str | None = None
+    experiment_id: str | None = None
+
+
+def sqlite_file(uri: str) -> Path | None:
+    name = uri.removeprefix(_SQLITE).partition("?")[0]
+    if not uri.startswith(_SQLITE) or name in ("", ":memory:") or name.startswith("file:"):
+        return None
+    return Path(os.path.abspath(os.path.expanduser(name)))
+
+
+def absolute(uri: str) -> str:
+    """The same store from any working folder."""
+    if uri.endswith((".db", ".sqlite")) and "://" not in uri:
+        uri = _SQLITE + uri
+    if database := sqlite_file(uri):
+        return _SQLITE + str(database) + "".join(uri.partition("?")[1:])
+    return uri
+
+
+def resolve_uri(given: str | None) -> str:
+    configured = os.environ.get("MLFLOW_TRACKING_URI")
+    if not given and "mlflow" in sys.modules:
+        import mlflow
+
+        configured = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
+    return absolute(given or configured or f"{_SQLITE}mlflow.db")
+
+
+def active_run() -> Destination | None:
+    """The run of an enclosing `mlflow.start_run()`. It is known only to the thread that opened it."""
+    if "mlflow" not in sys.modules:
+        return None
+    import mlflow
+
+    run = mlflow.active_run()
+    return Destination(mlflow.get_tracking_uri(), run.info.run_id) if run else None
+
+
+def logger_run(loggers: Iterable[Any]) -> Destination | None:
+    for logger in loggers:
+        # By name, since both Lightning packages have this class.
+        if any(kind.__name__ == "MLFlowLogger" for kind in type(logger).__mro__):
+            return Destination(logger.experiment.tracking_uri, logger.run_id)
+    return None
+
+
+def configured_run(tracking_uri: str | None, experiment: str | None) -> Destination:
+    """Follows the variables that `mlflow run` and `mlflow.set_experiment` set."""
+    uri = resolve_uri(tracking_uri)
+    same_store = uri == resolve_uri(None)
+    if same_store and (run_id := os.environ.get("MLFLOW_RUN_ID")):
+        return Destination(uri, run_id)
+    experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+    experiment_id = os.environ.get("MLFLOW_EXPERIMENT_ID") if same_store and not experiment else None
+    return Destination(uri, None, experiment or DEFAULT_EXPERIMENT, experiment_id)

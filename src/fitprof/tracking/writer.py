@@ -1,0 +1,180 @@
+"""Writes one record into one run. Every call may be repeated after a failure, and adds nothing."""
+
+import re
+import time
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+
+from fitprof.analysis.findings import findings, verdict
+from fitprof.analysis.metrics import metrics, valid_key
+from fitprof.analysis.params import params
+from fitprof.record.parts import Record, Tracking
+from fitprof.record.redact import without_user
+from fitprof.record.storage import PROFILE_FILE
+from fitprof.render import views
+from fitprof.tracking.client_store import ClientStore
+from fitprof.tracking.destination import DEFAULT_EXPERIMENT, Destination, absolute
+from fitprof.tracking.server_store import ServerStore
+from fitprof.tracking.store import Metric, Run, Store, StoreError
+
+FOLDER_TAG = "profile.folder."  # and a record's id: the artifact folder that it has claimed
+MAX_BATCH = 1000
+_MAX_PARAMS = 100
+_MAX_VALUE = 6000
+_DESCRIPTION = "mlflow.note.content"
+_OUR_DESCRIPTION = "**fitprof verdict: "
+_STATUS = {"finished": "FINISHED", "failed": "FAILED"}
+
+
+def open_store(uri: str) -> Store:
+    return ServerStore(uri) if uri.startswith(("http://", "https://")) else ClientStore(uri)
+
+
+def experiment_id(store: Store, name: str) -> str:
+    try:
+        return store.find_experiment(name) or store.create_experiment(name)
+    except StoreError:
+        if found := store.find_experiment(name):  # another job created it first
+            return found
+        raise
+
+
+def now_ms() -> int:
+    return int(1000 * time.time())
+
+
+class RunWriter:
+    """`below` is the artifact folder of the fit that this record's evaluation followed."""
+
+    def __init__(self, destination: Destination, record: Record, below: str | None = None) -> None:
+        self.destination = destination
+        self.tracking = Tracking(
+            uri=without_user(absolute(destination.uri)),
+            experiment=destination.experiment,
+            run_id=destination.run_id,
+            owned=destination.run_id is None,
+        )
+        self.run: Run | None = None
+        self._store: Store | None = None
+        self._record = record
+        self._below = below or "profile"
+        self._sent_files: dict[Path, tuple[int, int]] = {}
+        self._end_ms: int | None = None
+
+    def _opened(self) -> tuple[Store, Run]:
+        assert self._store is not None and self.run is not None
+        return self._store, self.run
+
+    def open(self) -> None:
+        store = self._store = self._store or open_store(self.destination.uri)
+        run_id = self.tracking.run_id
+        run = store.get_run(run_id) if run_id else self._own_run(store)
+        if run.deleted:
+            raise StoreError(f"run {run.id} is deleted", code="RESOURCE_DOES_NOT_EXIST")
+        self.tracking.run_id, self.tracking.experiment_id = run.id, run.experiment_id
+        claim = FOLDER_TAG + self._record.id
+        folder = run.tags.get(claim) or self._free_folder(run)
+        store.log(run.id, [], {}, {claim: folder})
+        self.tracking.artifact_path, self.run = folder, run
+
+    def _own_run(self, store: Store) -> Run:
+        record, name = self._record, self.destination.experiment or DEFAULT_EXPERIMENT
+        experiment = self.destination.experiment_id or experiment_id(store, name)
+        # An earlier attempt may have created it, and lost the answer.
+        earlier = store.search_runs(experiment, f"tags.`profile.id` = '{_plain(record.id)}'")
+        if earlier:
+            return earlier[0]
+        start_ms, tags = int(1000 * record.started_at), {"profile.id": _plain(record.id)}
+        return store.create_run(experiment, record.name, start_ms, tags)
+
+    def _free_folder(self, run: Run) -> str:
+        taken = {value for key, value in run.tags.items() if key.startswith(FOLDER_TAG)}
+        stage = self._record.stage
+        first = "profile" if stage == "fit" else f"{self._below}/{stage}"
+        names = (first if n == 1 else f"{self._below}/{stage}-{n}" for n in count(1))
+        return next(name for name in names if name not in taken)
+
+    def send_params(self, record: Record) -> None:
+        """A param cannot change, so a later fit's different value goes under a suffixed key."""
+        store, run = self._opened()
+        suffix = (self.tracking.artifact_path or "").removeprefix("profile/").replace("/", ".")
+        new = {}
+        for name, text in params(record).items():
+            key, value = valid_key(name), text[:_MAX_VALUE]
+            if run.params.get(key, value) != value:
+                key = valid_key(f"{name}.{suffix}")
+            if key not in run.params:
+                new[key] = value
+        keys = list(new)
+        for start in range(0, len(keys), _MAX_PARAMS):
+            batch = {key: new[key] for key in keys[start : start + _MAX_PARAMS]}
+            store.log(run.id, [], batch, {})
+            run.params.update(batch)
+
+    def send_metrics(self, values: list[Metric]) -> None:
+        store, run = self._opened()
+        for start in range(0, len(values), MAX_BATCH):
+            store.log(run.id, values[start : start + MAX_BATCH], {}, {})
+
+    def send_summary(self, record: Record) -> None:
+        store, run = self._opened()
+        run = store.get_run(run.id)
+        # A store drops a metric that it has already, timestamp and all.
+        end_ms = self._end_ms = self._end_ms or now_ms()
+        logged = {key: metric.value for key, metric in run.metrics.items()}
+        changed = {key: v for key, v in metrics(record).items() if logged.get(key) != v}
+        self.send_metrics([Metric(key, value, end_ms, 0) for key, value in changed.items()])
+        stage = "" if record.stage == "fit" else f"{record.stage}."
+        tags = {f"profile.{stage}verdict": verdict(record)}
+        described = run.tags.get(_DESCRIPTION, "")
+        if not described or (not stage and described.startswith(_OUR_DESCRIPTION)):
+            tags[_DESCRIPTION] = _description(record, self.tracking.artifact_path)
+        store.log(run.id, [], {}, tags)
+
+    def send_files(self, folder: Path, progress: Callable[[int, int, int], None]) -> None:
+        """Sends what has changed. `progress` gets the bytes sent, in all, and of the file in hand."""
+        store, run = self._opened()
+        stats = {file: file.stat() for file in _own_files(folder)}
+        versions = {file: (stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()}
+        changed = [file for file in versions if self._sent_files.get(file) != versions[file]]
+        sent, total = 0, sum(stats[file].st_size for file in changed)
+        # The smallest first: a server that hangs on uploads is then found out soonest.
+        for file in sorted(changed, key=versions.__getitem__):
+            size = stats[file].st_size
+            path = f"{self.tracking.artifact_path}/{file.relative_to(folder).as_posix()}"
+            progress(sent, total, size)
+            store.upload(run, file, path, lambda done: progress(sent + done, total, size))  # noqa: B023
+            self._sent_files[file] = versions[file]
+            sent += size
+
+    def end(self, record: Record) -> None:
+        store, run = self._opened()
+        if self.tracking.owned:
+            end_ms = int(1000 * (record.started_at + record.totals.wall_s))
+            store.end_run(run.id, _STATUS.get(record.status, "KILLED"), end_ms)
+
+
+def _plain(record_id: str) -> str:
+    return re.sub(r"\W", "", record_id)
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """Not hidden work in progress, and not a later evaluation's folder, which sends its own."""
+    others = {file.parent.name for file in folder.glob(f"*/{PROFILE_FILE}")}
+    parts = {file: file.relative_to(folder).parts for file in folder.rglob("*")}
+    return [
+        file
+        for file, names in parts.items()
+        if names[0] not in others and not any(n.startswith(".") for n in names) and file.is_file()
+    ]
+
+
+def _description(record: Record, folder: str | None) -> str:
+    def text(words: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>&!|~#$])", r"\\\1", " ".join(words.split()))
+
+    found = findings(record)
+    lines = [f"{_OUR_DESCRIPTION}{text(views.headline(record, found))}**", ""]
+    lines += [f"- {text(finding.evidence)} **{text(finding.advice)}**" for finding in found[:3]]
+    return "\n".join([*lines, "", f"The report is the artifact `{folder}/report.html`."])[:5000]

@@ -1,0 +1,116 @@
+"""FLOPs besides the multiply-accumulates. These are conventions; docs/estimator.md lists them."""
+
+import re
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+from torch import Tensor
+
+from fitprof.estimator.matrix_costs import SOFTMAX_FLOPS, Work
+
+_NORM_FLOPS = 5  # the mean 1, the variance 2, scale and shift 2
+_FROZEN_NORM_FLOPS = 2
+
+
+def _elements(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return _elements(value[0]) if value else 0
+    return value.numel() if isinstance(value, Tensor) else 0
+
+
+def free(*_: Any, **__: Any) -> Work:
+    return 0, 0
+
+
+def each_output(*_: Any, out: Any, **__: Any) -> Work:
+    return 0, _elements(out)
+
+
+def _each_input(flops: int) -> Callable[..., Work]:
+    return lambda first, *_, **__: (0, flops * _elements(first))
+
+
+def _each_in_list(tensors: list[Tensor], *_: Any, **__: Any) -> Work:
+    return 0, sum(map(_elements, tensors))
+
+
+def _batch_norm(x: Tensor, *rest: Any, **__: Any) -> Work:
+    training = next((flag for flag in rest if isinstance(flag, bool)), True)
+    return 0, x.numel() * (_NORM_FLOPS if training else _FROZEN_NORM_FLOPS)
+
+
+def _pool(dims: int) -> Callable[..., Work]:
+    def rule(x: Tensor, window: list[int], *_: Any, out: Any, **__: Any) -> Work:
+        return 0, _elements(out) * (window[0] ** dims if len(window) == 1 else prod(window))
+
+    return rule
+
+
+def _embedding_bag(weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Work:
+    return 0, indices.numel() * weight.shape[-1]
+
+
+def _scattered(*args: Any, **__: Any) -> Work:
+    return 0, _elements([arg for arg in args if isinstance(arg, Tensor)][-1])
+
+
+def _each_output(flops: int) -> Callable[..., Work]:
+    return lambda *_, out, **__: (0, flops * _elements(out))
+
+
+# The first pattern that matches the whole name, less a trailing underscore, gives the rule.
+_PATTERNS: list[tuple[str, Callable[..., Work]]] = [
+    # Making, copying and rearranging data.
+    (r"(new_)?(empty|zeros|ones|full)(_like|_strided)?|arange|linspace|eye|scalar_tensor", free),
+    (r"zero|fill|_efficientzerotensor|tri[lu](_indices)?|lift_fresh(_copy)?|.*_window", free),
+    (r"rand(n|int|perm)?(_like)?|normal|uniform|bernoulli|random|exponential|multinomial", free),
+    (r"clone|copy|_to_copy|.*_copy|_unsafe_view|unsafe_split(_with_sizes)?|cat|stack|set", free),
+    (r"repeat(_interleave)?|flip|roll|rot90|(pixel|channel)_(un)?shuffle|im2col|diag_embed", free),
+    (r"constant_pad_nd|(reflection|replication)_pad\dd|_?upsample_nearest(_exact)?\dd", free),
+    (r"embedding|(_unsafe_)?index(_select|_fill)?|_?index_put(_impl)?|gather|scatter|take", free),
+    (r"masked_(select|scatter)|(select|slice|diagonal|as_strided)_(backward|scatter)", free),
+    (r"_local_scalar_dense|_assert.*|is_.*|sym_.*|nonzero|_pack_padded_sequence|resize", free),
+    (r"record_stream|_pin_memory|_fused_sdp_choice|_nested_tensor_from_mask_left_aligned", free),
+    # Norms and softmax.
+    (r"_native_batch_norm_legit_no_training|_batch_norm_no_update", _each_input(_FROZEN_NORM_FLOPS)),
+    (r".*(batch|layer|group|rms)_norm_backward", _each_input(2 * _NORM_FLOPS)),
+    (r".*batch_norm(_legit|_with_update)?", _batch_norm),
+    (r"native_(layer|group)_norm|_fused_rms_norm", _each_input(_NORM_FLOPS)),
+    (r"_weight_norm_interface(_backward)?|embedding_renorm", _each_input(3)),
+    (r"_(log_|safe_|masked_)?softmax(_backward(_data)?)?|logsumexp", _each_input(SOFTMAX_FLOPS)),
+    # Pooling and resampling.
+    (r"(max|avg)_pool2d(_with_indices)?", _pool(2)),
+    (r"(max|avg)_pool3d(_with_indices)?", _pool(3)),
+    (r".*avg_pool\dd_backward", each_output),
+    (r".*pool\dd(_with_indices)?(_backward)?", _each_input(1)),
+    (r"_?upsample_.*_backward|.*_pad\dd_backward|col2im|unfold_backward", _each_input(1)),
+    (r"upsample_linear1d", _each_output(3)),
+    (r"_?upsample_bilinear2d(_aa)?|grid_sampler_2d", _each_output(7)),
+    (r"upsample_trilinear3d|grid_sampler_3d", _each_output(15)),
+    (r"_?upsample_bicubic2d(_aa)?", _each_output(31)),
+    # Reductions and losses.
+    (r"(nan)?(sum|mean)|prod|a?max|a?min|aminmax|arg(max|min)|all|any|_is_(all|any)_true", _each_input(1)),
+    (r"cum(sum|prod|max|min)|count_nonzero|equal|bincount|trace|sort|topk|median", _each_input(1)),
+    (r"(var|std)(_mean)?|(linalg_vector_)?norm|_?unique.*", _each_input(2)),
+    (r"nll_loss(2d)?_(forward|backward)", lambda _, *rest, **__: (0, _labels(rest))),
+    (r"(mse|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy(_with_logits)?", _each_input(3)),
+    (r"(mse|smooth_l1|huber|soft_margin)_loss_backward|binary_cross_entropy_backward", _each_output(3)),
+    (r"embedding_dense_backward|_embedding_bag_(dense_)?backward", _each_input(1)),
+    (r"_embedding_bag(_forward_only)?", _embedding_bag),
+    (r"index_(add|reduce)|scatter_(add|reduce)", _scattered),
+    # One for each element, though torch does not tag them so.
+    (r"native_dropout(_backward)?|masked_fill|where|floor_divide|isin|bucketize|searchsorted", each_output),
+    (r"(glu|gelu|silu|mish|elu|hard(swish|sigmoid|tanh)|leaky_relu|softplus)(_backward)?", each_output),
+    (r"_prelu_kernel(_backward)?|log_sigmoid_(for|back)ward|rrelu_with_noise.*|polar|complex", each_output),
+    (r"eq|ne|[lg][et]|__i?(and|or|xor|[lr]shift)__?|threshold|relu6?|celu|selu", each_output),
+    (r"_foreach_.*", _each_in_list),
+]
+
+
+def _labels(arguments: tuple[Any, ...]) -> int:
+    return next(a.numel() for a in arguments if isinstance(a, Tensor) and not a.is_floating_point())
+
+
+def rule_by_name(name: str) -> Callable[..., Work] | None:
+    return next((rule for pattern, rule in _PATTERNS if re.fullmatch(pattern, name)), None)

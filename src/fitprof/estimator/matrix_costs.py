@@ -1,0 +1,170 @@
+"""Exact multiply-accumulates of products, convolutions, attention and recurrent layers.
+
+A rule takes an operator's arguments and returns (MACs, element-wise FLOPs).
+"""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+from torch import Tensor
+
+Work = tuple[int, int]
+SOFTMAX_FLOPS = 5
+_LSTM_CELL_FLOPS = 17  # for one hidden unit: 8 additions into gates, 5 activations, 4 to combine
+_GRU_CELL_FLOPS = 14
+
+
+def _product(a: Tensor, b: Tensor, *_: Any, out: Any, **__: Any) -> Work:
+    return a.numel() * (b.shape[-1] if b.dim() > 1 else 1), 0
+
+
+def _added_product(added: Tensor, a: Tensor, b: Tensor, *_: Any, out: Tensor, **__: Any) -> Work:
+    return _product(a, b, out=out)[0], out.numel()
+
+
+def _activated_product(*args: Any, out: Tensor, **__: Any) -> Work:
+    return _added_product(*args, out=out)[0], 2 * out.numel()
+
+
+def _outer_product(*_: Any, out: Tensor, **__: Any) -> Work:
+    return out.numel(), out.numel()
+
+
+def _packed_product(a: Tensor, *_: Any, out: Tensor, **__: Any) -> Work:
+    return a.numel() * out.shape[-1], 0
+
+
+def _grouped_product(a: Tensor, b: Tensor, *_: Any, out: Tensor, **__: Any) -> Work:
+    # A row or column of a flat operand belongs to one group only.
+    left = prod(a.shape[-2:]) if b.dim() == 2 else a.numel()
+    return left * b.shape[-1], 0
+
+
+def _trilinear(*args: Any, out: Tensor, **__: Any) -> Work:
+    """Two contractions: of the first two operands, and of their result with the third."""
+    rank = args[0].dim() + len(args[3])
+    first, second, third = (
+        dict(zip((d for d in range(rank) if d not in absent), operand.shape))
+        for operand, absent in zip(args[:3], args[3:6])
+    )
+    pair = first | second
+    kept = {d: size for d, size in pair.items() if d in third or d not in args[6]}
+    return prod(pair.values()) + prod((kept | third).values()), 0
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Any, *rest: Any, out: Tensor, **__: Any) -> Work:
+    positions = x if rest[3] else out  # a transposed one applies its kernel at each input
+    return positions.numel() * prod(weight.shape[1:]), 0 if bias is None else out.numel()
+
+
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any, out: Any) -> Work:
+    transposed, (for_input, for_weight, for_bias) = rest[4], rest[7]
+    macs = (x if transposed else grad).numel() * prod(weight.shape[1:])
+    return macs * (for_input + for_weight), grad.numel() * for_bias
+
+
+def _time_first_convolution(x: Tensor, weight: Tensor, *_: Any, out: Tensor) -> Work:
+    return out.numel() * prod(weight.shape[:2]), out.numel()
+
+
+def _scores(query: Tensor, key: Tensor, length_dim: int) -> int:
+    return prod(query.shape[:-1]) * key.shape[length_dim]
+
+
+def _attention(length_dim: int) -> Callable[..., Work]:
+    def rule(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Work:
+        scores = _scores(query, key, length_dim)
+        return scores * (query.shape[-1] + value.shape[-1]), scores * (1 + SOFTMAX_FLOPS)
+
+    return rule
+
+
+def _attention_backward(length_dim: int) -> Callable[..., Work]:
+    """The gradients that are needed. A fused kernel's recomputing of the scores is not counted."""
+
+    def rule(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Work:
+        scores = _scores(query, key, length_dim)
+        through_scores = query.requires_grad + key.requires_grad
+        width = query.shape[-1] * through_scores
+        width += value.shape[-1] * (value.requires_grad + bool(through_scores))
+        return scores * width, scores * SOFTMAX_FLOPS * bool(through_scores)
+
+    return rule
+
+
+def _multi_head(query: Tensor, key: Tensor, _: Tensor, width: int, heads: int, *__: Any, **___: Any) -> Work:
+    pairs = _scores(query, key, -2)
+    projected = 2 * (query.numel() + key.numel())
+    return (projected + 2 * pairs) * width, projected + pairs * heads * (1 + SOFTMAX_FLOPS)
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any, **__: Any) -> Work:
+    macs, flops = _multi_head(x, x, x, width, heads)
+    hidden = x.numel() // width * rest[11].shape[0]
+    return macs + 2 * hidden * width, flops + 2 * hidden + 13 * x.numel()
+
+
+def _recurrent_layer(x: Tensor, from_input: Tensor, from_state: Tensor, *_: Any, out: Any) -> Work:
+    cells = prod(x.shape[:-1])
+    macs = cells * (from_input.numel() + from_state.numel())
+    return macs, cells * from_state.shape[1] * _LSTM_CELL_FLOPS
+
+
+def _recurrent_layer_backward(*args: Any, out: Any) -> Work:
+    x, from_input, from_state, _, _, first_state = args[:6]
+    cells = prod(x.shape[:-1])
+    into_state = cells if first_state.requires_grad else cells - x.shape[1]
+    macs = cells * from_input.numel() * (x.requires_grad + from_input.requires_grad)
+    macs += from_state.numel() * (cells * from_state.requires_grad + into_state)
+    return macs, 2 * cells * from_state.shape[1] * _LSTM_CELL_FLOPS
+
+
+def _cell(flops: int, gates: int) -> Callable[..., Work]:
+    return lambda first, *_, **__: (0, first.numel() // gates * flops)
+
+
+def _distances(a: Tensor, b: Tensor, *_: Any, out: Tensor) -> Work:
+    return 0, 3 * out.numel() * a.shape[-1]
+
+
+def _distances_by_product(a: Tensor, b: Tensor, out: Tensor) -> Work:
+    return out.numel() * (a.shape[-1] + 2), 2 * (a.numel() + b.numel() + out.numel())
+
+
+RULES: dict[str, Callable[..., Work]] = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm"), _product),
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), _added_product),
+    **dict.fromkeys(("_weight_int8pack_mm", "_weight_int4pack_mm"), _packed_product),
+    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm"), _grouped_product),
+    **dict.fromkeys(("convolution", "_convolution", "convolution_overrideable"), _convolution),
+    "_addmm_activation": _activated_product,
+    "addr": _outer_product,
+    "_trilinear": _trilinear,
+    "convolution_backward": _convolution_backward,
+    "conv_tbc": _time_first_convolution,
+    "_native_multi_head_attention": _multi_head,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
+    "mkldnn_rnn_layer": _recurrent_layer,
+    "mkldnn_rnn_layer_backward": _recurrent_layer_backward,
+    "_thnn_fused_lstm_cell": _cell(_LSTM_CELL_FLOPS, gates=4),
+    "_thnn_fused_gru_cell": _cell(_GRU_CELL_FLOPS, gates=3),
+    "_thnn_fused_lstm_cell_backward_impl": lambda *args, **_: (0, 2 * _LSTM_CELL_FLOPS * args[2].numel()),
+    "_thnn_fused_gru_cell_backward": _cell(2 * _GRU_CELL_FLOPS, gates=1),
+    "_cdist_forward": _distances,
+    "_cdist_backward": lambda grad, a, *_, **__: (0, 3 * grad.numel() * a.shape[-1]),
+    "_euclidean_dist": _distances_by_product,
+    "_flash_attention_forward": _attention(-3),
+    "_flash_attention_backward": _attention_backward(-3),
+    "_efficient_attention_forward": _attention(-3),
+    "_efficient_attention_backward": _attention_backward(-3),
+}
+for _kernel in (
+    "flash_attention",
+    "flash_attention_for_cpu",
+    "efficient_attention",
+    "cudnn_attention",
+    "fused_attention_overrideable",
+):
+    RULES[f"_scaled_dot_product_{_kernel}"] = _attention(-2)
+    RULES[f"_scaled_dot_product_{_kernel}_backward"] = _attention_backward(-2)

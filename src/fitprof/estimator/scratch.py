@@ -1,0 +1,62 @@
+"""Memory that CPU kernels take besides their results, as read from the allocator's events."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PAGE = 4096
+
+
+def _bytes(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.numel() * tensor.element_size()
+
+
+def _reorders(x: Tensor, weight: Tensor) -> bool:
+    """oneDNN copies its operands into a blocked layout, unless they are channels-last."""
+    channels_last = x.dim() == 4 and x.stride(1) == 1 and x.shape[1] > 1
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(usable) and x.dtype != torch.float64 and not channels_last
+
+
+def _convolution(x: Tensor, weight: Tensor, *_: Any, out: Tensor, **__: Any) -> int:
+    if not _reorders(x, weight):
+        return _bytes(weight)
+    return max(_bytes(x) + _bytes(weight), _bytes(out))
+
+
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *_: Any, out: Any) -> int:
+    if not _reorders(x, weight):
+        return _bytes(weight)
+    blocked_input = _bytes(x) if x.shape[1] > 3 else 0  # a first layer reads its images as they are
+    return max(_bytes(grad) + blocked_input, _bytes(weight))
+
+
+def _padded(width: int) -> int:
+    """oneDNN's row length: whole cache lines, and never a multiple of 256."""
+    rounded = -(-width // 16) * 16
+    return rounded + 16 if rounded % 256 == 0 else rounded
+
+
+def lstm_workspace(x: Tensor, hidden: int) -> int:
+    """What oneDNN's LSTM keeps for the backward pass: gates, outputs, states and their gradients."""
+    steps, batch, features = x.shape
+    cells, states = steps * batch, 2 * (steps + 1) * batch
+    regions = [cells * _padded(4 * hidden), cells * _padded(hidden)]
+    regions += 3 * [states * _padded(max(features, hidden))] + 2 * [states * hidden]
+    return sum(-(-floats * x.element_size() // _PAGE) * _PAGE for floats in regions)
+
+
+def _lstm(x: Tensor, from_input: Tensor, from_state: Tensor, *_: Any, out: Any) -> int:
+    gates = prod(x.shape[:-1]) * _padded(from_state.shape[0]) * x.element_size()
+    return gates + _bytes(from_input) + _bytes(from_state)
+
+
+CPU_SCRATCH: dict[str, Callable[..., int]] = {
+    "aten.convolution": _convolution,
+    "aten.convolution_backward": _convolution_backward,
+    "aten.mkldnn_rnn_layer": _lstm,
+    "aten.mkldnn_rnn_layer_backward": _lstm,
+}

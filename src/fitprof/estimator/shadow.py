@@ -1,0 +1,105 @@
+"""A tensor that stands in for a real one: its shape, type and device, without its memory.
+
+Meta tensors would ignore autocast and pick other kernels than the real device. Fake tensors do
+both right, but are many times slower.
+"""
+
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+
+from fitprof.estimator.ledger import Entry
+from fitprof.private import torch_api
+
+if TYPE_CHECKING:
+    from fitprof.estimator.machine import Machine
+
+# Some kernels write to small arguments without declaring it, as batch norm does to its statistics.
+_ALWAYS_COPIED_BYTES = 1 << 20
+
+
+class Obstacle(RuntimeError):
+    """The step does something that an estimate cannot follow."""
+
+
+class NeedsValues(Obstacle):
+    """The step depends on values, which a run on shapes does not have."""
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, device: torch.device) -> "Spec":
+        offset = int(tensor.storage_offset())
+        return cls(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, device)
+
+    def view(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.strides)
+
+
+class Block:
+    """The memory that a tensor and its views share. It is freed when the last of them is."""
+
+    __slots__ = ("borrowed", "entry", "machine", "size", "values")
+
+    def __init__(self, machine: "Machine", size: int, entry: Entry) -> None:
+        self.machine, self.size, self.entry = machine, size, entry
+        self.values: torch.UntypedStorage | None = None
+        self.borrowed = False  # the values are the user's own memory
+
+    def __del__(self) -> None:
+        self.machine.ledger.free(self.entry)
+
+
+class Shadow(torch.Tensor):
+    spec: Spec
+    block: Block
+
+    __torch_function__ = torch_api.DISABLED_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        leaves = torch_api.tree_leaves((args, kwargs))
+        machine = next(leaf for leaf in leaves if isinstance(leaf, Shadow)).block.machine
+        return machine.__torch_dispatch__(func, types, args, kwargs)
+
+    def on_meta(self) -> torch.Tensor:
+        return self.spec.view(torch.UntypedStorage(self.block.size, device="meta"))
+
+    def known(self, to_write: bool = False) -> torch.Tensor:
+        """Its values. The user's memory is copied before anything can write to it."""
+        block = self.block
+        assert block.values is not None
+        if block.borrowed and (to_write or block.size <= _ALWAYS_COPIED_BYTES):
+            block.values, block.borrowed = block.values.clone(), False
+        return self.spec.view(block.values)
+
+    def tolist(self) -> Any:
+        return self.block.machine.read(self, "tolist()", torch.Tensor.tolist)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.block.machine.read(self, "numpy()", lambda real: real.numpy(force=force))
+
+    def __format__(self, format_spec: str) -> str:
+        return repr(self)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"tensor(..., size={self.spec.shape}, dtype={self.spec.dtype})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        self.block.machine.stop(Obstacle("the step saves or sends a tensor"))
+
+
+def shadow(spec: Spec, block: Block) -> Shadow:
+    tensor = torch_api.hollow_tensor(Shadow, spec)
+    tensor.spec, tensor.block = spec, block
+    return tensor

@@ -1,0 +1,74 @@
+"""What a trial step meets in place of things whose use cannot be undone."""
+
+import io
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from torch.utils.data import DataLoader
+
+from fitprof.estimator.shadow import Obstacle
+
+_TRACKERS = ("mlflow", "wandb", "tensorboardX", "comet_ml", "neptune", "clearml", "aim")
+_TRACKERS += ("torch.utils.tensorboard", "lightning.fabric.loggers", "lightning_fabric.loggers")  # type: ignore[assignment]
+
+
+class Sink:
+    """Takes any call and does nothing."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
+    __getitem__ = __setitem__ = __enter__ = __call__
+
+    def __exit__(self, *args: Any) -> None:
+        return None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+
+class Untouchable:
+    """A stream of data: a trial step must not take an item that the real one would then miss."""
+
+    def __init__(self, source: Any, stop: Callable[[Obstacle], NoReturn]) -> None:
+        self._source, self._stop = source, stop
+
+    def __iter__(self) -> NoReturn:
+        self._stop(Obstacle("the step draws from an iterator or a loader of its own"))
+
+    __next__ = __iter__
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return self.__iter__() if name in ("send", "__wrapped__") else getattr(self._source, name)
+
+
+def stand_in(value: Any, stop: Callable[[Obstacle], NoReturn]) -> Any:
+    if _writes_elsewhere(value):
+        return Sink()
+    if isinstance(value, DataLoader) or hasattr(type(value), "__next__"):
+        return Untouchable(value, stop)
+    return value
+
+
+def _writes_elsewhere(value: Any) -> bool:
+    if isinstance(value, io.IOBase):
+        return not value.closed and value.writable()
+    if isinstance(value, types.ModuleType):
+        homes = [value.__name__]
+    elif isinstance(value, types.FunctionType):
+        homes = [value.__module__]
+    else:
+        homes = [kind.__module__ for kind in type(value).__mro__]
+    return any(f"{home}.".startswith(f"{tracker}.") for home in homes for tracker in _TRACKERS)

@@ -1,0 +1,214 @@
+"""One estimate: two trial steps in a sandbox. The first gives the counts, the second is steady."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fitprof.estimator import optimizers
+from fitprof.estimator.ledger import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, TEMPORARIES
+from fitprof.estimator.machine import Machine, OutOfTime
+from fitprof.estimator.sandbox import Resize, Sandbox
+from fitprof.estimator.shadow import NeedsValues, Shadow
+from fitprof.estimator.snapshot import Snapshot
+from fitprof.private import torch_api
+from fitprof.record.parts import Cost, StepCost
+from fitprof.record.redact import describe
+
+_NO_ADDRESS = ("data pointer", "not allocated yet", "tensor subclasses")
+
+
+def tensors_in(value: Any, depth: int = 6) -> Iterator[Tensor]:
+    """Through sequences, mappings and plain objects such as dataclasses."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not isinstance(value, nn.Module | str | type):
+        if isinstance(value, Mapping):
+            items: Iterable[Any] = value.values()
+        elif isinstance(value, list | tuple):
+            items = value
+        elif hasattr(value, "__dataclass_fields__"):
+            items = (getattr(value, name, None) for name in value.__dataclass_fields__)
+        else:
+            items = getattr(value, "__dict__", {}).values()
+        for item in items:
+            yield from tensors_in(item, depth - 1)
+
+
+def describe_inputs(inputs: Any) -> str:
+    shapes = [f"({', '.join(map(str, tensor.shape))})" for tensor in tensors_in(inputs)]
+    return ", ".join(shapes[:6]) + (", ..." if len(shapes) > 6 else "")
+
+
+class Trial:
+    def __init__(self, device: torch.device, compute: bool, deadline: float) -> None:
+        self.machine = Machine(device, compute, deadline)
+        self.sandbox = Sandbox(self.machine)
+        self.sandbox.on_backward = self._backward_begins
+        self.optimizer_problem: str | None = None
+        self._stepped: list[Optimizer] = []
+        self._first = True
+        self._forward_began: int | None = None
+        self._backward_passes = 0
+        self._gradients: dict[int, int] = {}
+        self._calls: dict[str, int] = {}
+        self._inputs = ""
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        try:
+            with self.sandbox.opened():
+                yield
+        except RuntimeError as error:
+            if any(words in str(error) for words in _NO_ADDRESS):
+                raise NeedsValues("the step hands a tensor's memory to other code") from error
+            raise
+        finally:
+            if self.machine.obstacle:
+                raise self.machine.obstacle
+
+    def run(self, step: Callable[[Any], None], inputs: Any, resize: Resize | None) -> None:
+        """`resize` applies to the inputs, and to later tensors if the sandbox has it too."""
+        self._inputs = describe_inputs(inputs)
+        later, self.sandbox.resize = self.sandbox.resize, resize
+        for real in tensors_in(inputs):
+            self.sandbox.adopt(real)
+        self.sandbox.resize = later
+        for self._first in (True, False):
+            batch = Snapshot(self.sandbox.replace)  # a step may pop its labels from the batch
+            try:
+                given = batch.visit(inputs)
+                self._forward_began = len(self.machine.ledger.entries)
+                with self.machine, self.sandbox:
+                    step(given)
+            finally:
+                batch.restore()
+            self._note_gradients()
+            self.machine.tally.counting = False
+            self._calls = self._calls or dict(self.machine.tally.tree.calls)
+
+    def forward_ends(self) -> None:
+        torch.clear_autocast_cache()
+        if self._forward_began is None:
+            return
+        for entry in self.machine.ledger.entries[self._forward_began :]:
+            if entry.died is None and entry.kind == TEMPORARIES:
+                entry.kind = ACTIVATIONS
+                if self._first and entry.origin:
+                    self.machine.tally.add_activation(entry)
+        self._forward_began = None
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        tally = self.machine.tally
+        counting, tally.counting = tally.counting, False
+        yield
+        tally.counting = counting
+
+    def _backward_begins(self) -> None:
+        self.forward_ends()
+        self._backward_passes += self._first
+
+    def _note_gradients(self) -> None:
+        with torch_api.no_torch_function():
+            for weight in self.sandbox.parameters:
+                if isinstance(weight.grad, Shadow):
+                    weight.grad.block.entry.kind = GRADIENTS
+                    self._gradients[id(weight)] = weight.grad.nbytes
+
+    def drop_gradients(self) -> None:
+        with torch_api.no_torch_function():
+            for weight in self.sandbox.parameters:
+                weight.grad = None
+
+    @contextmanager
+    def optimizing(self) -> Iterator[None]:
+        """An optimizer that cannot be followed costs the estimate its memory, not its counts."""
+        machine = self.machine
+        earlier, machine.optimizing = machine.obstacle, True
+        try:
+            with torch_api.no_torch_function():
+                yield
+        except OutOfTime:
+            raise
+        except Exception as error:  # noqa: BLE001  # the user's optimizer may raise anything
+            self.optimizer_problem, machine.obstacle = describe(error), earlier
+        finally:
+            machine.optimizing = False
+
+    def step(self, optimizer: Optimizer) -> None:
+        self._note_gradients()
+        if optimizers.needs_closure(optimizer):
+            self.optimizer_problem = f"{type(optimizer).__name__} decides by values how often to run"
+        if self.optimizer_problem is None:
+            self._stepped += [optimizer] * (optimizer not in self._stepped)
+            with self.optimizing():
+                optimizer.step()
+
+    def result(self) -> StepCost:
+        """To be called while the sandbox is open."""
+        machine, sandbox = self.machine, self.sandbox
+        rows = machine.tally.modules()
+        modules = {"": self._with_weights(rows[""], sandbox.parameters, calls=1)}
+        for module, name in sandbox.names.items():
+            if name not in modules:
+                modules[name] = self._with_weights(rows[name], module.parameters(), self._calls.get(name, 0))
+        state = {
+            tensor.block.entry
+            for optimizer in self._stepped
+            for tensor in tensors_in(list(optimizer.state.values()))
+            if isinstance(tensor, Shadow)
+        }
+        for entry in state:
+            entry.kind = OPTIMIZER_STATE
+        total, whole = modules[""], self.optimizer_problem is None
+        return StepCost(
+            parameters=total.parameters,
+            parameter_bytes=total.parameter_bytes,
+            buffer_bytes=sum(buffer.nbytes for buffer in sandbox.buffers),
+            forward_macs=total.forward_macs,
+            backward_macs=total.backward_macs,
+            forward_flops=total.forward_flops,
+            backward_flops=total.backward_flops,
+            activation_bytes=total.activation_bytes,
+            gradient_bytes=total.gradient_bytes,
+            optimizer_bytes=sum(entry.size for entry in state) if whole else None,
+            peak_bytes=machine.ledger.peak if whole else None,
+            peak_parts=machine.ledger.peak_parts() if whole else {},
+            backward_passes=self._backward_passes,
+            route="real step" if machine.compute else "shapes",
+            inputs=self._inputs,
+            modules=modules,
+            operators=dict(machine.tally.operators),
+            uncounted=sorted(machine.tally.uncounted),
+            notes=list(self._notes()),
+        )
+
+    def _with_weights(self, row: Cost, weights: Iterable[Tensor], calls: int) -> Cost:
+        row.calls = calls
+        for weight in weights:
+            row.parameters += weight.numel()
+            row.parameter_bytes += weight.nbytes
+            row.gradient_bytes += self._gradients.get(id(weight), 0)
+        return row
+
+    def _notes(self) -> Iterator[str]:
+        machine = self.machine
+        if machine.tally.uncounted:
+            names = ", ".join(sorted(machine.tally.uncounted))
+            yield f"The estimate leaves out the work of {names}; fitprof.register_cost adds a rule."
+        if self.optimizer_problem:
+            yield f"The estimate has no optimizer state and no peak: {self.optimizer_problem}."
+        if machine.values_read and not machine.compute:
+            yield (
+                "The step reads values of integer or constant tensors. The estimate computed "
+                "those for real, and took the rest by the route of shapes."
+            )
+        if machine.device.type == "cuda":
+            yield (
+                "The estimated peak leaves out the CUDA context, the workspaces of cuBLAS and "
+                "cuDNN, and the allocator's fragmentation."
+            )

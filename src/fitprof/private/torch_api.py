@@ -1,0 +1,149 @@
+"""Every private name of torch that fitprof needs. tests/private fails when one changes."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+T = TypeVar("T", bound=torch.Tensor)
+
+Operator = Any  # one overload, such as torch.ops.aten.add.Tensor
+READ_SCALAR = torch.ops.aten._local_scalar_dense.default
+PACK_SEQUENCES = torch.ops.aten._pack_padded_sequence.default
+
+no_torch_function = torch._C.DisableTorchFunction
+no_dispatch_modes = _disable_current_modes
+DISABLED_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+running_node: Any = torch._C._current_autograd_node  # None outside a backward pass
+next_sequence_number: Any = torch.autograd._get_sequence_nr
+PAD_PACKED_SEQUENCE = torch._pad_packed_sequence
+
+
+def sequence_number(node: Any) -> int:
+    """Autograd numbers its nodes in the order that the forward pass creates them."""
+    return int(node._sequence_nr())
+
+
+def hollow_tensor(kind: type[T], spec: Any) -> T:
+    """A tensor that names a real device and has no memory. Asking for its address raises."""
+    shape, strides, offset, dtype, device = spec
+    tensor: T = kind._make_wrapper_subclass(
+        kind, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """The same for all views of one storage, also on the meta device, where addresses are 0."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+class Signature(NamedTuple):
+    names: list[str]
+    written: list[int]  # the arguments that the operator changes
+    returned: list[int | None]  # for each result, the argument that it is or is a view of
+    composite: bool  # made of other operators
+
+
+def signature(operator: Operator) -> Signature:
+    def aliases(value: Any) -> set[str]:
+        return set(value.alias_info.before_set) if value.alias_info else set()
+
+    arguments = operator._schema.arguments
+    returned = [
+        next((i for i, a in enumerate(arguments) if aliases(a) & aliases(result)), 0)
+        if result.alias_info
+        else None
+        for result in operator._schema.returns
+    ]
+    written = [i for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
+    name, key = operator.name(), "CompositeImplicitAutograd"
+    composite = torch._C._dispatch_has_kernel(name) and (
+        torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+    )
+    return Signature([argument.name for argument in arguments], written, returned, composite)
+
+
+def compiled_graphs() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
+
+
+def compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `torch.compile(module)`, `module.compile()`, or a compiled forward or step method."""
+    methods = (getattr(module, name, None) for name in ("forward", "training_step"))
+    return (
+        type(module).__name__ == "OptimizedModule"
+        or getattr(module, "_compiled_call_impl", None) is not None
+        or any(
+            hasattr(method, "_torchdynamo_orig_callable")
+            and not getattr(method, "_torchdynamo_disable", False)
+            for method in methods
+        )
+    )
+
+
+def plain_name(name: str) -> str:
+    """A module's dotted name without the wrappers that compiling and checkpointing add."""
+    wrappers = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+    return ".".join(part for part in name.split(".") if part not in wrappers)
+
+
+@contextmanager
+def scripted_state(module: torch.nn.Module) -> Iterator[None]:
+    """Puts back the attributes of a scripted module, which live outside its `__dict__`."""
+    assert isinstance(module, torch.jit.ScriptModule)
+    inner: Any = module._c
+    names = [name for name, _ in module.named_parameters(recurse=False)]
+    names += [name for name, _ in module.named_buffers(recurse=False)]
+    saved = {name: inner.getattr(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, tensor in saved.items():
+            inner.setattr(name, tensor)
+
+
+def profiler_running() -> bool:
+    """Whether any torch profiler records. One that waits or warms up does not show."""
+    return bool(torch.autograd.profiler._is_profiler_enabled or torch.autograd._profiler_enabled())
+
+
+def profiler_recording() -> bool:
+    """A quick check, for code that runs often."""
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def profiler_on_this_thread() -> bool:
+    """False once another profiler has prepared itself, and so cancelled the one that ran."""
+    return bool(torch.autograd._profiler_enabled())
+
+
+def forget_profiler() -> None:
+    torch.autograd.profiler._set_is_profiler_enabled(False)
+
+
+def disable_profiler() -> None:
+    if torch.autograd._profiler_enabled():
+        torch.autograd._disable_profiler()
+    forget_profiler()
+
+
+def dump_allocator_snapshot(path: str) -> None:
+    torch.cuda.memory._dump_snapshot(path)
+
+
+def default_store() -> Any:
+    """The key-value store that the ranks met through."""
+    return torch.distributed.distributed_c10d._get_default_store()

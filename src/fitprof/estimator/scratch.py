@@ -28,10 +28,17 @@ def _convolution(x: Tensor, weight: Tensor, *_: Any, out: Tensor, **__: Any) -> 
 
 
 def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *_: Any, out: Any) -> int:
+    dense_grad = _bytes(grad) if 0 in grad.stride() else 0
     if not _reorders(x, weight):
-        return _bytes(weight)
+        return dense_grad + _bytes(weight)
     blocked_input = _bytes(x) if x.shape[1] > 3 else 0  # a first layer reads its images as they are
-    return max(_bytes(grad) + blocked_input, _bytes(weight))
+    return dense_grad + max(_bytes(grad) + blocked_input, _bytes(weight))
+
+
+def _product(*args: Any, **__: Any) -> int:
+    """BLAS takes a matrix only if its rows or its columns are contiguous."""
+    matrices = [arg for arg in args if isinstance(arg, Tensor)][-2:]
+    return sum(_bytes(m) for m in matrices if 1 not in m.stride() or 0 in m.stride())
 
 
 def _padded(width: int) -> int:
@@ -54,9 +61,17 @@ def _lstm(x: Tensor, from_input: Tensor, from_state: Tensor, *_: Any, out: Any) 
     return gates + _bytes(from_input) + _bytes(from_state)
 
 
+def _lstm_backward(*args: Any, out: Any) -> int:
+    weights, grad = _bytes(args[1]) + _bytes(args[2]), args[10]
+    dense_grad = 0 if grad is None or grad.is_contiguous() else _bytes(grad)
+    return _lstm(*args, out=out) + weights + dense_grad
+
+
 CPU_SCRATCH: dict[str, Callable[..., int]] = {
+    "aten.mm": _product,
+    "aten.addmm": _product,
     "aten.convolution": _convolution,
     "aten.convolution_backward": _convolution_backward,
     "aten.mkldnn_rnn_layer": _lstm,
-    "aten.mkldnn_rnn_layer_backward": _lstm,
+    "aten.mkldnn_rnn_layer_backward": _lstm_backward,
 }

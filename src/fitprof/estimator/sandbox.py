@@ -22,6 +22,8 @@ from fitprof.private import torch_api
 
 Resize = Callable[[Tensor], Tensor]
 
+TRIAL_THREADS: set[int] = set()  # what these threads run is no real work, so nothing may time it
+
 
 class Sandbox(TorchFunctionMode):
     """As a function mode it also catches the real tensors that no snapshot reached."""
@@ -47,6 +49,8 @@ class Sandbox(TorchFunctionMode):
     @contextmanager
     def opened(self) -> Iterator[None]:
         with self._undo as undo:
+            TRIAL_THREADS.add(self._thread)
+            undo.callback(TRIAL_THREADS.discard, self._thread)
             undo.enter_context(same_random_state(self.machine.device))
             undo.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")

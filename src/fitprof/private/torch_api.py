@@ -1,7 +1,8 @@
 """Every private name of torch that fitprof needs. tests/private fails when one changes."""
 
+import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +22,7 @@ no_torch_function = torch._C.DisableTorchFunction
 no_dispatch_modes = _disable_current_modes
 DISABLED_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 running_node: Any = torch._C._current_autograd_node  # None outside a backward pass
+backward_pass_id: Any = torch._C._current_graph_task_id  # -1 outside one
 next_sequence_number: Any = torch.autograd._get_sequence_nr
 PAD_PACKED_SEQUENCE = torch._pad_packed_sequence
 
@@ -115,13 +117,8 @@ def scripted_state(module: torch.nn.Module) -> Iterator[None]:
             inner.setattr(name, tensor)
 
 
-def profiler_running() -> bool:
-    """Whether any torch profiler records. One that waits or warms up does not show."""
-    return bool(torch.autograd.profiler._is_profiler_enabled or torch.autograd._profiler_enabled())
-
-
 def profiler_recording() -> bool:
-    """A quick check, for code that runs often."""
+    """Whether any torch profiler records. One that waits or warms up does not show."""
     return torch.autograd.profiler._is_profiler_enabled
 
 
@@ -130,14 +127,62 @@ def profiler_on_this_thread() -> bool:
     return bool(torch.autograd._profiler_enabled())
 
 
-def forget_profiler() -> None:
-    torch.autograd.profiler._set_is_profiler_enabled(False)
+def profiler_count() -> int:
+    """A number that changes when a profiler is prepared: each instance refers to its class."""
+    return sys.getrefcount(torch.autograd.profiler.profile)
+
+
+def profilers_in_use() -> list[Any]:
+    """Every profiler that is started and not stopped, whether it waits, warms up or records."""
+    inner, outer = torch.autograd.profiler.profile, torch.profiler.profile
+    return [
+        found
+        for found in gc.get_referrers(inner, outer, *outer.__subclasses__())
+        if (type(found) is inner and vars(found).get("entered") and not found.kineto_results)
+        or (issubclass(type(found), outer) and vars(found).get("step_rec_fn") is not None)
+    ]
+
+
+def abandon_profiler(profile: torch.profiler.profile) -> None:
+    """For one that another has cancelled. Stopping it would stop the other."""
+    if profile.profiler is not None:
+        profile.profiler.entered = False
+    if not profiler_on_this_thread():
+        torch.autograd.profiler._set_is_profiler_enabled(False)
 
 
 def disable_profiler() -> None:
-    if torch.autograd._profiler_enabled():
+    if profiler_on_this_thread():
         torch.autograd._disable_profiler()
-    forget_profiler()
+    torch.autograd.profiler._set_is_profiler_enabled(False)
+
+
+def wrap_call(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> Callable[[], None]:
+    """Puts a wrapper around a module's call, and returns what takes it off.
+
+    Forward hooks will not do: scripted modules refuse them, compiled ones skip them, and
+    transformer layers leave their fast path. This slot is also left out of copies and pickles.
+    """
+    attributes, slot = vars(module), "_compiled_call_impl"
+    had, compiled = slot in attributes, attributes.get(slot)
+    wrapper = attributes[slot] = wrap(compiled or module._call_impl)
+
+    def unwrap() -> None:
+        if attributes.get(slot) is wrapper:
+            del attributes[slot]
+            attributes.update({slot: compiled} if had else {})
+
+    return unwrap
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own mapping, which also takes what is no module."""
+    return module._modules
+
+
+def forget_iterator(loader: torch.utils.data.DataLoader[Any]) -> None:
+    """For a copy of a loader, which must not share the original's persistent workers."""
+    vars(loader).update(_iterator=None, persistent_workers=False)
 
 
 def dump_allocator_snapshot(path: str) -> None:

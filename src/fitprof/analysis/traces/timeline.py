@@ -6,10 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitprof.analysis.traces.events import COPY, KERNEL, OPERATOR, Events, Mask
+from fitprof.analysis.traces.names import PHASE_ANNOTATION
 from fitprof.record.parts import Bar
 
-PHASE_ANNOTATION = "[phase] "
-MODULE_ANNOTATION = "[module] "
 _RESOLUTION = 150  # bars a lane, at most
 
 

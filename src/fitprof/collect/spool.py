@@ -1,0 +1,136 @@
+"""Carries sections from worker processes to their parent, through files.
+
+A collector is a folder. Each worker keeps its running totals in a file of its own there, and
+updates them after every call. So nothing is shared, no lock can be left held, and a worker that
+is killed or never exits has reported all that it finished.
+"""
+
+import hashlib
+import json
+import multiprocessing
+import os
+import shutil
+import struct
+import tempfile
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from fitprof.collect.durations import MOST_NAMES, OVERFLOW, Durations, Table
+
+_HEAD = struct.Struct("<I5dI")  # a checksum, the totals, and the length of the name that follows
+_KEEPS_CALLS = ".calls"
+
+
+class Call(NamedTuple):
+    name: str
+    start_s: float
+    duration_ms: float
+    process: int
+    thread: int
+
+
+def _root(parent_pid: int) -> Path:
+    """Workers inherit the key however they are started, and no other process knows it."""
+    secret = bytes(multiprocessing.current_process().authkey) + str(parent_pid).encode()
+    return Path(tempfile.gettempdir(), f"fitprof-sections-{hashlib.sha256(secret).hexdigest()[:20]}")
+
+
+class Inbox:
+    """The parent's side."""
+
+    def __init__(self, keep_calls: bool) -> None:
+        self._folder = _root(os.getpid()) / (uuid.uuid4().hex + _KEEPS_CALLS * keep_calls)
+        self._folder.parent.mkdir(mode=0o700, exist_ok=True)
+        self._folder.mkdir()
+        self._ended = Table()
+
+    def read(self) -> Table:
+        running = Table()
+        for file in self._folder.glob("*.totals"):
+            ended = not psutil.pid_exists(int(file.name.partition("-")[0]))
+            (self._ended if ended else running).merge(_read_totals(file))
+            if ended:  # an epoch's workers must not pile up
+                file.unlink()
+        running.merge(self._ended)
+        return running
+
+    def calls(self) -> Iterator[Call]:
+        for file in self._folder.glob("*.log"):
+            whole_lines = file.read_text().split("\n")[:-1]
+            yield from (Call(*json.loads(line)) for line in whole_lines)
+
+    def close(self) -> None:
+        doomed = self._folder.with_name(f".{self._folder.name}")  # no worker can add to it now
+        with suppress(OSError):
+            self._folder.rename(doomed)
+            shutil.rmtree(doomed)
+            self._folder.parent.rmdir()
+
+
+def _read_totals(file: Path) -> Table:
+    for _ in range(20):  # a read can cross a write
+        data, table, offset, whole = file.read_bytes(), Table(), 0, True
+        while offset + _HEAD.size <= len(data):
+            checksum, *values, length = _HEAD.unpack_from(data, offset)
+            end = offset + _HEAD.size + length
+            if checksum == zlib.crc32(data[offset + 4 : end]):
+                table[data[end - length : end].decode(errors="replace")] = Durations(*values)
+            else:
+                whole = False
+            offset = end
+        if whole:
+            break
+    return table
+
+
+class _Report:
+    def __init__(self, folder: Path) -> None:
+        stem = folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}"
+        self.totals = stem.with_suffix(".totals").open("wb", buffering=0)
+        keeps = folder.name.endswith(_KEEPS_CALLS)
+        self.log = stem.with_suffix(".log").open("wb", buffering=0) if keeps else None
+        self._rows: dict[str, tuple[int, Durations]] = {}
+
+    def add(self, call: Call, ns: int) -> None:
+        name = call.name if call.name in self._rows or len(self._rows) < MOST_NAMES else OVERFLOW
+        if name not in self._rows:
+            self._rows[name] = (self.totals.seek(0, os.SEEK_END), Durations())
+        offset, durations = self._rows[name]
+        durations.add(ns)
+        text = name.encode(errors="replace")
+        body = _HEAD.pack(0, *durations.values(), len(text))[4:] + text
+        self.totals.seek(offset)
+        self.totals.write(struct.pack("<I", zlib.crc32(body)) + body)
+        if self.log is not None:
+            self.log.write(json.dumps(call).encode() + b"\n")
+
+    def close(self) -> None:
+        for file in filter(None, (self.totals, self.log)):
+            file.close()
+
+
+class Outbox:
+    """A worker's side. It looks for collectors at each call, since workers may outlive them."""
+
+    def __init__(self, parent_pid: int) -> None:
+        self._root = _root(parent_pid)
+        self._reports: dict[str, _Report] = {}
+
+    def wanted(self) -> bool:
+        return os.access(self._root, os.F_OK)
+
+    def send(self, call: Call, ns: int) -> None:
+        with suppress(OSError):  # the collector has just closed, or the disk is full
+            names = [name for name in os.listdir(self._root) if not name.startswith(".")]
+            for name in self._reports.keys() - names:
+                self._reports.pop(name).close()
+            for name in names:
+                if name not in self._reports:
+                    self._reports[name] = _Report(self._root / name)
+                self._reports[name].add(call, ns)

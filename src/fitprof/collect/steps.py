@@ -1,0 +1,245 @@
+"""Any number of steps in a fixed size: exact sums, a histogram, and a series that thins itself."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from fitprof.collect.batches import Batch
+from fitprof.collect.timer import BACKWARD, FORWARD, LOADER, OPTIMIZER, TRANSFER, Step
+from fitprof.record.parts import PHASES, Point, Steps
+
+WARMUP_STEPS = 2
+MAX_POINTS = 512
+_BINS_PER_E = 400  # percentiles are right to an eighth of a percent
+_NAMED = (LOADER, TRANSFER, FORWARD, BACKWARD, OPTIMIZER)
+
+Sampler = Callable[[bool], tuple[int | None, int | None]]
+
+
+class Sums:
+    __slots__ = ("count", "phases", "samples")
+
+    def __init__(self) -> None:
+        self.count = self.samples = 0
+        self.phases = [0.0] * len(PHASES)
+
+    def add(self, phases: list[float], samples: int, count: int = 1) -> None:
+        self.count += count
+        self.samples += samples
+        self.phases = [a + b for a, b in zip(self.phases, phases)]
+
+
+class Stretch(Sums):
+    """Consecutive steps. The sums are over the clean ones."""
+
+    __slots__ = ("first", "logging_step", "memory", "steps", "traced")
+
+    def __init__(self, first: int) -> None:
+        super().__init__()
+        self.first, self.steps, self.logging_step, self.traced = first, 0, 0, False
+        self.memory: tuple[int | None, int | None] = (None, None)
+
+    def absorb(self, later: "Stretch") -> "Stretch":
+        self.add(later.phases, later.samples, later.count)
+        self.steps += later.steps
+        self.logging_step, self.traced = later.logging_step, self.traced or later.traced
+        self.memory = later.memory if later.memory[0] else self.memory
+        return self
+
+    def point(self) -> Point:
+        point = Point(step=self.first, steps=self.steps, global_step=self.logging_step)
+        point.traced, (point.process_bytes, point.device_bytes) = self.traced, self.memory
+        if self.count:
+            point.clean, point.samples = self.count, self.samples / self.count or None
+            point.phases_ms = [float(f"{ns / self.count / 1e6:.5g}") for ns in self.phases]
+            point.total_ms = float(f"{sum(self.phases) / self.count / 1e6:.5g}")
+        return point
+
+
+class _Kind(Sums):
+    """The steps that step the optimizer, or those that only accumulate."""
+
+    __slots__ = ("all_steps", "estimated", "estimated_ns", "host_loader_ns", "slots", "tokens")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.all_steps = self.tokens = self.estimated = 0
+        self.host_loader_ns = self.estimated_ns = 0.0
+        self.slots: dict[str, float] = {}
+
+
+class _Population:
+    def __init__(self) -> None:
+        self.kinds = (_Kind(), _Kind())
+        self.bins: Counter[int] = Counter()
+        self.varied = False  # some batch is shaped unlike the one that was estimated
+
+    @property
+    def count(self) -> int:
+        return self.kinds[0].count + self.kinds[1].count
+
+    def percentile_ms(self, share: float) -> float:
+        wanted, seen = max(1, math.ceil(share * self.count)), 0
+        for index in sorted(self.bins):
+            seen += self.bins[index]
+            if seen >= wanted:
+                break
+        return math.exp((index + 0.5) / _BINS_PER_E) / 1e6
+
+
+class StepLedger:
+    def __init__(self, sample_memory: Sampler, every: int, on_live: Callable[[Point], None]) -> None:
+        self.steps = 0
+        self.samples: int | None = 0
+        self.tokens: int | None = 0
+        self.estimated: tuple[Batch, int] | None = None  # the batch, and its backward passes
+        self.on_clean: Callable[[float], None] | None = None
+        self._sample_memory, self._every, self._on_live = sample_memory, every, on_live
+        self._clean, self._edges = _Population(), _Population()
+        self._series: list[Stretch] = []
+        self._stride = 1
+        self._stretch, self._live = Stretch(0), Stretch(0)
+        self._logged = -1
+
+    @property
+    def clean_steps(self) -> int:
+        return self._clean.count
+
+    def add(self, step: Step) -> None:
+        spent, batch = step.spent, step.batch
+        samples, tokens = (batch.samples, batch.tokens) if batch else (None, None)
+        self.steps += 1
+        self.samples = None if samples is None or self.samples is None else self.samples + samples
+        self.tokens = None if tokens is None or self.tokens is None else self.tokens + tokens
+        stepped = step.stepped
+        self._clean.kinds[stepped].all_steps += 1
+        self._edges.kinds[stepped].all_steps += 1
+        stretch, live = self._stretch, self._live
+        total = sum(spent.values())
+        if step.index >= WARMUP_STEPS and not step.instrumented and total > 0:
+            phases = [spent.get(name, 0.0) for name in _NAMED]
+            phases.append(max(0.0, total - sum(phases)))
+            self._count(self._edges if step.edge else self._clean, step, stepped, phases, total)
+            if not step.edge:
+                stretch.add(phases, samples or 0)
+                live.add(phases, samples or 0)
+                if self.on_clean is not None:
+                    self.on_clean(total)
+        stretch.steps += 1
+        stretch.logging_step = step.logging_step
+        stretch.traced |= step.traced
+        if stretch.steps >= self._stride:
+            self._end_stretch()
+        if self._every and (step.logging_step + 1) % self._every == 0:
+            self._end_live(step, stepped)
+
+    def _count(
+        self, population: _Population, step: Step, stepped: bool, phases: list[float], total: float
+    ) -> None:
+        kind, batch = population.kinds[stepped], step.batch
+        kind.add(phases, (batch and batch.samples) or 0)
+        kind.tokens += (batch and batch.tokens) or 0
+        kind.host_loader_ns += step.host_loader_ns or 0.0
+        slots = kind.slots
+        for slot, ns in step.spent.items():
+            slots[slot] = slots.get(slot, 0.0) + ns
+        population.bins[math.floor(_BINS_PER_E * math.log(total))] += 1
+        if self.estimated is not None and batch is not None:
+            like, passes = self.estimated
+            if batch.shapes == like.shapes and step.backward_passes in (passes, 0):
+                kind.estimated += 1
+                kind.estimated_ns += total
+            elif batch.sample_shapes != like.sample_shapes or step.backward_passes not in (passes, 0):
+                population.varied = True
+
+    def _end_stretch(self) -> None:
+        self._stretch.memory = self._sample_memory(False)
+        self._series.append(self._stretch)
+        self._stretch = Stretch(self.steps)
+        if len(self._series) >= MAX_POINTS:
+            self._series = [a.absorb(b) for a, b in zip(self._series[::2], self._series[1::2])]
+            self._stride *= 2
+
+    def _end_live(self, step: Step, stepped: bool) -> None:
+        if stepped and step.logging_step != self._logged:
+            self._logged = self._live.logging_step = step.logging_step
+            self._live.memory = self._sample_memory(True)
+            self._on_live(self._live.point())
+            self._live = Stretch(self.steps)
+
+    def series(self) -> list[Point]:
+        return [stretch.point() for stretch in (*self._series, self._stretch) if stretch.steps]
+
+    def _population(self) -> _Population:
+        return self._clean if self._clean.count else self._edges
+
+    @property
+    def shapes_vary(self) -> bool:
+        return self._population().varied
+
+    def result(self, on_device: bool) -> Steps | None:
+        """Each kind of step weighs as it does in the whole run, however few of it were clean."""
+        population = self._population()
+        kinds = [kind for kind in population.kinds if kind.count]
+        if not kinds:
+            return None
+        all_steps = sum(kind.all_steps for kind in kinds)
+
+        def mean(figure: Callable[[_Kind], float]) -> float:
+            return sum(figure(kind) / kind.count * kind.all_steps / all_steps for kind in kinds)
+
+        seen = {slot for kind in kinds for slot in kind.slots} | {"other"}
+        if population is self._edges:
+            seen.discard(LOADER)
+        phases = {
+            name: mean(lambda kind, i=index: kind.phases[i]) / 1e6  # type: ignore[misc]
+            for index, name in enumerate(PHASES)
+            if name in seen
+        }
+        hooks = {
+            slot: mean(lambda kind, s=slot: kind.slots.get(s, 0.0)) / 1e6  # type: ignore[misc]
+            for slot in sorted(seen - {*PHASES})
+        }
+        like_estimate = not population.varied and all(2 * k.estimated >= k.count for k in kinds)
+        return Steps(
+            count=population.count,
+            total_ms=sum(phases.values()),
+            phases_ms=phases,
+            p50_ms=population.percentile_ms(0.5),
+            p95_ms=population.percentile_ms(0.95),
+            samples=None if self.samples is None else mean(lambda kind: kind.samples),
+            tokens=None if self.tokens is None else mean(lambda kind: kind.tokens),
+            host_loader_ms=mean(lambda kind: kind.host_loader_ns) / 1e6 if on_device else None,
+            hooks_ms=hooks,
+            estimated_step_ms=(
+                mean(lambda kind: kind.estimated_ns * kind.count / kind.estimated) / 1e6
+                if like_estimate
+                else None
+            ),
+        )
+
+    def notes(self, steps: Steps | None, training: bool) -> Iterator[str]:
+        if steps is None:
+            yield (
+                f"The run has no clean steps, so no step times: its {self.steps} steps were "
+                f"warm-up (the first {WARMUP_STEPS}) or instrumented."
+            )
+            return
+        if not self._clean.count:
+            yield (
+                "Every timed step began or ended an epoch, so the loader's time is in "
+                "loader_startup_s, and the step's figures are without it."
+            )
+        elif LOADER not in steps.phases_ms:
+            yield "The loader's time is absent: no timed step fetched a batch."
+        if TRANSFER not in steps.phases_ms:
+            yield "The transfer is absent: the step moves its own batch, so it is in forward."
+        if training and BACKWARD not in steps.phases_ms:
+            yield (
+                "Backward is absent: no timed step called it through Lightning. A plain "
+                "loss.backward() counts as forward; self.manual_backward(loss) is told apart."
+            )
+        if training and OPTIMIZER not in steps.phases_ms:
+            yield "The optimizer's time is absent: no timed step ran it."
+        if self.samples is None:
+            yield "Samples are not counted: fitprof found no batch dimension in some batch."

@@ -1,0 +1,78 @@
+"""Stands in for `trainer.profiler`, whose actions are the exact spans of a step's phases.
+
+It is no subclass of Lightning's Profiler, since one that is discarded tears itself down.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+
+_NOTHING = nullcontext()
+_MOST_ACTIONS = 2000  # a user's own action names may be endless
+
+
+class Span(Protocol):
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, *error: Any) -> None: ...
+
+
+class Calls:
+    """A span made of two functions."""
+
+    __slots__ = ("_enter", "_leave")
+
+    def __init__(self, enter: Callable[[], None] | None, leave: Callable[[], None] | None) -> None:
+        self._enter, self._leave = enter, leave
+
+    def __enter__(self) -> None:
+        if self._enter is not None:
+            self._enter()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._leave is not None:
+            self._leave()
+
+
+class Tap:
+    def __init__(self, inner: Any, span_for: Callable[[str], Span | None]) -> None:
+        self.inner = inner
+        self._span_for = span_for
+        self._spans: dict[str, Span] = {}
+        # Lightning's default does nothing, but slowly. Skipping it pays for the timing.
+        self._delegates = type(inner).__name__ != "PassThroughProfiler"
+
+    def profile(self, action_name: str) -> AbstractContextManager[Any]:
+        span = self._spans.get(action_name) or self._learn(action_name)
+        return self._both(action_name, span) if self._delegates else span
+
+    def start(self, action_name: str) -> None:
+        if self._delegates:
+            self.inner.start(action_name)
+        (self._spans.get(action_name) or self._learn(action_name)).__enter__()
+
+    def stop(self, action_name: str) -> None:
+        (self._spans.get(action_name) or self._learn(action_name)).__exit__(*sys.exc_info())
+        if self._delegates:
+            self.inner.stop(action_name)
+
+    def forget_actions(self) -> None:
+        self._spans.clear()
+
+    def _learn(self, action: str) -> Span:
+        span = self._span_for(action) or _NOTHING
+        if span is not _NOTHING or len(self._spans) < _MOST_ACTIONS:
+            self._spans[action] = span
+        return span
+
+    @contextmanager
+    def _both(self, action: str, span: Span) -> Iterator[Any]:
+        with self.inner.profile(action) as value, span:
+            yield value
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("inner"), name)
+
+    def __reduce__(self) -> Any:
+        return next, (iter([self.inner]),)

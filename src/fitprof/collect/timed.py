@@ -1,0 +1,96 @@
+"""`fitprof.timed`."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from fitprof.collect import sections
+
+
+def timed(callable_or_iterable: Any, name: str | None = None) -> Any:
+    """Wraps a callable or an iterable, so that each call or item is a section.
+
+    Of a Compose it gives a copy in which each transform is a section. The original is untouched.
+    """
+    target = callable_or_iterable
+    if is_compose(target):
+        return _timed_compose(target, f"{name}/" if name else "", Counter())
+    name = name or name_of(target)
+    if callable(target):
+        return _TimedCall(target, name)
+    if isinstance(target, Iterator):
+        return TimedIterator(target, name)
+    if hasattr(target, "__iter__") or hasattr(target, "__getitem__"):
+        return (_TimedSized if hasattr(target, "__len__") else _TimedIterable)(target, name)
+    raise TypeError(f"timed takes a callable or an iterable, not {type(target).__name__}")
+
+
+def is_compose(value: Any) -> bool:
+    return callable(value) and isinstance(getattr(value, "transforms", None), list | tuple)
+
+
+def name_of(value: Any, taken: Counter[str] | None = None) -> str:
+    """With `taken`, a name that has come before gets a number."""
+    inner = getattr(value, "func", value)  # a partial
+    name = str(getattr(inner, "__name__", type(inner).__name__))
+    if taken is None:
+        return name
+    taken[name] += 1
+    return name if taken[name] == 1 else f"{name}_{taken[name]}"
+
+
+def _timed_compose(compose: Any, prefix: str, taken: Counter[str]) -> Any:
+    twin = copy.copy(compose)
+    twin.transforms = type(compose.transforms)(
+        _timed_compose(item, prefix, taken) if is_compose(item) else timed(item, prefix + name_of(item, taken))
+        for item in compose.transforms
+    )
+    return twin
+
+
+class _Timed:
+    def __init__(self, target: Any, name: str) -> None:
+        self._target, self._name = target, name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_target" not in vars(self):  # as while it is unpickled
+            raise AttributeError(name)
+        return getattr(self._target, name)
+
+    def __repr__(self) -> str:
+        return f"timed({self._target!r})"
+
+
+class _TimedCall(_Timed):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        token = sections.begin(self._name)
+        try:
+            return self._target(*args, **kwargs)
+        finally:
+            sections.end(self._name, token)
+
+
+class _TimedIterable(_Timed):
+    def __iter__(self) -> Iterator[Any]:
+        return TimedIterator(iter(self._target), self._name)
+
+
+class _TimedSized(_TimedIterable):
+    def __len__(self) -> int:
+        return len(self._target)
+
+
+class TimedIterator(_Timed):
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        token, is_item = sections.begin(self._name), True
+        try:
+            return next(self._target)
+        except StopIteration:
+            is_item = False
+            raise
+        finally:
+            sections.end(self._name, token, count=is_item)

@@ -1,0 +1,144 @@
+"""Splits time into slots. Every nanosecond goes to exactly one, so the parts add up."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fitprof.collect.clock import DeviceClock, durations
+
+LOADER, TRANSFER, FORWARD, BACKWARD = "loader", "transfer", "forward", "backward"
+OPTIMIZER, OTHER = "optimizer", "other"
+# These belong to no step. Any further slot is a named hook, and a part of `other`.
+STARTUP, VALIDATION, CHECKPOINT, PROFILER, IDLE = APART = (
+    "(startup)",
+    "(validation)",
+    "(checkpoint)",
+    "(profiler)",
+    "(idle)",
+)
+_MOST_PENDING = 512  # steps that the device has yet to finish
+
+
+class Step:
+    __slots__ = (
+        "backward_passes",
+        "batch",
+        "edge",
+        "host_loader_ns",
+        "index",
+        "instrumented",
+        "logging_step",
+        "marks",
+        "spent",
+        "stepped",
+        "traced",
+    )
+
+    def __init__(self, index: int) -> None:
+        self.index = self.logging_step = index
+        self.spent: dict[str, float] = {}
+        self.marks: list[tuple[str, Any]] | None = None
+        self.host_loader_ns: float | None = None
+        self.batch: Any = None
+        self.backward_passes = 0
+        self.stepped = True  # False if it only accumulated gradients
+        self.edge = False  # its fetch started or ended a loader
+        self.instrumented = self.traced = False
+
+
+class SlotTimer:
+    def __init__(
+        self, clock: DeviceClock | None, now: Callable[[], int] = time.perf_counter_ns
+    ) -> None:
+        self.clock = clock
+        self.slot = IDLE
+        self.step: Step | None = None
+        self.apart: defaultdict[str, float] = defaultdict(float)
+        self.observer: Callable[[str], None] | None = None  # told of each slot, in traced steps
+        self.stack: list[tuple[str, str]] = []  # each entered slot, and the one that it interrupted
+        self.on_clock_error: Callable[[Exception], None] = lambda error: None
+        self._now = now
+        self._since = now()
+        self._spent: defaultdict[str, float] = self.apart
+        self._marks: list[tuple[str, Any]] | None = None
+        self._pending: deque[Step] = deque()
+
+    def switch(self, slot: str) -> None:
+        now = self._now()
+        self._spent[self.slot] += now - self._since
+        self._since = now
+        if self._marks is not None and slot != self.slot:
+            self._mark()
+        self.slot = slot
+        if self.observer is not None:
+            self.observer(slot)
+
+    def _mark(self) -> None:
+        assert self.clock is not None and self._marks is not None
+        try:
+            self._marks.append((self.slot, self.clock.mark()))
+        except RuntimeError as error:  # an earlier kernel's fault, which the user will meet too
+            self._marks = self.clock = None
+            self.on_clock_error(error)
+
+    def push(self, slot: str) -> None:
+        self.stack.append((slot, self.slot))
+        self.switch(slot)
+
+    def pop(self, slot: str) -> None:
+        """Also leaves what an exception left open above it."""
+        stack = self.stack
+        for depth in range(len(stack) - 1, -1, -1):
+            if stack[depth][0] == slot:
+                self.switch(stack[depth][1])
+                del stack[depth:]
+                return
+
+    def move(self, source: str, target: str) -> None:
+        self._spent[target] += self._spent.pop(source, 0.0)
+
+    def open(self, step: Step, slot: str) -> None:
+        self.switch(slot)
+        self.step = step
+        step.spent = self._spent = defaultdict(float)
+        if self.clock is not None:
+            step.marks = self._marks = []
+            self._mark()
+
+    def close(self, slot: str) -> Step | None:
+        self.stack.clear()
+        self.switch(slot)
+        step, self.step, self._marks, self._spent = self.step, None, None, self.apart
+        if step is not None:
+            for name in APART:
+                if name in step.spent:
+                    self.apart[name] += step.spent.pop(name)
+        return step
+
+    def submit(self, step: Step) -> None:
+        self._pending.append(step)
+
+    def finished(self) -> Iterator[Step]:
+        """The submitted steps whose device work is done, with the device's times. Never waits."""
+        pending, clock = self._pending, self.clock
+        while pending:
+            step = pending[0]
+            if step.marks is not None:
+                marks = [mark for _, mark in step.marks if mark is not None]
+                if clock is not None and all(map(clock.reached, reversed(marks))):
+                    self._take_device_times(step, clock, step.marks)
+                elif clock is not None and len(pending) <= _MOST_PENDING:
+                    return
+                else:
+                    step.instrumented = True
+            yield pending.popleft()
+
+    @staticmethod
+    def _take_device_times(step: Step, clock: DeviceClock, marks: list[tuple[str, Any]]) -> None:
+        step.host_loader_ns = step.spent.get(LOADER, 0.0)
+        spent = dict.fromkeys(step.spent, 0.0)
+        for slot, ns in durations(clock, marks):
+            if slot in spent:
+                spent[slot] += ns
+        step.spent = spent

@@ -1,0 +1,42 @@
+"""Every private name of Lightning that fitprof needs. tests/private fails when one changes."""
+
+from collections.abc import Callable
+from typing import Any
+
+# The actions that Lightning reports to its profiler.
+EPOCH = "run_training_epoch"
+BATCH = "run_training_batch"
+MANUAL_OPTIMIZER_STEP = "optimizer_step"
+SAVE_CHECKPOINT = "save_checkpoint"
+FETCH = {
+    "fit": "[_TrainingEpochLoop].train_dataloader_next",
+    "validate": "[_EvaluationLoop].val_next",
+    "test": "[_EvaluationLoop].test_next",
+    "predict": "[_PredictionLoop].predict_next",
+}
+
+
+def before_loader_starts(trainer: Any, stage: str, action: Callable[[], None]) -> Callable[[], None]:
+    """Has `action` called when the loader is ready and has no iterator yet. No hook is.
+
+    Returns what undoes this.
+    """
+    loop = getattr(trainer, f"{stage}_loop")
+    name = "_load_combined_loader_states" if stage == "fit" else "reset"
+    original = getattr(loop, name)
+
+    def announced() -> None:
+        action()
+        original()
+
+    setattr(loop, name, announced)
+    return lambda: vars(loop).pop(name, None)
+
+
+def logging_step(trainer: Any) -> int:
+    """The x value under which the Trainer's loggers get this batch's metrics."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def batches_done_in_epoch(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.completed)

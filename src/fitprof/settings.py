@@ -1,12 +1,15 @@
 """The callback's arguments and Hydra's schema, as one validated dataclass."""
 
 import difflib
+import functools
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, NoReturn
+from typing import Any, NoReturn, ParamSpec
+
+P = ParamSpec("P")
 
 ACTIVITIES = ("cpu", "cuda", "xpu")
 # torch's sort keys, and the column of our operator table that each one means.
@@ -129,6 +132,17 @@ def check_names(names: Iterable[str]) -> None:
             raise SettingsError(
                 f"fitprof has no setting {name!r}.{hint} The settings are: {', '.join(known)}"
             )
+
+
+def names_checked(init: Callable[P, None]) -> Callable[P, None]:
+    """Python's own error for an unknown keyword does not say what is allowed."""
+
+    @functools.wraps(init)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> None:
+        check_names(kwargs)
+        init(*args, **kwargs)
+
+    return checked
 
 
 def whole_number(name: str, value: object, least: int) -> int:

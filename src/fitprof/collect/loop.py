@@ -1,5 +1,6 @@
 """Follows Lightning's loop: which action is which phase, and where a step begins and ends."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -36,6 +37,8 @@ class Listener(Protocol):
 
     def step_ended(self, step: Step, ran: bool) -> None: ...
 
+    def epoch_ended(self) -> None: ...
+
     def epoch_begins(self) -> bool:
         """Whether to follow it: a Tuner's trial epochs are not the user's training."""
 
@@ -67,6 +70,21 @@ class _Fetch:
         self._loop.fetch_ends(exhausted=kind is StopIteration)
 
 
+class _Epoch:
+    def __init__(self, loop: "Loop") -> None:
+        self._loop = loop
+
+    def __enter__(self) -> None:
+        self._loop.epoch_begins()
+
+    def __exit__(self, kind: Any = None, *error: Any) -> None:
+        # After an exception, the ending does the rest: nothing may hide or delay it here.
+        if kind is None:
+            self._loop.epoch_ends()
+        else:
+            self._loop.timer.switch(IDLE)
+
+
 class Loop:
     def __init__(self, stage: str, trainer: Any, timer: SlotTimer, listener: Listener) -> None:
         self.timer = timer
@@ -75,6 +93,8 @@ class Loop:
         self.following = False
         self.watched: dict[str, Callable[[], None]] = {}  # by the name of a hook
         self.own_name = ""
+        step = getattr(type(trainer.lightning_module), _STEP_METHOD[stage])
+        self.step_fetches = "dataloader_iter" in inspect.signature(step).parameters
         self._stage, self._trainer, self._listener = stage, trainer, listener
         self._fresh = True  # the loader has yet to give its first batch
         self._announced = False  # this step's batch has reached the hooks
@@ -85,7 +105,7 @@ class Loop:
         if action == lightning_api.FETCH[self._stage]:
             return _Fetch(self)
         if action == lightning_api.EPOCH:
-            return Calls(self.epoch_begins, self.epoch_ends)
+            return _Epoch(self)
         if action == lightning_api.BATCH:
             return Calls(self._listener.batch_runs, None)
         if action == lightning_api.SAVE_CHECKPOINT:
@@ -96,6 +116,9 @@ class Loop:
             return None if scaled else _Phase(self.timer, OPTIMIZER)
         owner, _, hook = action.rpartition(".")
         kind, _, name = owner.removeprefix("[").partition("]")
+        if self._stage != "fit" and hook == f"on_{HOOK_WORD[self._stage]}_epoch_end":
+            watched = self.watched.get(hook) if name == self.own_name else None
+            return Calls(self.epoch_ends, watched)  # an evaluation's epoch is no action
         if kind == "Strategy":
             return self._strategy_span(hook)
         if kind == "LightningModule":
@@ -155,10 +178,21 @@ class Loop:
             self.loader_starts()
 
     def epoch_ends(self) -> None:
-        self._end_step(IDLE)
+        self._end_step(PROFILER)
+        if self.following:
+            self._listener.epoch_ended()
+        self.timer.switch(IDLE)
         self.following = False
         if self.first_startup_ns is None and self.epochs:
             self.first_startup_ns = self.timer.apart[STARTUP]
+
+    def stop(self) -> None:
+        """Ends a step that an exception cut short. It counts only if its hooks had run."""
+        step = self.timer.step
+        if step is not None and LOGGING not in step.spent:
+            step.cut_short = True
+        self._end_step(IDLE)
+        self.following = False
 
     def fetch_begins(self) -> None:
         if not self.following:
@@ -177,6 +211,7 @@ class Loop:
             return
         timer.pop(STARTUP if self._fresh else LOADER)
         self._fresh = self._fresh and not self._announced
+        timer.step.fetches += not exhausted
         if exhausted:
             self._edge(timer.step)
 
@@ -209,7 +244,7 @@ class Loop:
         step = self.timer.close(PROFILER)
         if step is not None:
             ran = self._announced and FORWARD in step.spent
-            self.steps += ran
+            self.steps += ran and not step.cut_short
             self._listener.step_ended(step, ran)
         self._announced = False
         if then is not PROFILER:

@@ -85,6 +85,7 @@ class ModuleTimer:
         self._handles: list[Any] = []
         self._since = 0
         self._pass = -1
+        self.begin_step()
         self._thread = threading.get_ident()
 
     def resume(self) -> None:
@@ -96,6 +97,15 @@ class ModuleTimer:
         if self.running:
             self._charge((self._tree.stack[-1], False))
         self.running = False
+
+    def begin_step(self) -> None:
+        self._before = (self._host.copy(), self._device.copy(), self._tree.calls.copy())
+
+    def drop_step(self) -> None:
+        """Forgets a step that did not run to its end. The device is not waited for."""
+        self.running, self._marks = False, []
+        self._host, self._device, self._tree.calls = self._before
+        self.end_step(count=False)
 
     def end_step(self, count: bool = True) -> None:
         self.pause()

@@ -1,6 +1,7 @@
 """Describes a run: what it is compared by, and what advice has to know."""
 
 import inspect
+import math
 import os
 import platform
 from contextlib import suppress
@@ -13,7 +14,7 @@ import torch
 import fitprof
 from fitprof.collect.batches import batch_size_of, flatten_loaders
 from fitprof.collect.peaks import peak_flops, uses_tf32
-from fitprof.private import torch_api
+from fitprof.private import lightning_api, torch_api
 from fitprof.record.parts import Setup
 from fitprof.record.redact import redact
 
@@ -69,6 +70,22 @@ def describe_loaders(setup: Setup, loaders: Any) -> None:
     if isinstance(first, torch.utils.data.DataLoader):
         setup.num_workers, setup.pin_memory = first.num_workers, first.pin_memory
         setup.persistent_workers = first.persistent_workers
+
+
+def planned_length(trainer: Any, stage: str) -> tuple[float, float]:
+    """The most batches and epochs that are left to run."""
+    if stage != "fit":
+        batches = getattr(trainer, f"num_{'val' if stage == 'validate' else stage}_batches")
+        return sum(batches) if isinstance(batches, list) else batches, 1
+    endless = trainer.max_epochs in (None, -1)
+    epochs = math.inf if endless else trainer.max_epochs - trainer.current_epoch
+    an_epoch = trainer.num_training_batches
+    batches = an_epoch * epochs - lightning_api.batches_done_in_epoch(trainer) if epochs and an_epoch else 0
+    if trainer.max_steps != -1 and trainer.lightning_module.automatic_optimization:
+        batches = min(batches, (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
+        if 0 < an_epoch < math.inf and trainer.accumulate_grad_batches == 1:
+            epochs = min(epochs, math.ceil(batches / an_epoch))
+    return batches, epochs
 
 
 def _describe_optimizers(setup: Setup, optimizers: list[Any]) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
+import torch
+
 _NOTHING = nullcontext()
 _MOST_ACTIONS = 2000  # a user's own action names may be endless
 
@@ -60,6 +62,11 @@ class Tap:
     def forget_actions(self) -> None:
         self._spans.clear()
 
+    def hide_from_compiler(self) -> None:
+        """A compiled step that calls `manual_backward` would have its timing traced into it."""
+        hidden = {name: torch.compiler.disable(getattr(self, name)) for name in ("start", "stop")}
+        vars(self).update(hidden, profile=lambda action: _Hidden(self, action))
+
     def _learn(self, action: str) -> Span:
         span = self._span_for(action) or _NOTHING
         if span is not _NOTHING or len(self._spans) < _MOST_ACTIONS:
@@ -76,3 +83,14 @@ class Tap:
 
     def __reduce__(self) -> Any:
         return next, (iter([self.inner]),)
+
+
+class _Hidden:
+    def __init__(self, tap: Tap, action: str) -> None:
+        self._tap, self._action = tap, action
+
+    def __enter__(self) -> None:
+        self._tap.start(self._action)
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self._tap.stop(self._action)

@@ -24,7 +24,9 @@ class Step:
     __slots__ = (
         "backward_passes",
         "batch",
+        "cut_short",
         "edge",
+        "fetches",
         "host_loader_ns",
         "index",
         "instrumented",
@@ -41,10 +43,10 @@ class Step:
         self.marks: list[tuple[str, Any]] | None = None
         self.host_loader_ns: float | None = None
         self.batch: Any = None
-        self.backward_passes = 0
+        self.backward_passes = self.fetches = 0
         self.stepped = True  # False if it only accumulated gradients
         self.edge = False  # its fetch started or ended a loader
-        self.instrumented = self.traced = False
+        self.instrumented = self.traced = self.cut_short = False
 
 
 class SlotTimer:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,6 +37,20 @@ def clone(optimizer: Optimizer, sandbox: Sandbox, memo: dict[int, Any] | None = 
         elif not hasattr(type(optimizer), name):  # a scheduler wraps `step`, bound to the original
             vars(twin)[name] = copy.deepcopy(value, memo)
     return follow_device(twin)
+
+
+def idle(optimizer: Any, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> Optimizer:
+    """One that holds the same groups and never changes a weight."""
+    groups = [
+        {**group, "params": [stand_in(weight) for weight in group["params"]]}
+        for group in optimizer.param_groups
+    ]
+    return _Idle(groups, {})
+
+
+class _Idle(Optimizer):
+    def step(self, closure: Any = None) -> Any:
+        return closure() if closure else None
 
 
 def follow_device(optimizer: Optimizer) -> Optimizer:

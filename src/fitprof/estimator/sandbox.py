@@ -25,6 +25,24 @@ Resize = Callable[[Tensor], Tensor]
 TRIAL_THREADS: set[int] = set()  # what these threads run is no real work, so nothing may time it
 
 
+@contextmanager
+def unnoticed(device: torch.device) -> Iterator[None]:
+    """For a trial of the user's code: no random draw, warning, print or section of it remains."""
+    with (
+        same_random_state(device),
+        warnings.catch_warnings(),
+        redirect_stdout(io.StringIO()),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        warnings.simplefilter("ignore")
+        TRIAL_THREADS.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            TRIAL_THREADS.discard(threading.get_ident())
+
+
 class Sandbox(TorchFunctionMode):
     """As a function mode it also catches the real tensors that no snapshot reached."""
 
@@ -49,14 +67,7 @@ class Sandbox(TorchFunctionMode):
     @contextmanager
     def opened(self) -> Iterator[None]:
         with self._undo as undo:
-            TRIAL_THREADS.add(self._thread)
-            undo.callback(TRIAL_THREADS.discard, self._thread)
-            undo.enter_context(same_random_state(self.machine.device))
-            undo.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore")
-            undo.enter_context(redirect_stdout(io.StringIO()))
-            undo.enter_context(torch.inference_mode(False))
-            undo.enter_context(torch.enable_grad())
+            undo.enter_context(unnoticed(self.machine.device))
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             undo.enter_context(torch.autograd.set_detect_anomaly(False))
             undo.enter_context(torch.jit.optimized_execution(False))
@@ -153,9 +164,7 @@ class Sandbox(TorchFunctionMode):
 
     def _adapt(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
-            self._undo.enter_context(torch_api.scripted_state(module))
-            for name, real in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-                setattr(module, name, self.adopt(real))
+            self._undo.enter_context(torch_api.scripted_state(module, self.adopt))
         elif isinstance(module, nn.SyncBatchNorm):  # the same work, without the other ranks
             vars(module)["forward"] = partial(nn.BatchNorm2d.forward, module)  # type: ignore[arg-type]
         elif isinstance(module, nn.RNNBase) and torch.backends.cudnn.enabled:

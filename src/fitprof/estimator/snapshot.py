@@ -161,7 +161,7 @@ def _is_users(kind: type) -> bool:
 
 
 def _is_plain_object(value: Any) -> bool:
-    shared = any(_package(kind) in _SHARED for kind in type(value).__mro__)
+    shared = any(_package(k) in _SHARED or k.__name__ == "Trainer" for k in type(value).__mro__)
     return not shared and not isinstance(value, types.ModuleType | io.IOBase | torch.Tensor)
 
 

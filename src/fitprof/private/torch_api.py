@@ -103,18 +103,18 @@ def plain_name(name: str) -> str:
 
 
 @contextmanager
-def scripted_state(module: torch.nn.Module) -> Iterator[None]:
-    """Puts back the attributes of a scripted module, which live outside its `__dict__`."""
-    assert isinstance(module, torch.jit.ScriptModule)
-    inner: Any = module._c
-    names = [name for name, _ in module.named_parameters(recurse=False)]
-    names += [name for name, _ in module.named_buffers(recurse=False)]
-    saved = {name: inner.getattr(name) for name in names}
+def scripted_state(module: Any, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    """Swaps a scripted module's tensors for a while. They live outside its `__dict__`."""
+    saved = dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
+    training = module.training
     try:
+        for name, tensor in saved.items():
+            module._c.setattr(name, stand_in(tensor))
         yield
     finally:
+        module.training = training
         for name, tensor in saved.items():
-            inner.setattr(name, tensor)
+            module._c.setattr(name, tensor)
 
 
 def profiler_recording() -> bool:

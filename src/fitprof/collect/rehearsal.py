@@ -1,0 +1,105 @@
+"""Lets a LightningModule's `training_step` run without its Trainer hearing of it."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitprof.estimator.stand_ins import Sink
+from fitprof.private import torch_api
+
+
+class _ReadOnly:
+    """Reads reach the real object, writes stay here, and its methods do nothing."""
+
+    def __init__(self, real: Any, protect: Callable[[Any], Any], **own: Any) -> None:
+        vars(self).update(own, _real=real, _protect=protect)
+
+    def __getattr__(self, name: str) -> Any:
+        with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
+            value = getattr(self._real, name)
+        return Sink() if inspect.ismethod(value) else self._protect(value)
+
+
+class Stepper:
+    """In place of a LightningOptimizer."""
+
+    def __init__(self, optimizer: Any, step: Callable[[Any], None]) -> None:
+        self.optimizer, self._step = optimizer, step
+
+    def step(self, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+        result = closure() if closure else None
+        self._step(self.optimizer)
+        return result
+
+    def toggle_model(self, sync_grad: bool = True) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.optimizer, name)
+
+
+class Rehearsal:
+    """`backward` and the steppers stand in for Lightning's, which would reach the real run."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        protect: Callable[[Any], Any],
+        steppers: list[Stepper],
+        backward: Callable[..., None],
+    ) -> None:
+        self.special: dict[int, Any] = {}  # stand-ins, by the id of what they stand for
+        self._trainer, self._steppers, self._backward = trainer, steppers, backward
+        if trainer is None:
+            return
+        ranks = trainer.world_size
+        optimizers = [stepper.optimizer for stepper in steppers]
+
+        def gather(tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+            return tensor if ranks == 1 else torch.stack([tensor] * ranks)
+
+        local = dict.fromkeys(("reduce", "broadcast"), lambda value, *_, **__: value)
+        strategy = _ReadOnly(trainer.strategy, protect, optimizers=optimizers, all_gather=gather, **local)
+        loggers = [Sink() for _ in trainer.loggers]
+        self.special[id(trainer)] = _ReadOnly(
+            trainer,
+            protect,
+            strategy=strategy,
+            optimizers=optimizers,
+            loggers=loggers,
+            logger=next(iter(loggers), None),
+            profiler=Sink(),
+            log_dir=trainer.default_root_dir,  # reading the real one is a collective
+        )
+        self.special |= {id(real): twin for real, twin in zip(trainer.optimizers, optimizers)}
+
+    def dress(self, model: nn.Module) -> None:
+        """To be called once a snapshot holds the model, which takes all this off again."""
+        for module in model.modules():
+            if hasattr(module, "manual_backward"):
+                silenced = dict.fromkeys(("log", "log_dict", "print"), Sink())
+                vars(module).update(silenced, optimizers=self._optimizers, manual_backward=self._backward)
+                if self._trainer is None:
+                    vars(module).update(dict.fromkeys(("toggle_optimizer", "untoggle_optimizer"), Sink()))
+
+    def _optimizers(self, use_pl_optimizer: bool = True) -> Any:
+        return self._steppers[0] if len(self._steppers) == 1 else list(self._steppers)
+
+    def training_step(self, model: Any, batch: Any, batch_index: int) -> Tensor | None:
+        """Returns the loss that Lightning would call backward on."""
+        takes = inspect.signature(type(model).training_step).parameters.values()
+        indexed = len(takes) > 2 or any(p.kind is p.VAR_POSITIONAL for p in takes)
+        with self._trainer.precision_plugin.train_step_context() if self._trainer else nullcontext():
+            output = model.training_step(*((batch, batch_index) if indexed else (batch,)))
+        if not model.automatic_optimization or output is None:
+            return None
+        loss: Tensor = output if isinstance(output, Tensor) else output["loss"]
+        return loss
+
+
+def takes_iterator(model: Any) -> bool:
+    return "dataloader_iter" in inspect.signature(type(model).training_step).parameters

@@ -1,0 +1,230 @@
+"""Runs the collectors of one stage, step by step, each behind its own guard."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from fitprof.collect import sections, setup
+from fitprof.collect.batches import BatchReader, CombinedReader, batch_size_of, flatten_loaders
+from fitprof.collect.clock import clock_for
+from fitprof.collect.loop import Loop
+from fitprof.collect.manual import watch_optimizers
+from fitprof.collect.memory import MemoryWatch
+from fitprof.collect.slowdown import SlowdownWatch
+from fitprof.collect.step_estimate import EXAMPLE_ROUTE
+from fitprof.collect.steps import WARMUP_STEPS, StepLedger
+from fitprof.collect.timer import PROFILER, SlotTimer, Step
+from fitprof.collect.transforms import TransformWatch
+from fitprof.private import lightning_api, torch_api
+from fitprof.record.parts import Point
+from fitprof.session.first_step import FirstStep
+from fitprof.session.guard import Guard, Voice
+from fitprof.session.module_steps import ModuleSteps
+from fitprof.session.tracing import Tracing
+from fitprof.settings import Settings
+
+
+class Collectors:
+    """The loop's listener. `following` tells whether the callback is still the Trainer's."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        trainer: Any,
+        stage: str,
+        voice: Voice,
+        tracing: Tracing,
+        following: Callable[[], bool],
+    ) -> None:
+        device, leads = trainer.strategy.root_device, trainer.is_global_zero
+        self.on_live: Callable[[Point], None] = lambda point: None
+        self.on_save: Callable[[], None] = lambda: None
+        self.timer = SlotTimer(clock_for(device))
+        self.loop = Loop(stage, trainer, self.timer, self)
+        self.memory = MemoryWatch(device)
+        self.memory_guard = Guard("measuring memory", voice)
+        self.ledger = StepLedger(self._sample_memory, trainer.log_every_n_steps, self._live)
+        self.modules = ModuleSteps(trainer.lightning_module, clock_for(device), settings.modules and leads)
+        self.modules_guard = Guard("module timing", voice, self.modules.detach)
+        self.first_step = FirstStep(settings, trainer, voice) if stage == "fit" and leads else None
+        self.timings = sections.Timings()
+        self.sections_guard = Guard("timing sections", voice)
+        self.transforms: TransformWatch | None = None
+        self.steps_guard = Guard("step timing", voice)
+        self.recompiles, self.recompile_ns = 0, 0.0
+        self.planned_steps = math.inf
+        self.tracing = tracing
+        self.undo = ExitStack()
+        self._settings, self._trainer, self._stage, self._voice = settings, trainer, stage, voice
+        self._following = following
+        self._batches_guard = Guard("counting samples", voice)
+        self._readers: dict[int, BatchReader | CombinedReader] = {}
+        self._first_batch: tuple[Any, int] | None = None
+        self._graphs = torch_api.compiled_graphs()
+        self._save_at = time.monotonic() + min(settings.save_every_s, 1.0)
+        self._save_interval_s = 1.0
+        self._sections_open = False
+        self._span_starts: dict[str, int] = {}
+        self.timer.on_clock_error = Guard("the device's clock", voice).fail
+
+    def start(self) -> None:
+        settings, model = self._settings, self._trainer.lightning_module
+        if settings.trace_on_slowdown is not None:
+            self.ledger.on_clean = partial(self._watch_slowdown, SlowdownWatch(settings.trace_on_slowdown))
+        if self._stage == "fit" and not model.automatic_optimization:
+            for remove in watch_optimizers(self._trainer.optimizers, self.timer):
+                self.undo.callback(remove)
+        for hook in {hook for ends in (settings.spans or {}).values() for hook in ends}:
+            self.loop.watched[hook] = partial(self._span_hook, hook)
+        self.undo.callback(self.modules_guard, self.modules.detach)
+        self.undo.callback(self.sections_guard, self.timings.__exit__)
+        if self.first_step is None or not settings.benchmark:
+            self.open_sections()
+
+    def open_sections(self) -> None:
+        if not self._sections_open:
+            self._sections_open = True
+            self.sections_guard(self.timings.__enter__)
+
+    def loader_ready(self) -> None:
+        self.timer.switch(PROFILER)
+        self._readers.clear()
+        if self.first_step is not None:
+            self.first_step.loader_ready()  # its workers must not count as the training's
+        self.open_sections()
+        if self._stage == "fit" and self._settings.transforms:
+            self.sections_guard(self._time_transforms)
+        self.loop.loader_starts()
+
+    def _time_transforms(self) -> None:
+        if self.transforms is None:
+            wanted = self._settings.transforms
+            self.transforms = TransformWatch(wanted if callable(wanted) else None)
+            self.undo.callback(self.transforms.detach)
+        self.transforms.attach(flatten_loaders(self._trainer.train_dataloader))
+
+    def epoch_begins(self) -> bool:
+        return self._following()
+
+    def epoch_ended(self) -> None:
+        self.tracing.guard(self.tracing.tracer.epoch_ended, self.loop.epochs - 1)
+
+    def step_begins(self, step: Step) -> None:
+        tracing, modules = self.tracing, self.modules
+        tracing.guard(tracing.tracer.step_begins, step, self.loop.epochs - 1)
+        if step.traced or modules.steps_left:
+            is_last = step.index + 1 >= self.planned_steps
+            self.modules_guard(modules.step_begins, step, self.ledger.clean_steps, is_last)
+            if step.traced:
+                self.timer.observer = partial(tracing.guard, tracing.tracer.slot_begins)
+            elif modules.timing:
+                self.timer.observer = partial(self.modules_guard, modules.slot_begins)
+
+    def batch_arrives(self, batch: Any, batch_index: int, loader_index: int) -> None:
+        step = self.loop.batch_arrives(loader_index)
+        if step is None:
+            return
+        if self._stage == "fit":
+            step.logging_step = lightning_api.logging_step(self._trainer)
+        if self.first_step is not None and self.first_step.due:
+            self._first_batch = (batch, batch_index)
+        if self.modules.timing:
+            self.modules_guard(self.modules.timer.note_inputs, "", batch)
+        if not self.loop.step_fetches:
+            step.batch = self._batches_guard(self._read, batch, loader_index)
+
+    def batch_done(self, batch: Any) -> None:
+        """A step that takes `dataloader_iter` shows its batch only now, and only its last."""
+        step = self.timer.step
+        if step is not None and self.loop.step_fetches and step.fetches == 1:
+            step.batch = self._batches_guard(self._read, batch, 0)
+
+    def _read(self, batch: Any, loader_index: int) -> Any:
+        if loader_index not in self._readers:
+            loaders = setup.loaders_of(self._trainer, self._stage)
+            each = flatten_loaders(loaders)
+            embeds = any(isinstance(m, nn.Embedding) for m in self._trainer.lightning_module.modules())
+            if self._stage == "fit" and each != [loaders] and isinstance(loaders, dict | list | tuple):
+                self._readers[loader_index] = CombinedReader(loaders, embeds)
+            else:
+                size = batch_size_of(each[loader_index]) if loader_index < len(each) else None
+                self._readers[loader_index] = BatchReader(size, embeds)
+        return self._readers[loader_index].read(batch)
+
+    def batch_runs(self) -> None:
+        """After every `on_train_batch_start`, which may set up what the step needs."""
+        if self._first_batch is None or self.first_step is None or self.timer.step is None:
+            return
+        (batch, batch_index), self._first_batch, step = self._first_batch, None, self.timer.step
+        step.instrumented = True
+        self.timer.push(PROFILER)
+        self.first_step.run(batch, batch_index)
+        self.timer.pop(PROFILER)
+        cost = self.first_step.estimator.cost
+        if cost is not None and cost.route != EXAMPLE_ROUTE and step.batch is not None:
+            self.ledger.estimated = (step.batch, cost.backward_passes)
+
+    def loss_ready(self, loss: torch.Tensor) -> None:
+        if self.modules.timing:
+            self.modules_guard(self.modules.timer.claim_for_root, loss)
+
+    def step_ended(self, step: Step, ran: bool) -> None:
+        tracer = self.tracing.tracer
+        if self.timer.observer is not None:
+            self.timer.observer = None
+            self.modules_guard(self.modules.detach, ran and not step.cut_short)
+            self.tracing.guard(tracer.step_ended, step, ran, self.loop.epochs - 1)
+        if ran and not step.cut_short:
+            self.steps_guard(self._book, step)
+        analysed = len(tracer.traces)
+        if tracer.packer.jobs:
+            self.tracing.guard(tracer.poll)
+        if time.monotonic() >= self._save_at or len(tracer.traces) > analysed:
+            self.on_save()
+            # Often at first, since a job that dies mostly dies early.
+            self._save_interval_s = min(2 * self._save_interval_s, self._settings.save_every_s)
+            self._save_at = time.monotonic() + self._save_interval_s
+
+    def _book(self, step: Step) -> None:
+        graphs = torch_api.compiled_graphs()
+        if graphs != self._graphs:
+            self._graphs, step.instrumented = graphs, True
+            if step.index >= WARMUP_STEPS:
+                self.recompiles += 1
+                self.recompile_ns += sum(step.spent.values())
+        if step.marks is None:
+            self.ledger.add(step)
+        else:
+            self.timer.submit(step)
+            self.book_finished()
+
+    def book_finished(self) -> None:
+        for step in self.timer.finished():
+            self.ledger.add(step)
+
+    def validation_ended(self) -> None:
+        self._graphs = torch_api.compiled_graphs()  # what it compiled is no step's doing
+
+    def _sample_memory(self, force: bool) -> tuple[int | None, int | None]:
+        return self.memory_guard(self.memory.sample, force) or (None, None)
+
+    def _live(self, point: Point) -> None:
+        self.on_live(point)
+
+    def _watch_slowdown(self, watch: SlowdownWatch, step_ns: float) -> None:
+        if watch.add(step_ns):
+            self.tracing.tracer.request("slowdown", self._settings.active)
+
+    def _span_hook(self, hook: str) -> None:
+        now = time.perf_counter_ns()
+        for name, (first, last) in self._settings.spans.items():
+            if hook == last and name in self._span_starts:
+                sections.report(name, now - self._span_starts.pop(name))
+            if hook == first:
+                self._span_starts[name] = now

@@ -1,0 +1,57 @@
+"""What a callback knows after its runs, also when they took place in a child process."""
+
+import os
+import tempfile
+import uuid
+import weakref
+from contextlib import suppress
+from multiprocessing import parent_process
+from pathlib import Path
+
+import msgspec
+
+from fitprof.profile import Profile
+from fitprof.record.storage import write_atomically
+
+
+class Outcome(msgspec.Struct):
+    profile: Profile | None = None
+    run_dir: str | None = None
+    run_id: str | None = None
+
+
+class Mailbox:
+    """Under `ddp_spawn` and `ddp_fork`, Lightning gives the parent's callback nothing back."""
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+        self._file = Path(f".fitprof-{uuid.uuid4().hex}.json")
+        with suppress(OSError):  # no writable temporary folder
+            self._file = tempfile.gettempdir() / self._file
+        self._outcome = Outcome()
+        weakref.finalize(self, _remove, self._file, self._owner)
+
+    def keep(self, outcome: Outcome) -> None:
+        """For this process only."""
+        self._outcome = outcome
+
+    def put(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        parent = parent_process()
+        if parent is not None and parent.pid == self._owner:
+            with suppress(OSError):
+                write_atomically(self._file, msgspec.json.encode(outcome))
+        else:
+            _remove(self._file, self._owner)
+
+    def get(self) -> Outcome:
+        with suppress(OSError):
+            self._outcome = msgspec.json.decode(self._file.read_bytes(), type=Outcome)
+            _remove(self._file, self._owner)
+        return self._outcome
+
+
+def _remove(file: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        with suppress(OSError):
+            file.unlink()

@@ -40,7 +40,9 @@ def parse(text: str) -> dict[str, Any]:
         check_names([name])
         try:
             is_text = name in ("output_dir", "tracking_uri", "experiment")
-            settings[name] = value if is_text else None if value == "None" else yaml.safe_load(value)
+            settings[name] = (
+                value if is_text else None if value == "None" else yaml.safe_load(value)
+            )
         except yaml.YAMLError:
             raise SettingsError(f"in the variable FITPROF, {name}={value} cannot be read") from None
     return settings

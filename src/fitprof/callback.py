@@ -137,10 +137,14 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
         return vars(self) | {"_session": None, "_around": around}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        enabled = (c for c in trainer.callbacks if isinstance(c, ProfilingCallback) and c._settings.enabled)
+        enabled = (
+            c for c in trainer.callbacks if isinstance(c, ProfilingCallback) and c._settings.enabled
+        )
         if self._session is None and next(enabled, None) is self:
             name = getattr(stage, "value", stage)
-            self._session = Session(self, self._settings, trainer, name, self._mailbox, self._around)
+            self._session = Session(
+                self, self._settings, trainer, name, self._mailbox, self._around
+            )
             self._session.guard(self._session.attach)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -183,7 +187,9 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._route(trainer, "fit", Collectors.validation_ended)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
         self._route(trainer, "fit", Collectors.batch_arrives, batch, batch_idx, 0)
 
     def on_validation_batch_start(

@@ -118,7 +118,9 @@ class Settings:
         """Each setting as it is stored and logged. Functions go by name, which is stable."""
         values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
         return {
-            name: getattr(value, "__name__", type(value).__name__) if callable(value) else str(value)
+            name: getattr(value, "__name__", type(value).__name__)
+            if callable(value)
+            else str(value)
             for name, value in values.items()
         }
 

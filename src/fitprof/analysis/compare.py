@@ -57,7 +57,11 @@ def compare(baseline: Side, candidate: Side) -> Comparison:
     ]
     per_sample = bool(differing) and all("throughput/samples_per_s" in summary(r) for r in both)
     if differing:
-        how = "times are per sample" if per_sample else "samples were not counted, so times are per step"
+        how = (
+            "times are per sample"
+            if per_sample
+            else "samples were not counted, so times are per step"
+        )
         warnings.append(f"The runs differ in {' and '.join(differing)}; {how}.")
     if min(len(baseline), len(candidate)) == 1:
         warnings.append(
@@ -66,7 +70,9 @@ def compare(baseline: Side, candidate: Side) -> Comparison:
         )
 
     def changes(figures: Callable[[Record, float], dict[str, Mean]], fill: bool) -> list[Change]:
-        sides = [[figures(r, _scale(r, per_sample)) for r in side] for side in (baseline, candidate)]
+        sides = [
+            [figures(r, _scale(r, per_sample)) for r in side] for side in (baseline, candidate)
+        ]
         runs = sides[0] + sides[1]
         if not all(runs):
             return []
@@ -95,7 +101,9 @@ def compare(baseline: Side, candidate: Side) -> Comparison:
 def _scale(record: Record, per_sample: bool) -> float:
     """From milliseconds a step to the unit of the comparison."""
     figures = summary(record)
-    return 1000 / (figures["throughput/samples_per_s"] * figures["step/total_ms"]) if per_sample else 1
+    return (
+        1000 / (figures["throughput/samples_per_s"] * figures["step/total_ms"]) if per_sample else 1
+    )
 
 
 def _change(name: str, befores: list[Mean], afters: list[Mean]) -> Change:
@@ -154,7 +162,9 @@ def _largest(changes: list[Change]) -> list[Change]:
     return sorted(changes, key=lambda change: -abs(change.after - change.before))[:_TOP]
 
 
-def _differing_settings(baseline: Side, candidate: Side) -> dict[str, tuple[str | None, str | None]]:
+def _differing_settings(
+    baseline: Side, candidate: Side
+) -> dict[str, tuple[str | None, str | None]]:
     def flat(record: Record) -> dict[str, str]:
         overrides = (override.lstrip("+").partition("=") for override in record.setup.overrides)
         own = {f"hparams.{name}": value for name, value in record.setup.hyperparameters.items()}

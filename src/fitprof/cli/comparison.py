@@ -41,7 +41,9 @@ def run(
         blocks = list(map(terminal.comparison, comparisons))
         if link and runs[0]:
             command = links.ui_command(runs[0].uri)
-            blocks.append(f"In MLflow: {link}" + (f"\n  serve it with: {command}" if command else ""))
+            blocks.append(
+                f"In MLflow: {link}" + (f"\n  serve it with: {command}" if command else "")
+            )
         if limit is not None:
             blocks.append(f"{'A' if regressed else 'No'} clear regression past {100 * limit:g}%.")
         terminal.emit("\n\n".join(blocks))

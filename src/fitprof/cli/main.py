@@ -1,6 +1,5 @@
 """`fitprof`: commands that read results. Each imports what it needs, so that help is instant."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,6 @@ def main() -> None:
 
     Exits with 0, with 1 for a regression, or with 2 for bad input.
     """
-    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 
 
 @main.command()
@@ -64,9 +62,15 @@ def report(source: str, output: Path | None, tracking_uri: str | None) -> None:
 @main.command()
 @click.argument("sources", nargs=-1)
 @click.option("--experiment", help="Compare this MLflow experiment's runs, the oldest first.")
-@click.option("--fail-over", metavar="5%", help="Exit with 1 if steps are clearly that much slower.")
 @click.option(
-    "--html", is_flag=False, flag_value="-", metavar="[FILE]", help="Write a page [default: stdout]."
+    "--fail-over", metavar="5%", help="Exit with 1 if steps are clearly that much slower."
+)
+@click.option(
+    "--html",
+    is_flag=False,
+    flag_value="-",
+    metavar="[FILE]",
+    help="Write a page [default: stdout].",
 )
 @_json
 @_uri

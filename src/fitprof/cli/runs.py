@@ -20,7 +20,11 @@ def show(source: str, as_json: bool, tracking_uri: str | None) -> None:
     profile = lookup.load(source, tracking_uri)
     if as_json:
         head = {"name": profile.name, "status": profile.status, "verdict": verdict(profile)}
-        body = {"findings": profile.findings(), "metrics": profile.metrics(), "notes": profile.notes}
+        body = {
+            "findings": profile.findings(),
+            "metrics": profile.metrics(),
+            "notes": profile.notes,
+        }
         print_json(head | body)
         return
     terminal.emit("\n\n".join(map(terminal.summary, [profile, *profile.stages.values()])))

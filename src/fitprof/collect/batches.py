@@ -34,7 +34,10 @@ def flatten_loaders(loaders: Any) -> list[Any]:
 
 
 def batch_size_of(loader: Any) -> int | None:
-    sizes = (getattr(owner, "batch_size", None) for owner in (loader, getattr(loader, "batch_sampler", None)))
+    sizes = (
+        getattr(owner, "batch_size", None)
+        for owner in (loader, getattr(loader, "batch_sampler", None))
+    )
     return next((size for size in sizes if isinstance(size, int)), None)
 
 
@@ -91,7 +94,9 @@ class BatchReader:
         size = self._batch_size
         if self._place is None and size:
             wanted = ((0, size), (0, -size), (1, size))  # the last is for sequence-first tensors
-            places = ((i, d) for d, n in wanted for i, s in enumerate(shapes) if s[d : d + 1] == (n,))
+            places = (
+                (i, d) for d, n in wanted for i, s in enumerate(shapes) if s[d : d + 1] == (n,)
+            )
             self._place = next(places, None)
         if self._place is not None:
             entry, dim = self._place
@@ -121,7 +126,9 @@ class CombinedReader:
 
     def __init__(self, loaders: Any, embeds: bool) -> None:
         self._loaders = loaders
-        self._readers = {id(one): BatchReader(batch_size_of(one), embeds) for one in flatten_loaders(loaders)}
+        self._readers = {
+            id(one): BatchReader(batch_size_of(one), embeds) for one in flatten_loaders(loaders)
+        }
 
     def read(self, batch: Any) -> Batch:
         parts = self._parts(self._loaders, batch)

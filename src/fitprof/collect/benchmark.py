@@ -46,7 +46,10 @@ def benchmark(
         warmup: Iterations that are not timed.
         iterations: Iterations that are timed.
     """
-    warmup, iterations = whole_number("warmup", warmup, 0), whole_number("iterations", iterations, 1)
+    warmup, iterations = (
+        whole_number("warmup", warmup, 0),
+        whole_number("iterations", iterations, 1),
+    )
     device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
     try:
         batch = move_data_to_device(first_batch(loader), device)
@@ -62,7 +65,9 @@ def benchmark(
     return combine(times | {"loader": loader_ms}, batches, notes)
 
 
-def combine(times: dict[str, float | None], batches: float | None, notes: list[str]) -> BenchmarkResult:
+def combine(
+    times: dict[str, float | None], batches: float | None, notes: list[str]
+) -> BenchmarkResult:
     forward, backward, loader = times.get("forward"), times.get("backward"), times.get("loader")
     result = BenchmarkResult(notes=list(notes))
     if forward is not None and backward is not None:

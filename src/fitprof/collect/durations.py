@@ -12,7 +12,12 @@ class Durations:
     __slots__ = ("count", "longest", "mean", "shortest", "squares")
 
     def __init__(
-        self, count: float = 0, mean: float = 0, squares: float = 0, shortest: float = math.inf, longest: float = 0
+        self,
+        count: float = 0,
+        mean: float = 0,
+        squares: float = 0,
+        shortest: float = math.inf,
+        longest: float = 0,
     ) -> None:
         self.count, self.mean, self.squares = int(count), mean, squares
         self.shortest, self.longest = shortest, longest

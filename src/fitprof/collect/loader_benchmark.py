@@ -52,7 +52,9 @@ def first_batch(loader: Any) -> Any:
     raise ValueError("the loader is empty: there is no batch to time")
 
 
-def time_loader(loader: Any, warmup: int, iterations: int, tick: Callable[[], None]) -> tuple[float, list[str]]:
+def time_loader(
+    loader: Any, warmup: int, iterations: int, tick: Callable[[], None]
+) -> tuple[float, list[str]]:
     """Milliseconds a batch, and notes.
 
     Batches are taken as fast as they come, so none is waiting. Workers deliver in rounds, one
@@ -70,11 +72,17 @@ def time_loader(loader: Any, warmup: int, iterations: int, tick: Callable[[], No
                 raise ValueError("the loader is empty: there is no batch to time")
             if count < 2 * workers:
                 start, end = 0, count
-                notes = ["The loader is too short to reach a steady rate, so its time includes its start."]
+                notes = [
+                    "The loader is too short to reach a steady rate, so its time includes its start."
+                ]
             else:
                 start = skip if count >= skip + workers else workers
                 end = start + (count - start) // workers * workers
-            spent_s, batches, skip = spent_s + times[end] - times[start], batches + end - start, workers
+            spent_s, batches, skip = (
+                spent_s + times[end] - times[start],
+                batches + end - start,
+                workers,
+            )
     return 1000 * spent_s / batches, notes
 
 

@@ -25,7 +25,9 @@ from fitprof.private import lightning_api
 from fitprof.record.parts import LOGGING
 
 HOOK_WORD = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
-_STEP_METHOD = {stage: f"{word}_step" for stage, word in HOOK_WORD.items()} | {"fit": "training_step"}
+_STEP_METHOD = {stage: f"{word}_step" for stage, word in HOOK_WORD.items()} | {
+    "fit": "training_step"
+}
 _TRAINING_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
 _TRAINING_HOOKS += ("on_before_optimizer_step", "lr_scheduler_step")  # type: ignore[assignment]
 

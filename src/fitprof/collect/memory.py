@@ -50,7 +50,9 @@ class MemoryWatch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._allocator: Any = getattr(torch, device.type) if device.type in ("cuda", "xpu") else None
+        self._allocator: Any = (
+            getattr(torch, device.type) if device.type in ("cuda", "xpu") else None
+        )
         self._process = psutil.Process()
         self._earlier_process_peak, self._process_peak = _lifetime_peak(), 0
         self._earlier_device_peak = self._allocator and self._allocator.max_memory_allocated(device)
@@ -65,8 +67,13 @@ class MemoryWatch:
         process = self._process.memory_info().rss
         self._process_peak = max(self._process_peak, process)
         if self._allocator is None:
-            return process, torch.mps.current_allocated_memory() if self._device.type == "mps" else None
-        allocated = self._allocator.memory_stats_as_nested_dict(self._device)["allocated_bytes"]["all"]
+            return (
+                process,
+                torch.mps.current_allocated_memory() if self._device.type == "mps" else None,
+            )
+        allocated = self._allocator.memory_stats_as_nested_dict(self._device)["allocated_bytes"][
+            "all"
+        ]
         if allocated["peak"] != self._earlier_device_peak:
             self._device_peak = max(self._device_peak or 0, allocated["peak"])
         return process, allocated["current"]
@@ -77,7 +84,9 @@ class MemoryWatch:
         properties = self._allocator and self._allocator.get_device_properties(self._device)
         return Memory(
             peak_bytes=self._device_peak,
-            process_peak_bytes=lifetime if lifetime > self._earlier_process_peak else self._process_peak,
+            process_peak_bytes=lifetime
+            if lifetime > self._earlier_process_peak
+            else self._process_peak,
             device_total_bytes=properties.total_memory if properties else None,
             host_total_bytes=_host_total(),
         )

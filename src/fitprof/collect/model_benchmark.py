@@ -49,7 +49,9 @@ class ModelBench:
         if id(tensor) not in self._copies:
             twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
             is_weight = isinstance(tensor, nn.Parameter)
-            self._copies[id(tensor)] = nn.Parameter(twin, tensor.requires_grad) if is_weight else twin
+            self._copies[id(tensor)] = (
+                nn.Parameter(twin, tensor.requires_grad) if is_weight else twin
+            )
         return self._copies[id(tensor)]
 
     def _replace(self, value: Any) -> Any:
@@ -102,7 +104,11 @@ class ModelBench:
             if takes_iterator(self._model):
                 raise Obstacle("training_step takes dataloader_iter, not a batch")
             return rehearsal.training_step(self._model, batch, 0)
-        output = self._model(**batch) if isinstance(batch, dict) else self._model(next(tensors_in(batch)))
+        output = (
+            self._model(**batch)
+            if isinstance(batch, dict)
+            else self._model(next(tensors_in(batch)))
+        )
         return sum(tensor.sum() for tensor in tensors_in(output) if tensor.is_floating_point())
 
     def _iteration(self, rehearsal: Rehearsal, batch: Any) -> tuple[float, float]:
@@ -118,7 +124,9 @@ class ModelBench:
         finally:
             fresh.restore()
 
-    def run(self, batch: Any, warmup: int, iterations: int, tick: Callable[[], None]) -> dict[str, float | None]:
+    def run(
+        self, batch: Any, warmup: int, iterations: int, tick: Callable[[], None]
+    ) -> dict[str, float | None]:
         """Mean milliseconds of eval forward, forward and backward."""
         distributed = self._trainer is not None and self._trainer.world_size > 1
         with self._opened() as rehearsal:

@@ -54,7 +54,9 @@ def wrap_modules(modules: dict[str, nn.Module], around: Callable[..., Any]) -> C
 
         return wrapper
 
-    undo = [torch_api.wrap_call(module, partial(wrap, name)) for name, module in modules.items() if name]
+    undo = [
+        torch_api.wrap_call(module, partial(wrap, name)) for name, module in modules.items() if name
+    ]
 
     def unwrap() -> None:
         while undo:
@@ -72,7 +74,9 @@ def annotated(name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> An
 
 
 class ModuleTimer:
-    def __init__(self, clock: DeviceClock | None, now: Callable[[], int] = time.perf_counter_ns) -> None:
+    def __init__(
+        self, clock: DeviceClock | None, now: Callable[[], int] = time.perf_counter_ns
+    ) -> None:
         self.steps = 0
         self.running = False
         self._clock, self._now = clock, now
@@ -163,7 +167,10 @@ class ModuleTimer:
 
     def note_inputs(self, name: str, inputs: Any) -> None:
         dense = [t for t in tensors_in(inputs, 4) if t.layout == torch.strided and not t.is_nested]
-        self._inputs[name] = (describe_inputs(dense), sum(t.numel() * t.element_size() for t in dense))
+        self._inputs[name] = (
+            describe_inputs(dense),
+            sum(t.numel() * t.element_size() for t in dense),
+        )
 
     def disown(self, inputs: Any) -> None:
         """What made the model's inputs is no part of the model."""
@@ -194,7 +201,10 @@ class ModuleTimer:
             self._charge((self._tree.stack[-1], False) if self.running else None)
 
     def _node_ends(self, account: Account, *_: Any) -> None:
-        same_pass, self._pass = self._pass == torch_api.backward_pass_id(), torch_api.backward_pass_id()
+        same_pass, self._pass = (
+            self._pass == torch_api.backward_pass_id(),
+            torch_api.backward_pass_id(),
+        )
         self._charge(account if same_pass else None)
 
     def rows(self, model: nn.Module) -> dict[str, Module]:

@@ -1,8 +1,13 @@
-"""Has exported traces compressed and analysed in another process, one at a time."""
+"""Has exported traces compressed and analysed in another process, one at a time.
+
+That process takes a core from the training, so the steps beside it are not clean. It starts after
+a delay: a short run then keeps its clean steps, and does this work at its end.
+"""
 
 import os
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +19,7 @@ import msgspec
 from fitprof.record.parts import Trace
 
 _MODULE = "fitprof.analysis.traces.packing"
+_DELAY_S = 5.0
 _NICENESS = 10
 _LEAST_WAIT_S = 20
 _SLOWEST_BYTES_PER_S = 5e6
@@ -22,6 +28,7 @@ _SLOWEST_BYTES_PER_S = 5e6
 class Job(NamedTuple):
     raw: Path
     target: Path
+    exported_at: float
 
     @property
     def result(self) -> Path:
@@ -33,9 +40,17 @@ class Packer:
         self.jobs: deque[Job] = deque()
         self._process: subprocess.Popen[bytes] | None = None
 
+    @property
+    def busy(self) -> bool:
+        return self._process is not None
+
     def poll(self) -> Iterator[Trace]:
         """Starts the next job, and gives the one that has ended. Never waits."""
-        if self._process is None and self.jobs:
+        if (
+            self._process is None
+            and self.jobs
+            and time.monotonic() > self.jobs[0].exported_at + _DELAY_S
+        ):
             with suppress(OSError):  # the job is then done at the end
                 self._process = self._launch(self.jobs[0])
         elif self._process is not None and self._process.poll() is not None:

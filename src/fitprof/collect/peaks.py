@@ -42,7 +42,9 @@ def peak_flops(device_name: str, precision: str, tf32: bool) -> float | None:
     _, plain, fast, half = row
     if precision.startswith("32"):
         return 1e12 * (fast if tf32 and fast else plain)
-    if precision.startswith("16") or (precision.startswith("bf16") and not re.search("V100|T4", row[0])):
+    if precision.startswith("16") or (
+        precision.startswith("bf16") and not re.search("V100|T4", row[0])
+    ):
         return 1e12 * half
     return None
 
@@ -52,6 +54,8 @@ def uses_tf32(model: torch.nn.Module) -> bool:
     convolutions = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
     convolves = any(isinstance(module, convolutions) for module in model.modules())
     try:
-        return torch.backends.cuda.matmul.allow_tf32 or (convolves and torch.backends.cudnn.allow_tf32)
+        return torch.backends.cuda.matmul.allow_tf32 or (
+            convolves and torch.backends.cudnn.allow_tf32
+        )
     except RuntimeError:  # these flags refuse to be read once their successors are set
         return True

@@ -63,7 +63,9 @@ class Rehearsal:
             return tensor if ranks == 1 else torch.stack([tensor] * ranks)
 
         local = dict.fromkeys(("reduce", "broadcast"), lambda value, *_, **__: value)
-        strategy = _ReadOnly(trainer.strategy, protect, optimizers=optimizers, all_gather=gather, **local)
+        strategy = _ReadOnly(
+            trainer.strategy, protect, optimizers=optimizers, all_gather=gather, **local
+        )
         loggers = [Sink() for _ in trainer.loggers]
         self.special[id(trainer)] = _ReadOnly(
             trainer,
@@ -82,9 +84,13 @@ class Rehearsal:
         for module in model.modules():
             if hasattr(module, "manual_backward"):
                 silenced = dict.fromkeys(("log", "log_dict", "print"), Sink())
-                vars(module).update(silenced, optimizers=self._optimizers, manual_backward=self._backward)
+                vars(module).update(
+                    silenced, optimizers=self._optimizers, manual_backward=self._backward
+                )
                 if self._trainer is None:
-                    vars(module).update(dict.fromkeys(("toggle_optimizer", "untoggle_optimizer"), Sink()))
+                    vars(module).update(
+                        dict.fromkeys(("toggle_optimizer", "untoggle_optimizer"), Sink())
+                    )
 
     def _optimizers(self, use_pl_optimizer: bool = True) -> Any:
         return self._steppers[0] if len(self._steppers) == 1 else list(self._steppers)
@@ -93,7 +99,9 @@ class Rehearsal:
         """Returns the loss that Lightning would call backward on."""
         takes = inspect.signature(type(model).training_step).parameters.values()
         indexed = len(takes) > 2 or any(p.kind is p.VAR_POSITIONAL for p in takes)
-        with self._trainer.precision_plugin.train_step_context() if self._trainer else nullcontext():
+        with (
+            self._trainer.precision_plugin.train_step_context() if self._trainer else nullcontext()
+        ):
             output = model.training_step(*((batch, batch_index) if indexed else (batch,)))
         if not model.automatic_optimization or output is None:
             return None

@@ -179,7 +179,9 @@ class Timings:
         if table == "sections":
             return frames.named(Section, self.sections)
         if table != "calls" or self._calls is None:
-            raise ValueError('the tables are "sections" and, with Timings(keep_calls=True), "calls"')
+            raise ValueError(
+                'the tables are "sections" and, with Timings(keep_calls=True), "calls"'
+            )
         calls = [*self._calls, *(self._inbox.calls() if self._inbox else ())]
         return frames.Frame(list(Call._fields), sorted(calls, key=lambda call: call.start_s))
 

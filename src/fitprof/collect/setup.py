@@ -80,9 +80,15 @@ def planned_length(trainer: Any, stage: str) -> tuple[float, float]:
     endless = trainer.max_epochs in (None, -1)
     epochs = math.inf if endless else trainer.max_epochs - trainer.current_epoch
     an_epoch = trainer.num_training_batches
-    batches = an_epoch * epochs - lightning_api.batches_done_in_epoch(trainer) if epochs and an_epoch else 0
+    batches = (
+        an_epoch * epochs - lightning_api.batches_done_in_epoch(trainer)
+        if epochs and an_epoch
+        else 0
+    )
     if trainer.max_steps != -1 and trainer.lightning_module.automatic_optimization:
-        batches = min(batches, (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
+        batches = min(
+            batches, (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
+        )
         if 0 < an_epoch < math.inf and trainer.accumulate_grad_batches == 1:
             epochs = min(epochs, math.ceil(batches / an_epoch))
     return batches, epochs
@@ -112,7 +118,9 @@ def _device_name(device: torch.device) -> str:
 
 
 def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     with suppress(OSError, ValueError):  # a container's quota
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, max(1, quota // period))

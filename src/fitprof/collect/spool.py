@@ -38,7 +38,9 @@ class Call(NamedTuple):
 def _root(parent_pid: int) -> Path:
     """Workers inherit the key however they are started, and no other process knows it."""
     secret = bytes(multiprocessing.current_process().authkey) + str(parent_pid).encode()
-    return Path(tempfile.gettempdir(), f"fitprof-sections-{hashlib.sha256(secret).hexdigest()[:20]}")
+    return Path(
+        tempfile.gettempdir(), f"fitprof-sections-{hashlib.sha256(secret).hexdigest()[:20]}"
+    )
 
 
 class Inbox:

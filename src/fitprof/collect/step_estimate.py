@@ -67,10 +67,14 @@ class StepEstimator:
     def run(self, batch: Any, batch_index: int) -> None:
         trainer = self._trainer
         if is_sharded(trainer):
-            self.notes.append("There is no estimate: a rank of a sharded model cannot run a step alone.")
+            self.notes.append(
+                "There is no estimate: a rank of a sharded model cannot run a step alone."
+            )
             return
         deadline = time.monotonic() + self._timeout_s
-        job = Job(lambda trial: _TrainerStep(trial, trainer, batch_index), batch, self._device, deadline)
+        job = Job(
+            lambda trial: _TrainerStep(trial, trainer, batch_index), batch, self._device, deadline
+        )
         failures: list[str] = []
         routes: list[Callable[[], Estimate | None]] = [
             lambda: self._of_step(job, failures, compute=False),
@@ -109,7 +113,13 @@ class StepEstimator:
         if example is None:
             return None
         example = move_data_to_device(trainer.precision_plugin.convert_input(example), self._device)
-        args = example if isinstance(example, list | tuple) else () if isinstance(example, dict) else (example,)
+        args = (
+            example
+            if isinstance(example, list | tuple)
+            else ()
+            if isinstance(example, dict)
+            else (example,)
+        )
         kwargs = example if isinstance(example, dict) else {}
         job = model_job(model, (args, kwargs), None, next(iter(trainer.optimizers), None), deadline)
         prepare = job.prepare
@@ -150,7 +160,9 @@ class StepEstimator:
         free = free_bytes(self._device, cost.parameter_bytes + cost.buffer_bytes)
         if free is None or (cost.peak_bytes <= free and not out_of_memory):
             return None
-        message = f"The estimated peak is {size(cost.peak_bytes)}, and {size(free)} of memory is free."
+        message = (
+            f"The estimated peak is {size(cost.peak_bytes)}, and {size(free)} of memory is free."
+        )
         if self._job and self._estimate:
             self._job.deadline = time.monotonic() + self._timeout_s
             with suppress(RuntimeError, ValueError, IndexError):  # the batch's size may be fixed

@@ -88,7 +88,9 @@ class _Population:
 
 
 class StepLedger:
-    def __init__(self, sample_memory: Sampler, every: int, on_live: Callable[[Point], None]) -> None:
+    def __init__(
+        self, sample_memory: Sampler, every: int, on_live: Callable[[Point], None]
+    ) -> None:
         self.steps = 0
         self.samples: int | None = 0
         self.tokens: int | None = 0
@@ -149,7 +151,10 @@ class StepLedger:
             if batch.shapes == like.shapes and step.backward_passes in (passes, 0):
                 kind.estimated += 1
                 kind.estimated_ns += total
-            elif batch.sample_shapes != like.sample_shapes or step.backward_passes not in (passes, 0):
+            elif batch.sample_shapes != like.sample_shapes or step.backward_passes not in (
+                passes,
+                0,
+            ):
                 population.varied = True
 
     def _end_stretch(self) -> None:

@@ -43,7 +43,9 @@ def name_of(value: Any, taken: Counter[str] | None = None) -> str:
 def _timed_compose(compose: Any, prefix: str, taken: Counter[str]) -> Any:
     twin = copy.copy(compose)
     twin.transforms = type(compose.transforms)(
-        _timed_compose(item, prefix, taken) if is_compose(item) else timed(item, prefix + name_of(item, taken))
+        _timed_compose(item, prefix, taken)
+        if is_compose(item)
+        else timed(item, prefix + name_of(item, taken))
         for item in compose.transforms
     )
     return twin

@@ -1,5 +1,6 @@
 """Records trace windows: on the schedule, on request, and when steps slow down."""
 
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -91,7 +92,9 @@ class Tracer:
 
     def _cycle(self, position: int) -> int:
         settings = self._settings
-        return (position - settings.skip_first) // (settings.wait + settings.warmup + settings.active)
+        return (position - settings.skip_first) // (
+            settings.wait + settings.warmup + settings.active
+        )
 
     def slot_begins(self, slot: str) -> None:
         phase = slot if slot in PHASES[:-1] else ""
@@ -108,11 +111,16 @@ class Tracer:
         annotations.end(self._step_range)
         window.steps += ran
         self._steps_left -= ran
-        scheduled, position = window.reason == "schedule", epoch if settings.by_epoch else step.index
+        scheduled, position = (
+            window.reason == "schedule",
+            epoch if settings.by_epoch else step.index,
+        )
         ends = ran and not settings.by_epoch and self._action(position) is schedule.RECORD_LAST
         if scheduled and not ends and self._steps_left <= 0:
             self._cut_cycle = self._cycle(position)
-            self._note(f"A trace was closed at its limit, max_trace_steps={settings.max_trace_steps}.")
+            self._note(
+                f"A trace was closed at its limit, max_trace_steps={settings.max_trace_steps}."
+            )
         if (scheduled and ends) or self._steps_left <= 0:
             self._close()
 
@@ -140,12 +148,19 @@ class Tracer:
             self.block()
         else:
             if settings.profile_memory and self._device.type == "cpu":
-                self._standing = StandingMemory(self._trainer.lightning_module, self._trainer.optimizers)
+                self._standing = StandingMemory(
+                    self._trainer.lightning_module, self._trainer.optimizers
+                )
             self._windows += reason == "schedule"
-            self.window, self._steps_left = Window(settings, self._device, reason, step.index), steps
+            self.window, self._steps_left = (
+                Window(settings, self._device, reason, step.index),
+                steps,
+            )
             self.window.start()
             if settings.repeat == 0 and self._windows >= settings.max_traces:
-                self._note(f"Tracing on the schedule ends at its limit, max_traces={settings.max_traces}.")
+                self._note(
+                    f"Tracing on the schedule ends at its limit, max_traces={settings.max_traces}."
+                )
 
     def _close(self) -> None:
         window, self.window = self.window, None
@@ -154,8 +169,9 @@ class Tracer:
             self.block()
         elif window.steps:
             folder = self._host.trace_folder()
-            name = f"rank{self._trainer.global_rank}.{window.first_step:09d}.pt.trace.json.gz"
-            job = Job(folder / f".{name.replace('.pt.trace.json.gz', '')}.raw", folder / name)
+            stem = f"rank{self._trainer.global_rank}.{window.first_step:09d}"
+            name = f"{stem}.pt.trace.json.gz"
+            job = Job(folder / f".{stem}.raw", folder / name, time.monotonic())
             self.packer.jobs.append(job)
             # Gradients from before the trace are freed unseen, so its first step is not whole.
             standing = self._standing.bytes_left() if self._standing and window.steps > 1 else None

@@ -13,7 +13,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from fitprof.collect import sections
 from fitprof.collect.timed import TimedIterator, is_compose, name_of

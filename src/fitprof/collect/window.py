@@ -31,7 +31,9 @@ def another_profiler(ours: torch.profiler.profile | None = None) -> bool:
     """A second profiler silently cancels the first, whose export then crashes the process."""
     if ours is None and (torch_api.profiler_recording() or torch_api.profiler_on_this_thread()):
         return True
-    return any(found is not getattr(ours, "profiler", None) for found in torch_api.profilers_in_use())
+    return any(
+        found is not getattr(ours, "profiler", None) for found in torch_api.profilers_in_use()
+    )
 
 
 def activities(settings: Settings, device: torch.device) -> list[ProfilerActivity]:
@@ -44,7 +46,9 @@ def activities(settings: Settings, device: torch.device) -> list[ProfilerActivit
 
 
 class Window:
-    def __init__(self, settings: Settings, device: torch.device, reason: str, first_step: int) -> None:
+    def __init__(
+        self, settings: Settings, device: torch.device, reason: str, first_step: int
+    ) -> None:
         self.reason, self.first_step = reason, first_step
         self.steps = 0
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it chatters on stderr

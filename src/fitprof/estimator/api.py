@@ -33,7 +33,9 @@ def estimate(
         optimizer: A class, a factory that takes the parameters, or an instance.
     """
     if not callable(model_or_function):
-        raise TypeError(f"estimate takes a module or a function, not {type(model_or_function).__name__}")
+        raise TypeError(
+            f"estimate takes a module or a function, not {type(model_or_function).__name__}"
+        )
     if not (optimizer is None or callable(optimizer) or isinstance(optimizer, Optimizer)):
         raise TypeError(f"optimizer must be a class, a factory or an instance, not {optimizer!r}")
     job = model_job(model_or_function, (inputs, dict(kwargs or {})), loss, optimizer)
@@ -96,7 +98,9 @@ class ModelStep:
         del losses
         # Only now are all of a plain function's parameters known.
         if self._factory and self._optimizer is None and trial.sandbox.parameters:
-            self._optimizer = optimizers.follow_device(self._factory(list(trial.sandbox.parameters)))
+            self._optimizer = optimizers.follow_device(
+                self._factory(list(trial.sandbox.parameters))
+            )
         if self._optimizer:
             trial.step(self._optimizer)
 

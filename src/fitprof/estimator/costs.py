@@ -21,7 +21,11 @@ def register_cost(operator: Any, rule: Rule | None = None) -> Any:
     gets the operator's arguments and its result as `out=`; tensors have shapes but no values.
     It returns the multiply-accumulates, or a pair of those and the element-wise FLOPs.
     """
-    name = operator if isinstance(operator, str) else str(getattr(operator, "overloadpacket", operator))
+    name = (
+        operator
+        if isinstance(operator, str)
+        else str(getattr(operator, "overloadpacket", operator))
+    )
     name = name.replace("::", ".")
     if name.count(".") != 1 or not name.replace(".", "_").isidentifier():
         raise ValueError(f"{operator!r} is not an operator, such as torch.ops.aten.mm or 'aten.mm'")

@@ -73,7 +73,10 @@ _PATTERNS: list[tuple[str, Callable[..., Work]]] = [
     (r"_local_scalar_dense|_assert.*|is_.*|sym_.*|nonzero|_pack_padded_sequence|resize", free),
     (r"record_stream|_pin_memory|_fused_sdp_choice|_nested_tensor_from_mask_left_aligned", free),
     # Norms and softmax.
-    (r"_native_batch_norm_legit_no_training|_batch_norm_no_update", _each_input(_FROZEN_NORM_FLOPS)),
+    (
+        r"_native_batch_norm_legit_no_training|_batch_norm_no_update",
+        _each_input(_FROZEN_NORM_FLOPS),
+    ),
     (r".*(batch|layer|group|rms)_norm_backward", _each_input(2 * _NORM_FLOPS)),
     (r".*batch_norm(_legit|_with_update)?", _batch_norm),
     (r"native_(layer|group)_norm|_fused_rms_norm", _each_input(_NORM_FLOPS)),
@@ -90,19 +93,34 @@ _PATTERNS: list[tuple[str, Callable[..., Work]]] = [
     (r"upsample_trilinear3d|grid_sampler_3d", _each_output(15)),
     (r"_?upsample_bicubic2d(_aa)?", _each_output(31)),
     # Reductions and losses.
-    (r"(nan)?(sum|mean)|prod|a?max|a?min|aminmax|arg(max|min)|all|any|_is_(all|any)_true", _each_input(1)),
+    (
+        r"(nan)?(sum|mean)|prod|a?max|a?min|aminmax|arg(max|min)|all|any|_is_(all|any)_true",
+        _each_input(1),
+    ),
     (r"cum(sum|prod|max|min)|count_nonzero|equal|bincount|trace|sort|topk|median", _each_input(1)),
     (r"(var|std)(_mean)?|(linalg_vector_)?norm|_?unique.*", _each_input(2)),
     (r"nll_loss(2d)?_(forward|backward)", lambda _, *rest, **__: (0, _labels(rest))),
     (r"(mse|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy(_with_logits)?", _each_input(3)),
-    (r"(mse|smooth_l1|huber|soft_margin)_loss_backward|binary_cross_entropy_backward", _each_output(3)),
+    (
+        r"(mse|smooth_l1|huber|soft_margin)_loss_backward|binary_cross_entropy_backward",
+        _each_output(3),
+    ),
     (r"embedding_dense_backward|_embedding_bag_(dense_)?backward", _each_input(1)),
     (r"_embedding_bag(_forward_only)?", _embedding_bag),
     (r"index_(add|reduce)|scatter_(add|reduce)", _scattered),
     # One for each element, though torch does not tag them so.
-    (r"native_dropout(_backward)?|masked_fill|where|floor_divide|isin|bucketize|searchsorted", each_output),
-    (r"(glu|gelu|silu|mish|elu|hard(swish|sigmoid|tanh)|leaky_relu|softplus)(_backward)?", each_output),
-    (r"_prelu_kernel(_backward)?|log_sigmoid_(for|back)ward|rrelu_with_noise.*|polar|complex", each_output),
+    (
+        r"native_dropout(_backward)?|masked_fill|where|floor_divide|isin|bucketize|searchsorted",
+        each_output,
+    ),
+    (
+        r"(glu|gelu|silu|mish|elu|hard(swish|sigmoid|tanh)|leaky_relu|softplus)(_backward)?",
+        each_output,
+    ),
+    (
+        r"_prelu_kernel(_backward)?|log_sigmoid_(for|back)ward|rrelu_with_noise.*|polar|complex",
+        each_output,
+    ),
     (r"eq|ne|[lg][et]|__i?(and|or|xor|[lr]shift)__?|threshold|relu6?|celu|selu", each_output),
     (r"_foreach_.*", _each_in_list),
 ]

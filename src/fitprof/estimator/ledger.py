@@ -51,7 +51,11 @@ class Ledger:
 
     def check_peak(self, scratch: int = 0) -> None:
         if self._alive + scratch > self.peak:
-            self.peak, self._peak_at, self._peak_scratch = self._alive + scratch, self._clock, scratch
+            self.peak, self._peak_at, self._peak_scratch = (
+                self._alive + scratch,
+                self._clock,
+                scratch,
+            )
 
     def peak_parts(self) -> dict[str, int]:
         parts = Counter({TEMPORARIES: self._peak_scratch})

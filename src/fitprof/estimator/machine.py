@@ -152,7 +152,9 @@ class Machine(torch_api.TorchDispatchMode):
     def _result_device(self, kwargs: Any, tensors: list[Shadow]) -> torch.device:
         if kwargs.get("device") is not None:
             device = torch.device(kwargs["device"])
-            same = device.type == "meta" or (device.type == self.device.type and device.index is None)
+            same = device.type == "meta" or (
+                device.type == self.device.type and device.index is None
+            )
             return self.device if same else device
         devices = (tensor.spec.device for tensor in tensors if tensor.spec.device.type != "cpu")
         return next(devices, torch.device("cpu"))
@@ -163,7 +165,9 @@ class Machine(torch_api.TorchDispatchMode):
         most = _MOST_KNOWN_FLOATS if spec.dtype.is_floating_point else _MOST_KNOWN_INTEGERS
         return self.compute or prod(spec.shape) <= most
 
-    def _execute(self, operator: Any, facts: Facts, args: Any, kwargs: Any, tensors: list[Shadow]) -> Any:
+    def _execute(
+        self, operator: Any, facts: Facts, args: Any, kwargs: Any, tensors: list[Shadow]
+    ) -> Any:
         for tensor in facts.written(args, kwargs):
             tensor.known(to_write=True)
         operands: list[torch.Tensor] = []
@@ -182,7 +186,9 @@ class Machine(torch_api.TorchDispatchMode):
     def _wrap(self, result: Any, tensors: list[Shadow], facts: Facts, real: Any) -> Any:
         if type(result) is list:
             reals = real if real is not None else [None] * len(result)
-            wrapped = [self._wrap(item, tensors, facts, value) for item, value in zip(result, reals)]
+            wrapped = [
+                self._wrap(item, tensors, facts, value) for item, value in zip(result, reals)
+            ]
             return tuple(wrapped) if len(facts.signature.returned) > 1 else wrapped
         if type(result) is not Result:
             return result
@@ -220,7 +226,9 @@ class Machine(torch_api.TorchDispatchMode):
         if not self.compute:
             data = padded.on_meta().new_empty(len(data), *padded.shape[2:])
         self.plain.append(batch_sizes)
-        return self._wrap(shapes.results(data, [], padded.spec.device), [], facts, data), batch_sizes
+        return self._wrap(
+            shapes.results(data, [], padded.spec.device), [], facts, data
+        ), batch_sizes
 
 
 def _is_long(kwargs: Any) -> bool:

@@ -93,7 +93,9 @@ def _attention_backward(length_dim: int) -> Callable[..., Work]:
     return rule
 
 
-def _multi_head(query: Tensor, key: Tensor, _: Tensor, width: int, heads: int, *__: Any, **___: Any) -> Work:
+def _multi_head(
+    query: Tensor, key: Tensor, _: Tensor, width: int, heads: int, *__: Any, **___: Any
+) -> Work:
     pairs = _scores(query, key, -2)
     projected = 2 * (query.numel() + key.numel())
     return (projected + 2 * pairs) * width, projected + pairs * heads * (1 + SOFTMAX_FLOPS)
@@ -149,7 +151,10 @@ RULES: dict[str, Callable[..., Work]] = {
     "mkldnn_rnn_layer_backward": _recurrent_layer_backward,
     "_thnn_fused_lstm_cell": _cell(_LSTM_CELL_FLOPS, gates=4),
     "_thnn_fused_gru_cell": _cell(_GRU_CELL_FLOPS, gates=3),
-    "_thnn_fused_lstm_cell_backward_impl": lambda *args, **_: (0, 2 * _LSTM_CELL_FLOPS * args[2].numel()),
+    "_thnn_fused_lstm_cell_backward_impl": lambda *args, **_: (
+        0,
+        2 * _LSTM_CELL_FLOPS * args[2].numel(),
+    ),
     "_thnn_fused_gru_cell_backward": _cell(2 * _GRU_CELL_FLOPS, gates=1),
     "_cdist_forward": _distances,
     "_cdist_backward": lambda grad, a, *_, **__: (0, 3 * grad.numel() * a.shape[-1]),

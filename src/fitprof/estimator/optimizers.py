@@ -57,6 +57,10 @@ def follow_device(optimizer: Optimizer) -> Optimizer:
     """On CUDA, torch defaults to its foreach kernels, but only for plain tensors."""
     for group in optimizer.param_groups:
         undecided = group.get("foreach", False) is None and not group.get("fused")
-        if undecided and not group.get("differentiable") and all(p.is_cuda for p in group["params"]):
+        if (
+            undecided
+            and not group.get("differentiable")
+            and all(p.is_cuda for p in group["params"])
+        ):
             group["foreach"] = True
     return optimizer

@@ -57,7 +57,9 @@ class Job:
             keeps_values = compute or (small and not tensor.is_floating_point())
             source = tensor.detach() if keeps_values else tensor.detach().to("meta")
             # In order, so that lengths stay sorted.
-            return source.index_select(along, torch.arange(size, device=source.device) * given // size)
+            return source.index_select(
+                along, torch.arange(size, device=source.device) * given // size
+            )
 
         try:
             peak = self._run(compute, resize).peak_bytes

@@ -156,7 +156,11 @@ class Sandbox(TorchFunctionMode):
         # A snapshot of its own: an earlier one may have seen these before they had shadows.
         snapshot = Snapshot(self.replace)
         self._snapshots.append(snapshot)
-        found = [(n, module) for n, module in model.named_modules(prefix=name) if module not in self.names]
+        found = [
+            (n, module)
+            for n, module in model.named_modules(prefix=name)
+            if module not in self.names
+        ]
         for dotted, module in found:
             self.names[module] = torch_api.plain_name(dotted)
             snapshot.visit(module)

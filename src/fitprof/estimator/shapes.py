@@ -63,7 +63,9 @@ def results(out: Any, operands: list[torch.Tensor], device: torch.device | None)
     if out.layout != torch.strided or out.is_nested or out.is_quantized:
         raise Obstacle("the step uses sparse, nested or quantized tensors")
     storage = torch_api.storage_identity(out)
-    same = (i for i, operand in enumerate(operands) if torch_api.storage_identity(operand) == storage)
+    same = (
+        i for i, operand in enumerate(operands) if torch_api.storage_identity(operand) == storage
+    )
     spec = Spec.of(out, device if device and out.is_meta else out.device)
     return Result(spec, out.untyped_storage().nbytes(), next(same, None))
 
@@ -75,7 +77,9 @@ def infer(operator: Any, facts: Facts, args: Any, kwargs: Any, device: torch.dev
         operands.append(tensor.on_meta())
         return operands[-1]
 
-    on_meta_device = {**kwargs, "device": "meta"} if "device" in facts.signature.names[len(args) :] else kwargs
+    on_meta_device = (
+        {**kwargs, "device": "meta"} if "device" in facts.signature.names[len(args) :] else kwargs
+    )
     if kwargs.get("pin_memory") or kwargs.get("generator"):
         on_meta_device = {k: v for k, v in on_meta_device.items() if k != "pin_memory"}
         on_meta_device |= {"generator": None} if "generator" in kwargs else {}

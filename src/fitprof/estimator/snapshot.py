@@ -24,7 +24,16 @@ _LARGEST_ARRAY_BYTES = 64 << 20
 _ATOMS = (str, bytes, int, float, bool, complex, type(None), torch.dtype, torch.device, range)
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 # Other threads change these, and putting them back would undo that.
-_SHARED = {"threading", "queue", "multiprocessing", "concurrent", "asyncio", "logging", "tqdm", "rich"}
+_SHARED = {
+    "threading",
+    "queue",
+    "multiprocessing",
+    "concurrent",
+    "asyncio",
+    "logging",
+    "tqdm",
+    "rich",
+}
 _SHARED |= {"fitprof", "_pytest", "socket", "subprocess", "weakref"}
 _MISSING = object()
 
@@ -75,7 +84,10 @@ class Snapshot:
             self._class(value, depth)
         elif not self._stateful(value) and _is_plain_object(value):
             self._object(value, depth)
-        if isinstance(value, dict | list) and type(value).__module__ not in ("builtins", "collections"):
+        if isinstance(value, dict | list) and type(value).__module__ not in (
+            "builtins",
+            "collections",
+        ):
             self._object(value, depth)
         return value
 
@@ -100,7 +112,9 @@ class Snapshot:
             for slot in vars(kind).values():
                 if isinstance(slot, types.MemberDescriptorType) and _is_users(kind):
                     with suppress(AttributeError):
-                        self._binding(slot.__get__(value), functools.partial(slot.__set__, value), depth)
+                        self._binding(
+                            slot.__get__(value), functools.partial(slot.__set__, value), depth
+                        )
 
     def _binding(self, value: Any, bind: Callable[[Any], None], depth: int) -> None:
         self._undo.callback(bind, value)
@@ -166,7 +180,9 @@ def _is_plain_object(value: Any) -> bool:
 
 
 def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    inner = (
+        _names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)
+    )
     return set(code.co_names).union(*inner)
 
 

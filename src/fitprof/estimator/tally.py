@@ -21,7 +21,9 @@ class Tally:
         self.uncounted: set[str] = set()
         self._own: defaultdict[Call, Cost] = defaultdict(Cost)
 
-    def count(self, name: str, rule: Rule | None, node: Any, args: Any, kwargs: Any, out: Any) -> None:
+    def count(
+        self, name: str, rule: Rule | None, node: Any, args: Any, kwargs: Any, out: Any
+    ) -> None:
         """`node` is the autograd node that runs the operator, or None in the forward pass."""
         if rule is None:
             self.uncounted.add(name)

@@ -142,7 +142,9 @@ class Trial:
     def step(self, optimizer: Optimizer) -> None:
         self._note_gradients()
         if optimizers.needs_closure(optimizer):
-            self.optimizer_problem = f"{type(optimizer).__name__} decides by values how often to run"
+            self.optimizer_problem = (
+                f"{type(optimizer).__name__} decides by values how often to run"
+            )
         if self.optimizer_problem is None:
             self._stepped += [optimizer] * (optimizer not in self._stepped)
             with self.optimizing():
@@ -155,7 +157,9 @@ class Trial:
         modules = {"": self._with_weights(rows[""], sandbox.parameters, calls=1)}
         for module, name in sandbox.names.items():
             if name not in modules:
-                modules[name] = self._with_weights(rows[name], module.parameters(), self._calls.get(name, 0))
+                modules[name] = self._with_weights(
+                    rows[name], module.parameters(), self._calls.get(name, 0)
+                )
         state = {
             tensor.block.entry
             for optimizer in self._stepped

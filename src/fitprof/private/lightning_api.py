@@ -16,7 +16,9 @@ FETCH = {
 }
 
 
-def before_loader_starts(trainer: Any, stage: str, action: Callable[[], None]) -> Callable[[], None]:
+def before_loader_starts(
+    trainer: Any, stage: str, action: Callable[[], None]
+) -> Callable[[], None]:
     """Has `action` called when the loader is ready and has no iterator yet. No hook is.
 
     Returns what undoes this.

@@ -84,5 +84,7 @@ def timeline(trace: Trace) -> tuple[str, dict[str, list[Box]]]:
     for bar in trace.timeline[1:]:
         colour = PHASES.index(bar.name) if bar.name in PHASES else 6
         left, width = (round(100 * t / step_us, 2) for t in (bar.start_us, bar.duration_us))
-        lanes.setdefault(bar.lane, []).append(Box(bar.name, us(bar.duration_us), colour, left, width))
+        lanes.setdefault(bar.lane, []).append(
+            Box(bar.name, us(bar.duration_us), colour, left, width)
+        )
     return us(step_us), lanes

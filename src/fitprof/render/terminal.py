@@ -64,7 +64,9 @@ def table(content: Table) -> str:
     grid = rich.table.Table(box=None, pad_edge=False)
     for index, header in enumerate(content.headers):
         figure = index >= content.text_columns
-        grid.add_column(header, justify="right" if figure else "left", overflow="fold", no_wrap=figure)
+        grid.add_column(
+            header, justify="right" if figure else "left", overflow="fold", no_wrap=figure
+        )
     for row in content.rows:
         grid.add_row(*(Text(inert(cell)) for cell in row))
     text = io.StringIO()
@@ -127,7 +129,9 @@ def location(run: Tracking) -> str:
 def estimate_line(cost: StepCost) -> str:
     route = "" if cost.route == "shapes" else f" (by {cost.route})"
     uncounted = f"; not counted: {', '.join(cost.uncounted)}" if cost.uncounted else ""
-    return _line(f"fitprof estimate for {cost.inputs}{route}: {views.estimate_line(cost)}{uncounted}")
+    return _line(
+        f"fitprof estimate for {cost.inputs}{route}: {views.estimate_line(cost)}{uncounted}"
+    )
 
 
 def estimate(cost: StepCost) -> str:

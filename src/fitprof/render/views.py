@@ -119,10 +119,16 @@ def costs(cost: StepCost, limit: int) -> list[Table]:
     headers = ["calls", "fwd MACs", "fwd FLOPs", "bwd FLOPs", "activations"]
     weights = {name: row.forward_flops + row.backward_flops for name, row in cost.modules.items()}
     by_module = [
-        [_indented(node), count(cost.modules[node.name].parameters), *cells(cost.modules[node.name])]
+        [
+            _indented(node),
+            count(cost.modules[node.name].parameters),
+            *cells(cost.modules[node.name]),
+        ]
         for node in walk(weights, limit)
     ]
-    ordered = sorted(cost.operators.items(), key=lambda o: -o[1].forward_flops - o[1].backward_flops)
+    ordered = sorted(
+        cost.operators.items(), key=lambda o: -o[1].forward_flops - o[1].backward_flops
+    )
     return [
         Table("By module", ["module", "parameters", *headers], by_module),
         Table("By operator", ["operator", *headers], [[n, *cells(r)] for n, r in ordered[:10]]),

@@ -41,7 +41,9 @@ def fill(record: Record, collectors: Collectors, wall_s: float) -> None:
     if collectors.first_step is not None:
         record.estimate = collectors.first_step.estimator.cost
         record.benchmark = collectors.first_step.benchmark
-    record.modules = collectors.modules_guard(collectors.modules.rows, record.steps, record.estimate) or {}
+    record.modules = (
+        collectors.modules_guard(collectors.modules.rows, record.steps, record.estimate) or {}
+    )
     record.sections = collectors.sections_guard(lambda: collectors.timings.sections) or {}
     record.traces = list(collectors.tracing.tracer.traces)
     _fill_memory(record, collectors)
@@ -55,7 +57,9 @@ def _fill_memory(record: Record, collectors: Collectors) -> None:
     elif memory.peak_bytes is None and record.setup.device_type != "cpu":
         traced = (int(trace.figures.get("peak_device_bytes", 0)) for trace in record.traces)
         memory.peak_bytes = max(traced, default=0) or None
-    memory.comparable = not collectors.ledger.shapes_vary and (not cost or cost.route != EXAMPLE_ROUTE)
+    memory.comparable = not collectors.ledger.shapes_vary and (
+        not cost or cost.route != EXAMPLE_ROUTE
+    )
 
 
 def notes(record: Record, collectors: Collectors, settings: Settings) -> Iterator[str]:
@@ -66,7 +70,13 @@ def notes(record: Record, collectors: Collectors, settings: Settings) -> Iterato
         yield f"Times are by the host's clock: work that {record.setup.device_type} runs later is not followed."
     if not record.traces and record.status != "running":
         why = tracing.tracer.why_none(record.totals.steps, record.totals.epochs)
-        why = why if tracing.guard.on else "tracing failed" if tracing.wanted else "no rank in trace_ranks gave one"
+        why = (
+            why
+            if tracing.guard.on
+            else "tracing failed"
+            if tracing.wanted
+            else "no rank in trace_ranks gave one"
+        )
         yield f"No trace: {why}."
     yield from tracing.tracer.notes
     if fitting:
@@ -80,7 +90,11 @@ def notes(record: Record, collectors: Collectors, settings: Settings) -> Iterato
     if not record.modules and collectors.modules_guard.on:
         why = "the run was too short to spare a step" if settings.modules else "modules=False"
         yield f"There are no module times: {why}."
-    if fitting and settings.transforms and not (collectors.transforms and collectors.transforms.found):
+    if (
+        fitting
+        and settings.transforms
+        and not (collectors.transforms and collectors.transforms.found)
+    ):
         yield "No transform was found in the training data set; fitprof.timed(...) times any callable."
     if record.benchmark:
         yield from record.benchmark.notes
@@ -133,5 +147,7 @@ def merge_ranks(record: Record, reports: list[Report]) -> list[str]:
     del found[_MOST_NOTES_OF_RANKS:]
     if missing:
         shown = ", ".join(map(str, missing[:10])) + ", ..." * (len(missing) > 10)
-        found.append(f"Ranks {shown} sent no figures, so the whole job's samples and throughput are absent.")
+        found.append(
+            f"Ranks {shown} sent no figures, so the whole job's samples and throughput are absent."
+        )
     return found

@@ -50,7 +50,9 @@ class Collectors:
         self.memory = MemoryWatch(device)
         self.memory_guard = Guard("measuring memory", voice)
         self.ledger = StepLedger(self._sample_memory, trainer.log_every_n_steps, self._live)
-        self.modules = ModuleSteps(trainer.lightning_module, clock_for(device), settings.modules and leads)
+        self.modules = ModuleSteps(
+            trainer.lightning_module, clock_for(device), settings.modules and leads
+        )
         self.modules_guard = Guard("module timing", voice, self.modules.detach)
         self.first_step = FirstStep(settings, trainer, voice) if stage == "fit" and leads else None
         self.timings = sections.Timings()
@@ -76,7 +78,9 @@ class Collectors:
     def start(self) -> None:
         settings, model = self._settings, self._trainer.lightning_module
         if settings.trace_on_slowdown is not None:
-            self.ledger.on_clean = partial(self._watch_slowdown, SlowdownWatch(settings.trace_on_slowdown))
+            self.ledger.on_clean = partial(
+                self._watch_slowdown, SlowdownWatch(settings.trace_on_slowdown)
+            )
         if self._stage == "fit" and not model.automatic_optimization:
             for remove in watch_optimizers(self._trainer.optimizers, self.timer):
                 self.undo.callback(remove)
@@ -117,6 +121,7 @@ class Collectors:
 
     def step_begins(self, step: Step) -> None:
         tracing, modules = self.tracing, self.modules
+        step.instrumented = tracing.tracer.packer.busy
         tracing.guard(tracing.tracer.step_begins, step, self.loop.epochs - 1)
         if step.traced or modules.steps_left:
             is_last = step.index + 1 >= self.planned_steps
@@ -149,8 +154,14 @@ class Collectors:
         if loader_index not in self._readers:
             loaders = setup.loaders_of(self._trainer, self._stage)
             each = flatten_loaders(loaders)
-            embeds = any(isinstance(m, nn.Embedding) for m in self._trainer.lightning_module.modules())
-            if self._stage == "fit" and each != [loaders] and isinstance(loaders, dict | list | tuple):
+            embeds = any(
+                isinstance(m, nn.Embedding) for m in self._trainer.lightning_module.modules()
+            )
+            if (
+                self._stage == "fit"
+                and each != [loaders]
+                and isinstance(loaders, dict | list | tuple)
+            ):
                 self._readers[loader_index] = CombinedReader(loaders, embeds)
             else:
                 size = batch_size_of(each[loader_index]) if loader_index < len(each) else None

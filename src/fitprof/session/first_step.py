@@ -85,7 +85,9 @@ class FirstStep:
         except Obstacle as obstacle:
             notes.append(f"The benchmark did not time the model: {obstacle}.")
         batches = trainer.num_training_batches
-        self.benchmark = benchmark.combine(times, batches if math.isfinite(batches) else None, notes)
+        self.benchmark = benchmark.combine(
+            times, batches if math.isfinite(batches) else None, notes
+        )
         self._voice.say(terminal.benchmark(self.benchmark))
 
     def out_of_memory(self) -> None:

@@ -37,7 +37,9 @@ class Voice:
 
 
 class Guard:
-    def __init__(self, part: str, voice: Voice, switch_off: Callable[[], object] | None = None) -> None:
+    def __init__(
+        self, part: str, voice: Voice, switch_off: Callable[[], object] | None = None
+    ) -> None:
         self.on = True
         self._part, self._voice, self._switch_off = part, voice, switch_off
 

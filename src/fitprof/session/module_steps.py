@@ -57,7 +57,11 @@ class ModuleSteps:
         on_device = (root.device_forward_ms, root.device_backward_ms)
         model_ms = sum(filter(None, on_device if on_device[0] is not None else host))
         # The rest of the step comes from the clean steps: here it would include the hooks' cost.
-        rest = (ms for name, ms in steps.phases_ms.items() if name not in (FORWARD, BACKWARD)) if steps else None
+        rest = (
+            (ms for name, ms in steps.phases_ms.items() if name not in (FORWARD, BACKWARD))
+            if steps
+            else None
+        )
         part = model_ms / (model_ms + sum(rest)) if rest and model_ms else None
         for name, row in rows.items():
             row.share, row.self_share = (

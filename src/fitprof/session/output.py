@@ -59,8 +59,14 @@ class Output:
             folder = next(folder for folder in folders if not folder.exists())
         else:
             root = "" if "://" in trainer.default_root_dir else trainer.default_root_dir
-            parent = self._settings.output_dir or (hydra and hydra.output_dir) or Path(root, "fitprof_logs")
-            folder = Path(os.path.abspath(parent), f"{time.strftime('%Y%m%d-%H%M%S')}-{record.id[:8]}")
+            parent = (
+                self._settings.output_dir
+                or (hydra and hydra.output_dir)
+                or Path(root, "fitprof_logs")
+            )
+            folder = Path(
+                os.path.abspath(parent), f"{time.strftime('%Y%m%d-%H%M%S')}-{record.id[:8]}"
+            )
         folder.mkdir(parents=True)
         return folder
 
@@ -77,8 +83,12 @@ class Output:
     def _disk_failed(self, error: OSError) -> None:
         if not self._warned_of_disk:
             self._warned_of_disk = True
-            self._voice.note(f"Some files could not be written to the run's folder: {describe(error)}.")
-            self._voice.warn(f"fitprof cannot write to its folder: {describe(error)}. Training goes on.")
+            self._voice.note(
+                f"Some files could not be written to the run's folder: {describe(error)}."
+            )
+            self._voice.warn(
+                f"fitprof cannot write to its folder: {describe(error)}. Training goes on."
+            )
 
     def open_run(self, record: Record, trainer: Any, around: Surroundings) -> None:
         settings = self._settings
@@ -152,7 +162,11 @@ class Output:
             if arrived:
                 lines.append(terminal.location(sender.writer.tracking))
             else:
-                lines.append(terminal.inert(f"Not all is in MLflow. Send it with: fitprof upload {self.folder}"))
+                lines.append(
+                    terminal.inert(
+                        f"Not all is in MLflow. Send it with: fitprof upload {self.folder}"
+                    )
+                )
         self._voice.say("\n".join(["", *lines]))
 
 

@@ -39,7 +39,9 @@ class RankLink:
 
     @classmethod
     def join(cls, rank: int, world_size: int) -> "RankLink | None":
-        if world_size == 1 or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        if world_size == 1 or not (
+            torch.distributed.is_available() and torch.distributed.is_initialized()
+        ):
             return None
         return cls(rank, world_size, torch_api.default_store())
 
@@ -56,7 +58,7 @@ class RankLink:
         def send() -> None:
             for file in files:
                 with file.open("rb") as source:
-                    for index, chunk in enumerate(iter(lambda: source.read(_CHUNK_BYTES), b"")):  # noqa: B023
+                    for index, chunk in enumerate(iter(lambda: source.read(_CHUNK_BYTES), b"")):
                         self._store.set(f"{self._prefix}file/{file.name}/{index}", chunk)
                         report.chunks[file.name], self._progress_at = index + 1, time.monotonic()
             key = f"{self._prefix}report/{self.rank}"
@@ -71,9 +73,13 @@ class RankLink:
 
         def receive() -> None:
             others = range(1, self._world_size)
-            waiting = [rank for rank in others if self._store.check([f"{self._prefix}joined/{rank}"])]
+            waiting = [
+                rank for rank in others if self._store.check([f"{self._prefix}joined/{rank}"])
+            ]
             while waiting and time.monotonic() - self._progress_at < patience_s:
-                for rank in [r for r in waiting if self._store.check([f"{self._prefix}report/{r}"])]:
+                for rank in [
+                    r for r in waiting if self._store.check([f"{self._prefix}report/{r}"])
+                ]:
                     waiting.remove(rank)
                     reports.append(self._take(rank, folder))
                     self._progress_at = time.monotonic()

@@ -31,13 +31,24 @@ class Session:
     """It attaches in `setup`, and begins later: a Tuner's trials get `setup` but no beginning."""
 
     def __init__(
-        self, callback: Any, settings: Settings, trainer: Any, stage: str, mailbox: Mailbox, around: Surroundings | None
+        self,
+        callback: Any,
+        settings: Settings,
+        trainer: Any,
+        stage: str,
+        mailbox: Mailbox,
+        around: Surroundings | None,
     ) -> None:
         self.trainer, self.stage = trainer, stage
         self.collectors: Collectors | None = None
         self.voice = Voice(settings.verbose and trainer.is_global_zero, settings.strict)
         self.guard = Guard("profiling", self.voice, self._give_up)
-        self._callback, self._settings, self._mailbox, self._around = callback, settings, mailbox, around
+        self._callback, self._settings, self._mailbox, self._around = (
+            callback,
+            settings,
+            mailbox,
+            around,
+        )
         self._undo = ExitStack()
         self._tap = Tap(trainer.profiler, self._span_for)
         self._record = Profile(id=uuid.uuid4().hex, stage=stage)
@@ -46,7 +57,9 @@ class Session:
         self._ranks_guard = Guard("merging the ranks", self.voice)
         self._saving = Guard("saving midway", self.voice)
         earlier = mailbox.get()
-        follows_fit = stage != "fit" and earlier.profile is not None and earlier.profile.stage == "fit"
+        follows_fit = (
+            stage != "fit" and earlier.profile is not None and earlier.profile.stage == "fit"
+        )
         self._fit = earlier if follows_fit else None
         self._output = Output(settings, self.voice, self._fit)
 
@@ -90,7 +103,11 @@ class Session:
 
     def _open_output(self, collectors: Collectors) -> None:
         record, output = self._record, self._output
-        around = self._around or Guard("reading Hydra's job", self.voice)(Surroundings.here) or Surroundings()
+        around = (
+            self._around
+            or Guard("reading Hydra's job", self.voice)(Surroundings.here)
+            or Surroundings()
+        )
         record.setup.overrides = around.hydra.overrides if around.hydra else []
         when = time.strftime("%m%d-%H%M%S")
         record.name = " ".join([str(record.setup.model), *(record.setup.overrides or [when])])[:200]
@@ -154,7 +171,9 @@ class Session:
             self.voice.strict = False  # the user's exception must arrive unchanged
         try:
             if self.collectors is not None:
-                Guard("finishing the profile", self.voice, self._give_up)(self._finish, self.collectors, error)
+                Guard("finishing the profile", self.voice, self._give_up)(
+                    self._finish, self.collectors, error
+                )
         finally:
             self._undo.close()
 
@@ -191,7 +210,9 @@ class Session:
         record, output, more = self._record, self._output, []
         if record.setup.world_size > 1:
             folder = output.folder and output.folder / "traces"
-            more = assembly.merge_ranks(record, self._link.gather(folder, patience_s) if self._link else [])
+            more = assembly.merge_ranks(
+                record, self._link.gather(folder, patience_s) if self._link else []
+            )
         self._write_notes(more)
         self._publish(record)
         output.write_all(record)
@@ -207,13 +228,17 @@ class Session:
             self._mailbox.put(self._fit)
         else:
             folder = self._output.folder
-            self._mailbox.put(Outcome(profile, str(folder) if folder else None, self._output.run_id))
+            self._mailbox.put(
+                Outcome(profile, str(folder) if folder else None, self._output.run_id)
+            )
 
     def _out_of_memory(self, collectors: Collectors) -> None:
         folder = self._run_folder()
         if folder is not None and self._record.setup.device_type == "cuda":
             file = folder / f"allocator_snapshot.rank{self.trainer.global_rank}.pickle"
-            Guard("the allocator's snapshot", self.voice)(torch_api.dump_allocator_snapshot, str(file))
+            Guard("the allocator's snapshot", self.voice)(
+                torch_api.dump_allocator_snapshot, str(file)
+            )
         if collectors.first_step is not None:
             collectors.first_step.out_of_memory()
 

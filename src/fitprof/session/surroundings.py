@@ -61,7 +61,8 @@ def hydra_job() -> HydraJob | None:
     hydra: Any = HydraConfig.get()
     if OmegaConf.is_missing(hydra.runtime, "output_dir"):  # composed, and not run by Hydra
         return None
-    overrides = [redact_override(override) for override in OmegaConf.to_object(hydra.overrides.task)]  # type: ignore[union-attr, arg-type]
+    written: Any = OmegaConf.to_container(hydra.overrides.task)
+    overrides = [redact_override(override) for override in written]
     job = HydraJob(hydra.runtime.output_dir, overrides)
     stored = Path(job.output_dir, hydra.output_subdir or "", "config.yaml")
     if hydra.output_subdir and stored.is_file():
@@ -84,7 +85,9 @@ def _resolved(config: Any, raw: Any) -> Any:
             return HIDDEN
         try:
             value = config[key]
-            value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            value = (
+                OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            )
         except OmegaConfBaseException:
             return written
         return value if isinstance(value, str | int | float | dict | list | None) else str(value)

@@ -38,7 +38,9 @@ class Tracing:
             self.tracer.block()
         ranks = [] if settings.trace_ranks == "all" else settings.trace_ranks
         if beyond := [rank for rank in ranks if rank >= world_size]:
-            self._voice.note(f"No trace of ranks {beyond} in trace_ranks: the job has {world_size}.")
+            self._voice.note(
+                f"No trace of ranks {beyond} in trace_ranks: the job has {world_size}."
+            )
 
     def check_length(self, batches: float, epochs: float) -> None:
         settings = self._settings

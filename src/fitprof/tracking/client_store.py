@@ -1,8 +1,9 @@
 """Any store but a tracking server, through MLflow's client: SQLite, other databases, plugins."""
 
+import io
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +92,8 @@ class ClientStore:
 
     @_translated()
     def download(self, run_id: str, path: str, folder: Path) -> Path:
-        return Path(self._client.download_artifacts(run_id, path, str(folder)))
+        with redirect_stderr(io.StringIO()):  # a progress bar for each small file
+            return Path(self._client.download_artifacts(run_id, path, str(folder)))
 
 
 def _run(run: Any) -> Run:

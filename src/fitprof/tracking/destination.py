@@ -19,29 +19,30 @@ class Destination:
     experiment_id: str | None = None
 
 
-def sqlite_file(uri: str) -> Path | None:
+def sqlite_file(uri: str, base: str = "") -> Path | None:
     name = uri.removeprefix(_SQLITE).partition("?")[0]
     if not uri.startswith(_SQLITE) or name in ("", ":memory:") or name.startswith("file:"):
         return None
-    return Path(os.path.abspath(os.path.expanduser(name)))
+    return Path(os.path.abspath(os.path.join(base, os.path.expanduser(name))))
 
 
-def absolute(uri: str) -> str:
+def absolute(uri: str, base: str = "") -> str:
     """The same store from any working folder."""
     if uri.endswith((".db", ".sqlite")) and "://" not in uri:
         uri = _SQLITE + uri
-    if database := sqlite_file(uri):
+    if database := sqlite_file(uri, base):
         return _SQLITE + str(database) + "".join(uri.partition("?")[1:])
     return uri
 
 
-def resolve_uri(given: str | None) -> str:
+def resolve_uri(given: str | None, base: str = "") -> str:
+    """A relative SQLite path starts from `base`, else from the working folder."""
     configured = os.environ.get("MLFLOW_TRACKING_URI")
     if not given and "mlflow" in sys.modules:
         import mlflow
 
         configured = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None
-    return absolute(given or configured or f"{_SQLITE}mlflow.db")
+    return absolute(given or configured or f"{_SQLITE}mlflow.db", base)
 
 
 def active_run() -> Destination | None:
@@ -69,5 +70,7 @@ def configured_run(tracking_uri: str | None, experiment: str | None) -> Destinat
     if same_store and (run_id := os.environ.get("MLFLOW_RUN_ID")):
         return Destination(uri, run_id)
     experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
-    experiment_id = os.environ.get("MLFLOW_EXPERIMENT_ID") if same_store and not experiment else None
+    experiment_id = (
+        os.environ.get("MLFLOW_EXPERIMENT_ID") if same_store and not experiment else None
+    )
     return Destination(uri, None, experiment or DEFAULT_EXPERIMENT, experiment_id)

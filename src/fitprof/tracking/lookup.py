@@ -18,7 +18,9 @@ from fitprof.tracking.store import Run, Store, StoreError
 from fitprof.tracking.writer import FOLDER_TAG, open_store
 
 
-def load(folder_or_file_or_run_id: str | os.PathLike[str], tracking_uri: str | None = None) -> Profile:
+def load(
+    folder_or_file_or_run_id: str | os.PathLike[str], tracking_uri: str | None = None
+) -> Profile:
     """Reads a stored profile. Of a run that holds several fits, it reads the latest.
 
     Raises a ValueError that names the cause when there is none, or it is damaged.

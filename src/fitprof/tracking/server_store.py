@@ -116,7 +116,9 @@ def _run(run: dict[str, Any]) -> Run:
         for kind in ("params", "tags")
     )
     metrics = {
-        m["key"]: Metric(m["key"], float(m.get("value", 0)), int(m["timestamp"]), int(m.get("step", 0)))
+        m["key"]: Metric(
+            m["key"], float(m.get("value", 0)), int(m["timestamp"]), int(m.get("step", 0))
+        )
         for m in data.get("metrics", [])
     }
     deleted = info.get("lifecycle_stage") == "deleted"

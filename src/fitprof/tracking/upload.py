@@ -70,7 +70,9 @@ def _missing_series(writer: RunWriter, record: Record) -> list[Metric]:
     """The stored series, from where the live one broke off."""
     assert writer.run is not None
     start_ms = int(1000 * record.started_at)
-    logged = [m for key, m in writer.run.metrics.items() if key.startswith(f"{prefix(record)}live/")]
+    logged = [
+        m for key, m in writer.run.metrics.items() if key.startswith(f"{prefix(record)}live/")
+    ]
     last = max((metric.step for metric in logged), default=-1)
     points = {point.global_step: point for point in record.series if point.global_step > last}
     ms_a_step = 1000 * record.totals.wall_s / max(1, record.totals.steps)

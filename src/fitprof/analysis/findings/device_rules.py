@@ -79,7 +79,11 @@ def device_idle(window: Window) -> Finding | None:
 def no_tensor_cores(window: Window) -> Finding | None:
     plain_ms = window.ms("plain_matrix_us")
     used = window.trace.figures.get("tensor_core_share", 0.0)
-    if not window.trace.has_tensor_cores or used > 0.1 or not matters(plain_ms, window.step_ms, 0.2):
+    if (
+        not window.trace.has_tensor_cores
+        or used > 0.1
+        or not matters(plain_ms, window.step_ms, 0.2)
+    ):
         return None
     if "16" in (window.setup.precision or ""):
         advice = "Make layer sizes multiples of 8, and check for code that casts to float32."

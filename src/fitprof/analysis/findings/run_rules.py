@@ -11,7 +11,9 @@ _LEAST_GROWTH_BYTES = 32 << 20
 _NEAR_LIMIT = 0.9
 
 
-def _spread(record: Record, steps: Steps, cost_s: float, least_share: float) -> tuple[float, str] | None:
+def _spread(
+    record: Record, steps: Steps, cost_s: float, least_share: float
+) -> tuple[float, str] | None:
     """A cost outside the steps as milliseconds a step, and as a share in words, if it matters."""
     totals = record.totals
     apart_s = totals.loader_restart_s + totals.validation_s + totals.checkpoint_s
@@ -61,7 +63,9 @@ def checkpoint_heavy(record: Record, steps: Steps) -> Finding | None:
 
 def recompilation(record: Record, steps: Steps) -> Finding | None:
     totals = record.totals
-    cost = _spread(record, steps, totals.recompile_s - totals.recompiles * steps.total_ms / 1000, 0.1)
+    cost = _spread(
+        record, steps, totals.recompile_s - totals.recompiles * steps.total_ms / 1000, 0.1
+    )
     if cost is None or totals.recompiles < 2:  # once is how torch finds a dynamic dimension
         return None
     evidence = f"torch.compile compiled again in {totals.recompiles} steps, which took {cost[1]}."

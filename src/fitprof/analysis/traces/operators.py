@@ -49,7 +49,9 @@ def parents(events: Events) -> NDArray[Any]:
 def operator_table(events: Events, parent: NDArray[Any]) -> list[Operator]:
     """One row an operator, the longest self time first, as torch's `key_averages` counts them."""
     rows = len(parent)
-    is_operator = events.of_kind(OPERATOR) & ~events.named(lambda n: n.startswith(_ANNOTATION_NAMES))
+    is_operator = events.of_kind(OPERATOR) & ~events.named(
+        lambda n: n.startswith(_ANNOTATION_NAMES)
+    )
     inner = (parent >= 0) & ~events.of_kind(ALLOCATION)
     self_us = events.duration - np.bincount(parent[inner], events.duration[inner], rows)
     # An operator that only forwards to another overload of itself is one call.

@@ -36,7 +36,9 @@ _TENSOR_CORES = re.compile(
     r"|fmha|_sdpa_|xmma(?!.*ffma)|_MI\d+x\d+|mfma|xdl"
 )
 _MATRIX_WORK = re.compile(r"gemm|conv(?!ert)|cudnn.*(grad|winograd|relu)|[dw]grad|fprop|Cijk", re.I)
-_SYNC = re.compile(r"^(cuda|hip|cu)(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream)?$")
+_SYNC = re.compile(
+    r"^(cuda|hip|cu)(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream)?$"
+)
 
 
 def analyse(path: Path, progress: Callable[[int], None] | None = None) -> Trace:

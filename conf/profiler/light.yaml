@@ -1,0 +1,6 @@
+# Step times and the estimate only.
+defaults:
+  - default
+
+trace: false
+modules: false

@@ -1,0 +1,50 @@
+"""The types of fitprof-train's config. `Any` marks unions, and the user's own groups."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import MISSING
+
+Task = Enum("Task", "train estimate benchmark")
+
+
+@dataclass
+class TrainerConfig:
+    _target_: str = "lightning.pytorch.Trainer"
+    max_epochs: int | None = None
+    max_steps: int = -1
+    accelerator: str = "auto"
+    devices: Any = 1
+    num_nodes: int = 1
+    strategy: Any = "auto"
+    precision: Any = "32-true"
+    accumulate_grad_batches: int = 1
+    log_every_n_steps: int = 50
+    limit_train_batches: Any = None
+    limit_val_batches: Any = None
+    fast_dev_run: Any = False
+    enable_progress_bar: bool = True
+
+
+@dataclass
+class MlflowConfig:
+    tracking_uri: str | None = None
+    experiment: str = "fitprof"
+    run_name: str | None = None
+
+
+@dataclass
+class Config:
+    task: Task = Task.train
+    seed: int = 0
+    profiler: Any = MISSING
+    model: Any = MISSING
+    data: Any = MISSING
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    mlflow: MlflowConfig = field(default_factory=MlflowConfig)
+
+
+def register() -> None:
+    ConfigStore.instance().store(name="fitprof_train_schema", node=Config)

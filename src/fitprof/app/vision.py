@@ -1,0 +1,13 @@
+"""torchvision, which is optional."""
+
+from typing import Any
+
+
+def torchvision() -> Any:
+    try:
+        import torchvision as library
+    except ImportError:
+        raise ValueError(
+            "this model or data set needs torchvision: pip install 'fitprof[vision]'"
+        ) from None
+    return library

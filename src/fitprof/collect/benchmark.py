@@ -96,5 +96,5 @@ def progress(what: str, total: int, shown: bool = True) -> Iterator[Callable[[],
         yield tick
 
 
-class _Bar(tqdm):  # type: ignore[misc]
+class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # its monitor is a thread that would stay

@@ -1,5 +1,6 @@
 """The device's side of time. The host's is `time.perf_counter_ns`."""
 
+from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
@@ -53,7 +54,7 @@ def clock_for(device: torch.device) -> DeviceClock | None:
 def durations(clock: DeviceClock, marks: list[tuple[Any, Any]]) -> list[tuple[Any, float]]:
     """From (label, mark) pairs to the device time that ended at each mark. Releases the marks."""
     marks = [(label, mark) for label, mark in marks if mark is not None]
-    spans = [(b[0], max(0.0, clock.between_ns(a[1], b[1]))) for a, b in zip(marks, marks[1:])]
+    spans = [(b[0], max(0.0, clock.between_ns(a[1], b[1]))) for a, b in pairwise(marks)]
     for _, mark in marks:
         clock.release(mark)
     return spans

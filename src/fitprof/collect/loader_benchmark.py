@@ -72,9 +72,7 @@ def time_loader(
                 raise ValueError("the loader is empty: there is no batch to time")
             if count < 2 * workers:
                 start, end = 0, count
-                notes = [
-                    "The loader is too short to reach a steady rate, so its time includes its start."
-                ]
+                notes = ["The loader is too short for a steady rate: its time includes its start."]
             else:
                 start = skip if count >= skip + workers else workers
                 end = start + (count - start) // workers * workers

@@ -139,7 +139,7 @@ class ModelBench:
                 times = []
                 with torch.set_grad_enabled(training):
                     if distributed:
-                        with _Alone():
+                        with _Alone():  # type: ignore[no-untyped-call]
                             self._iteration(rehearsal, batch)
                     for _ in range(warmup + iterations):
                         times.append(self._iteration(rehearsal, batch))

@@ -64,7 +64,7 @@ def _instrument(kind: Any, profile_gpu: bool, skip_first: bool) -> None:
     plain_call, plain_repr = kind.__call__, kind.__repr__
 
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or TRIAL_THREADS:
+        if torch.compiler.is_compiling() or TRIAL_THREADS:
             return plain_call(self, *args, **kwargs)
         state = _states.setdefault(self, _State())
         state.calls += not state.busy

@@ -74,12 +74,10 @@ def annotated(name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> An
 
 
 class ModuleTimer:
-    def __init__(
-        self, clock: DeviceClock | None, now: Callable[[], int] = time.perf_counter_ns
-    ) -> None:
+    def __init__(self, clock: DeviceClock | None) -> None:
         self.steps = 0
         self.running = False
-        self._clock, self._now = clock, now
+        self._clock, self._now = clock, time.perf_counter_ns
         self._tree = CallTree()
         self._host: defaultdict[Account, float] = defaultdict(float)
         self._device: defaultdict[Account, float] = defaultdict(float)

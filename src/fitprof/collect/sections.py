@@ -183,7 +183,8 @@ class Timings:
                 'the tables are "sections" and, with Timings(keep_calls=True), "calls"'
             )
         calls = [*self._calls, *(self._inbox.calls() if self._inbox else ())]
-        return frames.Frame(list(Call._fields), sorted(calls, key=lambda call: call.start_s))
+        calls.sort(key=lambda call: call.start_s)
+        return frames.Frame(list(Call._fields), list(calls))
 
     def __str__(self) -> str:
         return terminal.table(views.sections(self.sections)) or "No section ran."

@@ -48,7 +48,6 @@ def describe_run(trainer: Any, stage: str, given_peak: float | None) -> Setup:
         log_every_n_steps=trainer.log_every_n_steps,
         cpu_cores=max(1, _cores() // max(1, trainer.num_devices)),
         torch_threads=torch.get_num_threads(),
-        clock="device" if device.type == "cuda" else "host",
         peak_flops=given_peak,
         versions=_versions(),
         hyperparameters=_hyperparameters(model),
@@ -98,7 +97,7 @@ def _describe_optimizers(setup: Setup, optimizers: list[Any]) -> None:
     if not optimizers:
         return
     setup.optimizer = ", ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
-    group = next(iter(optimizers[0].param_groups), {})
+    group: dict[str, Any] = next(iter(optimizers[0].param_groups), {})
     foreach = group.get("foreach", False)
     foreach = setup.device_type == "cuda" if foreach is None else foreach
     setup.optimizer_kernels = "fused" if group.get("fused") else "foreach" if foreach else "loop"

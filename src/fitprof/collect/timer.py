@@ -50,9 +50,7 @@ class Step:
 
 
 class SlotTimer:
-    def __init__(
-        self, clock: DeviceClock | None, now: Callable[[], int] = time.perf_counter_ns
-    ) -> None:
+    def __init__(self, clock: DeviceClock | None) -> None:
         self.clock = clock
         self.slot = IDLE
         self.step: Step | None = None
@@ -60,8 +58,8 @@ class SlotTimer:
         self.observer: Callable[[str], None] | None = None  # told of each slot, in traced steps
         self.stack: list[tuple[str, str]] = []  # each entered slot, and the one that it interrupted
         self.on_clock_error: Callable[[Exception], None] = lambda error: None
-        self._now = now
-        self._since = now()
+        self._now = time.perf_counter_ns
+        self._since = self._now()
         self._spent: defaultdict[str, float] = self.apart
         self._marks: list[tuple[str, Any]] | None = None
         self._pending: deque[Step] = deque()

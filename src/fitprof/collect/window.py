@@ -41,7 +41,7 @@ def activities(settings: Settings, device: torch.device) -> list[ProfilerActivit
     names = settings.activities or ["cpu", device.type]
     wanted = (getattr(ProfilerActivity, name.upper(), None) for name in dict.fromkeys(names))
     supported = torch.profiler.supported_activities()
-    usable = [a for a in wanted if a in supported]
+    usable = [a for a in wanted if a is not None and a in supported]
     return [a for a in usable if a != ProfilerActivity.CUDA or torch.cuda.is_available()]
 
 
@@ -94,6 +94,6 @@ class Window:
         def copy(path: str) -> None:
             opener = gzip.open if str(path).endswith(".gz") else open
             with file.open("rb") as source, opener(path, "wb") as target:
-                shutil.copyfileobj(source, target)  # type: ignore[misc]
+                shutil.copyfileobj(source, target)
 
         self.profile.export_chrome_trace = copy  # type: ignore[assignment, method-assign]

@@ -29,7 +29,7 @@ class OutOfTime(Obstacle):
 
 class Machine(torch_api.TorchDispatchMode):
     def __init__(self, device: torch.device, compute: bool, deadline: float) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.device, self.compute = device, compute
         self.ledger, self.tally = Ledger(device), Tally()
         self.adopt: Callable[[torch.Tensor], Shadow]  # gives the shadow of a real tensor

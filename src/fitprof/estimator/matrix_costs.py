@@ -134,12 +134,14 @@ def _distances_by_product(a: Tensor, b: Tensor, out: Tensor) -> Work:
     return out.numel() * (a.shape[-1] + 2), 2 * (a.numel() + b.numel() + out.numel())
 
 
+_FAMILIES: list[tuple[str, Callable[..., Work]]] = [
+    ("mm bmm mv dot vdot _int_mm _scaled_mm", _product),
+    ("addmm baddbmm addbmm addmv", _added_product),
+    ("_weight_int8pack_mm _weight_int4pack_mm", _packed_product),
+    ("_grouped_mm _scaled_grouped_mm", _grouped_product),
+    ("convolution _convolution convolution_overrideable", _convolution),
+]
 RULES: dict[str, Callable[..., Work]] = {
-    **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm"), _product),
-    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), _added_product),
-    **dict.fromkeys(("_weight_int8pack_mm", "_weight_int4pack_mm"), _packed_product),
-    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm"), _grouped_product),
-    **dict.fromkeys(("convolution", "_convolution", "convolution_overrideable"), _convolution),
     "_addmm_activation": _activated_product,
     "addr": _outer_product,
     "_trilinear": _trilinear,
@@ -173,3 +175,4 @@ for _kernel in (
 ):
     RULES[f"_scaled_dot_product_{_kernel}"] = _attention(-2)
     RULES[f"_scaled_dot_product_{_kernel}_backward"] = _attention_backward(-2)
+RULES.update({name: rule for names, rule in _FAMILIES for name in names.split()})

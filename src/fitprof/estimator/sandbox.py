@@ -70,7 +70,7 @@ class Sandbox(TorchFunctionMode):
             undo.enter_context(unnoticed(self.machine.device))
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             undo.enter_context(torch.autograd.set_detect_anomaly(False))
-            undo.enter_context(torch.jit.optimized_execution(False))
+            undo.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
             if torch_api.compiler_loaded():
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             hooks = nn.modules.module
@@ -151,8 +151,8 @@ class Sandbox(TorchFunctionMode):
     def add_model(self, model: nn.Module, name: str = "") -> None:
         for real in model.parameters():
             self.adopt(real)
-        for real in model.buffers():
-            self.adopt(real, BUFFERS)
+        for buffer in model.buffers():
+            self.adopt(buffer, BUFFERS)
         # A snapshot of its own: an earlier one may have seen these before they had shadows.
         snapshot = Snapshot(self.replace)
         self._snapshots.append(snapshot)
@@ -170,7 +170,7 @@ class Sandbox(TorchFunctionMode):
         if isinstance(module, torch.jit.ScriptModule):
             self._undo.enter_context(torch_api.scripted_state(module, self.adopt))
         elif isinstance(module, nn.SyncBatchNorm):  # the same work, without the other ranks
-            vars(module)["forward"] = partial(nn.BatchNorm2d.forward, module)  # type: ignore[arg-type]
+            vars(module)["forward"] = partial(nn.BatchNorm2d.forward, module)
         elif isinstance(module, nn.RNNBase) and torch.backends.cudnn.enabled:
             # cuDNN wants the weights' addresses.
             self._undo.callback(setattr, torch.backends.cudnn, "enabled", True)

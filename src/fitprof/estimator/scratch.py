@@ -48,7 +48,7 @@ def _padded(width: int) -> int:
 
 
 def lstm_workspace(x: Tensor, hidden: int) -> int:
-    """What oneDNN's LSTM keeps for the backward pass: gates, outputs, states and their gradients."""
+    """What oneDNN's LSTM keeps for backward: gates, outputs, states and their gradients."""
     steps, batch, features = x.shape
     cells, states = steps * batch, 2 * (steps + 1) * batch
     regions = [cells * _padded(4 * hidden), cells * _padded(hidden)]

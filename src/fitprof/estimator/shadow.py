@@ -89,7 +89,7 @@ class Shadow(torch.Tensor):
     def __format__(self, format_spec: str) -> str:
         return repr(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(..., size={self.spec.shape}, dtype={self.spec.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:

@@ -23,7 +23,7 @@ no_dispatch_modes = _disable_current_modes
 DISABLED_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 running_node: Any = torch._C._current_autograd_node  # None outside a backward pass
 backward_pass_id: Any = torch._C._current_graph_task_id  # -1 outside one
-next_sequence_number: Any = torch.autograd._get_sequence_nr
+next_sequence_number: Any = torch._C._autograd._get_sequence_nr
 PAD_PACKED_SEQUENCE = torch._pad_packed_sequence
 
 
@@ -124,7 +124,7 @@ def profiler_recording() -> bool:
 
 def profiler_on_this_thread() -> bool:
     """False once another profiler has prepared itself, and so cancelled the one that ran."""
-    return bool(torch.autograd._profiler_enabled())
+    return bool(torch._C._autograd._profiler_enabled())
 
 
 def profiler_count() -> int:
@@ -153,7 +153,7 @@ def abandon_profiler(profile: torch.profiler.profile) -> None:
 
 def disable_profiler() -> None:
     if profiler_on_this_thread():
-        torch.autograd._disable_profiler()
+        torch._C._autograd._disable_profiler()
     torch.autograd.profiler._set_is_profiler_enabled(False)
 
 

@@ -67,7 +67,7 @@ def notes(record: Record, collectors: Collectors, settings: Settings) -> Iterato
     if collectors.steps_guard.on:
         yield from collectors.ledger.notes(record.steps, fitting)
     if record.setup.device_type not in ("cpu", "cuda"):
-        yield f"Times are by the host's clock: work that {record.setup.device_type} runs later is not followed."
+        yield "Times are by the host's clock: work that the device runs later is not followed."
     if not record.traces and record.status != "running":
         why = tracing.tracer.why_none(record.totals.steps, record.totals.epochs)
         why = (
@@ -95,7 +95,7 @@ def notes(record: Record, collectors: Collectors, settings: Settings) -> Iterato
         and settings.transforms
         and not (collectors.transforms and collectors.transforms.found)
     ):
-        yield "No transform was found in the training data set; fitprof.timed(...) times any callable."
+        yield "No transform was found in the training set; fitprof.timed times any callable."
     if record.benchmark:
         yield from record.benchmark.notes
 
@@ -106,7 +106,8 @@ def _estimate_notes(record: Record, collectors: Collectors, settings: Settings) 
         if first_step is not None and first_step.estimator.notes:
             yield from first_step.estimator.notes
         elif not settings.estimate or not record.totals.steps:
-            yield f"There is no estimate: {'no step ran' if settings.estimate else 'estimate=False'}."
+            why = "no step ran" if settings.estimate else "estimate=False"
+            yield f"There is no estimate: {why}."
         return
     yield from cost.notes
     if record.setup.compiled:

@@ -125,8 +125,9 @@ class Output:
         if sender is not None and sender.problem and not self._warned_of_mlflow:
             self._warned_of_mlflow = True
             self._voice.warn(
-                f"fitprof has trouble with MLflow at {sender.writer.tracking.uri}: {sender.problem}. "
-                f"Training goes on. `fitprof upload {self.folder}` sends whatever does not arrive."
+                f"fitprof has trouble with MLflow at {sender.writer.tracking.uri}: "
+                f"{sender.problem}. Training goes on. `fitprof upload {self.folder}` sends "
+                "whatever does not arrive."
             )
 
     def save(self, record: Record) -> None:

@@ -88,6 +88,7 @@ class Session:
         tracing = Tracing(settings, trainer, self.voice, self._run_folder)
         collectors = Collectors(settings, trainer, self.stage, self.voice, tracing, self._following)
         collectors.timer.switch(PROFILER)
+        record.setup.clock = "device" if collectors.timer.clock else "host"
         collectors.loop.own_name = self._callback.state_key
         self._undo.enter_context(collectors.undo)
         self.collectors = collectors

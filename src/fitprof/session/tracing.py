@@ -45,10 +45,9 @@ class Tracing:
     def check_length(self, batches: float, epochs: float) -> None:
         settings = self._settings
         length = epochs if settings.by_epoch else batches
-        if self.wanted and settings.trace and math.isfinite(length):
-            if short := schedule.shortfall(settings, length):
-                outcome = "no trace" if length <= schedule.lead(settings) else "a shorter trace"
-                self._voice.warn(f"fitprof will record {outcome}: {short}.")
+        if self.wanted and settings.trace and (short := schedule.shortfall(settings, length)):
+            outcome = "no trace" if length <= schedule.lead(settings) else "a shorter trace"
+            self._voice.warn(f"fitprof will record {outcome}: {short}.")
 
     def trace_folder(self) -> Path:
         if self._own_folder is None and (shared := self._run_folder()):

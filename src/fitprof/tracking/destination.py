@@ -46,7 +46,7 @@ def resolve_uri(given: str | None, base: str = "") -> str:
 
 
 def active_run() -> Destination | None:
-    """The run of an enclosing `mlflow.start_run()`. It is known only to the thread that opened it."""
+    """The run of an enclosing `mlflow.start_run()`. Only its own thread knows of it."""
     if "mlflow" not in sys.modules:
         return None
     import mlflow

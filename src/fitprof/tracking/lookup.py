@@ -85,7 +85,7 @@ def _folders(run: Run) -> list[str]:
 
 def _download_profile(uri: str, run: Run, scratch: Path) -> Profile:
     folders, client = _folders(run), ClientStore(uri)
-    files = {}
+    files: dict[str, Path] = {}
     for folder in folders:
         if not files or folder.rpartition("/")[0] == next(iter(files)):
             with suppress(StoreError):  # a killed job claims a folder and never fills it

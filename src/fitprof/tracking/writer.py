@@ -133,7 +133,7 @@ class RunWriter:
         store.log(run.id, [], {}, tags)
 
     def send_files(self, folder: Path, progress: Callable[[int, int, int], None]) -> None:
-        """Sends what has changed. `progress` gets the bytes sent, in all, and of the file in hand."""
+        """Sends what has changed. `progress` gets the bytes sent, in all, and of this file."""
         store, run = self._opened()
         stats = {file: file.stat() for file in _own_files(folder)}
         versions = {file: (stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()}

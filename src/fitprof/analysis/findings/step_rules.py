@@ -9,7 +9,8 @@ from fitprof.record.parts import GETITEM, LOGGING, TRANSFORM, Record, Steps
 
 
 def _takes(what: str, cost_ms: float, steps: Steps) -> str:
-    return f"{what} takes {share(cost_ms / steps.total_ms)} of a step ({ms(cost_ms)} of {ms(steps.total_ms)})"
+    part = share(cost_ms / steps.total_ms)
+    return f"{what} takes {part} of a step ({ms(cost_ms)} of {ms(steps.total_ms)})"
 
 
 def loader_bound(record: Record, steps: Steps) -> Finding | None:

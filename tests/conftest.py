@@ -1,0 +1,80 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests import fake_time, servers
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["KINETO_LOG_LEVEL"] = "6"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_environment(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    yield
+    if "mlflow" in sys.modules:
+        sys.modules["mlflow"].set_tracking_uri(None)
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time that passes only when a test says so."""
+    clock = fake_time.Clock()
+    for module in ("timer", "modules"):
+        monkeypatch.setattr(f"fitprof.collect.{module}.time", clock)
+    return clock
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    folder = os.environ.get("FITPROF_TRACE_CORPUS")
+    if not folder:
+        pytest.skip("FITPROF_TRACE_CORPUS names no folder of real traces")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def empty_store(tmp_path_factory):
+    from mlflow import MlflowClient
+
+    file = tmp_path_factory.mktemp("store") / "mlflow.db"
+    MlflowClient(f"sqlite:///{file}").search_experiments()
+    return file
+
+
+@pytest.fixture
+def store(empty_store, tmp_path):
+    """The URI of a real SQLite store. Copying one is much quicker than creating one."""
+    file = tmp_path / "store.db"
+    file.write_bytes(empty_store.read_bytes())
+    return f"sqlite:///{file}"
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with servers.mlflow_server(tmp_path_factory.mktemp("server")) as uri:
+        yield uri
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with servers.chromium() as launched:
+        yield launched

@@ -1,0 +1,61 @@
+"""A clock that tests advance, and a device that runs behind it."""
+
+import threading
+
+import torch
+
+
+class Clock(threading.Event):
+    """An Event, since fitprof's trial steps put back the state of all that threads do not share."""
+
+    def __init__(self):
+        super().__init__()
+        self.ns = 0
+
+    def perf_counter_ns(self):
+        return self.ns
+
+    def spend(self, ms):
+        self.ns += round(ms * 1e6)
+
+
+class Device:
+    """Runs what is launched, in order, no sooner than it is launched."""
+
+    def __init__(self, clock):
+        self.clock, self.busy_until, self.waits, self.marks_out = clock, 0, 0, 0
+
+    def launch(self, ms):
+        self.busy_until = max(self.busy_until, self.clock.ns) + round(ms * 1e6)
+
+    def mark(self):
+        self.marks_out += 1
+        return max(self.busy_until, self.clock.ns)
+
+    def reached(self, mark):
+        return mark <= self.clock.ns
+
+    def between_ns(self, first, second):
+        assert self.reached(second), "an event was read before it was complete"
+        return second - first
+
+    def release(self, mark):
+        self.marks_out -= 1
+
+    def wait(self):
+        self.waits += 1
+        self.clock.ns = max(self.clock.ns, self.busy_until)
+
+
+class InBackward(torch.autograd.Function):
+    """Passes a tensor on, and calls `action` when its gradient comes back."""
+
+    @staticmethod
+    def forward(ctx, tensor, action):
+        ctx.action = action
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.action()
+        return gradient, None

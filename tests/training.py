@@ -63,7 +63,7 @@ def trainer(*callbacks, **options):
 def fit(model=None, data=None, val=None, options=None, others=(), **settings):
     callback = profiler(**settings)
     trainer(callback, *others, **options or {}).fit(
-        model or Tiny(), loader() if data is None else data, val
+        Tiny() if model is None else model, loader() if data is None else data, val
     )
     return callback
 

@@ -187,9 +187,8 @@ def test_skipped_steps(clock):
 
 
 def test_a_resume_in_mid_epoch(clock):
-    first = trainer(max_steps=7)
-    first.fit(Planted(clock), Sized(clock))
-    first.save_checkpoint("seven.ckpt")
+    saver = ModelCheckpoint(".", "seven", every_n_train_steps=7)
+    trainer(saver, max_steps=9, enable_checkpointing=True).fit(Planted(clock), Sized(clock))
     callback = profiler(**BARE)
     trainer(callback, max_epochs=2).fit(Planted(clock), Sized(clock), ckpt_path="seven.ckpt")
     assert split(callback) == PLANTED

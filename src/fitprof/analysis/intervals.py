@@ -1,6 +1,7 @@
 """How far a difference between runs can be trusted."""
 
 import math
+from itertools import pairwise
 from statistics import fmean, variance
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ def within_run(value: float, series: list[tuple[float, int]]) -> Mean:
         part = series[index * len(series) // count : (index + 1) * len(series) // count]
         blocks.append(sum(mean * steps for mean, steps in part) / sum(steps for _, steps in part))
     centre, spread = fmean(blocks), variance(blocks)
-    lagged = sum((a - centre) * (b - centre) for a, b in zip(blocks, blocks[1:]))
+    lagged = sum((a - centre) * (b - centre) for a, b in pairwise(blocks))
     correlation = min(0.5, max(0.0, lagged / (spread * (count - 1)))) if spread else 0.0
     return Mean(value, spread / count * (1 + correlation) / (1 - correlation), count - 1)
 

@@ -49,7 +49,7 @@ def _shapes(value: Any, found: list[tuple[int, ...]], depth: int = 5) -> None:
         if type(value) is PackedSequence:
             found.append((int(value.batch_sizes[0]), len(value.data)))
             return
-        if depth < 5:
+        if depth < 5 or (value and isinstance(value[0], str)):
             found.append((-len(value),))
         for item in value[:_MOST_ITEMS] if depth else ():
             _shapes(item, found, depth - 1)
@@ -84,13 +84,13 @@ class BatchReader:
         if shapes not in self._known:
             if len(self._known) >= _MOST_LAYOUTS:
                 self._known.clear()
-            samples = self._samples(batch, shapes)
+            samples = self._samples(shapes)
             rest = tuple(shape[1:] if shape[:1] == (samples,) else shape for shape in shapes)
             rest = tuple(shape for shape in rest if shape != (-(samples or 0),))
             self._known[shapes] = Batch(samples, self._tokens(batch), shapes, rest)
         return self._known[shapes]
 
-    def _samples(self, batch: Any, shapes: Shapes) -> int | None:
+    def _samples(self, shapes: Shapes) -> int | None:
         size = self._batch_size
         if self._place is None and size:
             wanted = ((0, size), (0, -size), (1, size))  # the last is for sequence-first tensors
@@ -105,10 +105,7 @@ class BatchReader:
         leading = Counter(shape[0] for shape in shapes if shape and shape[0] > 0)
         if leading:
             return leading.most_common(1)[0][0]
-        if shapes and shapes[0]:
-            return -shapes[0][0]
-        plain = isinstance(batch, list | tuple) and all(isinstance(item, str) for item in batch)
-        return len(batch) if plain else None
+        return -shapes[0][0] if shapes and shapes[0] else None
 
     def _tokens(self, batch: Any) -> int | None:
         """Positions, padding included: reading a mask would make the host wait for the device."""

@@ -91,7 +91,7 @@ class Window:
             raise OSError(f"the trace could not be written to {file.parent}")
 
         # A trace can be exported only once, and handlers such as TensorBoard's export it too.
-        def copy(path: str) -> None:
+        def copy(path: str, **_: object) -> None:
             opener = gzip.open if str(path).endswith(".gz") else open
             with file.open("rb") as source, opener(path, "wb") as target:
                 shutil.copyfileobj(source, target)

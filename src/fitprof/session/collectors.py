@@ -120,8 +120,13 @@ class Collectors:
         self.tracing.guard(self.tracing.tracer.epoch_ended, self.loop.epochs - 1)
 
     def step_begins(self, step: Step) -> None:
+        # Else the trace would hold the estimate. It starts in `batch_runs`, after that.
+        if self.first_step is None or not self.first_step.due:
+            self._instrument(step)
+
+    def _instrument(self, step: Step) -> None:
         tracing, modules = self.tracing, self.modules
-        step.instrumented = tracing.tracer.packer.busy
+        step.instrumented |= tracing.tracer.packer.busy
         tracing.guard(tracing.tracer.step_begins, step, self.loop.epochs - 1)
         if step.traced or modules.steps_left:
             is_last = step.index + 1 >= self.planned_steps
@@ -176,6 +181,8 @@ class Collectors:
         step.instrumented = True
         self.timer.push(PROFILER)
         self.first_step.run(batch, batch_index)
+        if not self.first_step.due:
+            self._instrument(step)
         self.timer.pop(PROFILER)
         cost = self.first_step.estimator.cost
         if cost is not None and cost.route != EXAMPLE_ROUTE and step.batch is not None:

@@ -17,7 +17,6 @@ from fitprof.settings import Settings
 from tests.training import (
     At,
     Tiny,
-    events,
     fit,
     has_note,
     loader,

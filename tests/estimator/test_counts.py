@@ -168,7 +168,7 @@ def test_the_fused_encoder_kernel_itself():
     ]
     run = lambda t: torch._transformer_encoder_layer_fwd(
         t, 64, 4, *weights, False, False, 1e-5, *rest
-    )  # noqa: E731
+    )
     assert estimate(run, torch.randn(2, 32, 64)).forward_macs == 2_359_296
 
 

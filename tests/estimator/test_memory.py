@@ -91,7 +91,7 @@ CASES = {
 def test_the_peak_is_the_allocators(case):
     build, make_input, optimizer = CASES[case]
     result = estimate(build(), make_input(), optimizer=optimizer, loss=summed)
-    tolerance = 0.1 if case in ("lstm", "gradient penalty", "autocast") else 0.03
+    tolerance = 0.1 if case in ("lstm", "autocast") else 0.03
     assert result.peak_bytes == pytest.approx(
         real_peak(build, make_input, optimizer), rel=tolerance
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fitprof.estimator.result import Estimate, with_rerun
-from fitprof.estimator.sandbox import Resize
+from fitprof.estimator.sandbox import FAILED_IN, Resize
 from fitprof.estimator.shadow import Obstacle
 from fitprof.estimator.trial import Trial, tensors_in
 from fitprof.record.parts import StepCost
@@ -38,9 +38,9 @@ class Job:
                 trial.run(step, self.inputs, resize)
                 return trial.result()
         except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
-            failed_in = trial.sandbox.failed_in
-            if failed_in and failed_in[0] is error and not isinstance(error, Obstacle):
-                error.args = (f"{error}\nIn module {failed_in[1]}",)
+            where = vars(error).pop(FAILED_IN, None)
+            if where and not isinstance(error, Obstacle):
+                error.args = (f"{error}\nIn module {where}",)
             raise
 
     def _peak(self, compute: bool, size: int, dim: int) -> int:

@@ -22,6 +22,7 @@ from fitprof.private import torch_api
 
 Resize = Callable[[Tensor], Tensor]
 
+FAILED_IN = "fitprof_module"  # the attribute of an error that names where it was raised
 TRIAL_THREADS: set[int] = set()  # what these threads run is no real work, so nothing may time it
 
 
@@ -53,7 +54,6 @@ class Sandbox(TorchFunctionMode):
         self.parameters: list[Shadow] = []
         self.buffers: list[Shadow] = []
         self.resize: Resize | None = None
-        self.failed_in: tuple[BaseException, str] | None = None
         self.on_backward: Callable[[], None] = lambda: None
         self.special: dict[int, Any] = {}  # stand-ins, by the id of what they stand for
         self._snapshots = [Snapshot(self.replace)]
@@ -109,6 +109,18 @@ class Sandbox(TorchFunctionMode):
             with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
                 self._shadows[id(real)] = (real, self._shadow(real, kind))
         return self._shadows[id(real)][1]
+
+    def renewable(self, real: Tensor) -> Callable[[], None]:
+        """For an input. Returns what undoes a step's changes to it: the next gets a new batch."""
+        first = self.adopt(real)
+        spec, block, values = first.spec, first.block, first.block.values
+
+        def renew() -> None:
+            block.values, block.borrowed = values, values is not None
+            if not real.requires_grad:
+                self._shadows[id(real)] = (real, shadow(spec, block))
+
+        return renew
 
     def _shadow(self, real: Tensor, kind: str | None) -> Shadow:
         machine = self.machine
@@ -207,10 +219,11 @@ class Sandbox(TorchFunctionMode):
         if threading.get_ident() != self._thread or not self._inputs:
             return
         shapes, error = self._inputs.pop(), sys.exc_info()[1]
-        if error is not None and (self.failed_in is None or self.failed_in[0] is not error):
+        if error is not None:  # the error is not kept: it would keep its frames' tensors alive
             name = self.names.get(module) or "the model"
             inputs = ", ".join(map(str, shapes)) or "none"
-            self.failed_in = (error, f"{name} ({type(module).__name__}), input shapes {inputs}")
+            where = f"{name} ({type(module).__name__}), input shapes {inputs}"
+            vars(error).setdefault(FAILED_IN, where)
         self.machine.tally.tree.leave()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

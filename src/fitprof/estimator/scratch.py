@@ -28,7 +28,7 @@ def _convolution(x: Tensor, weight: Tensor, *_: Any, out: Tensor, **__: Any) -> 
 
 
 def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *_: Any, out: Any) -> int:
-    dense_grad = _bytes(grad) if 0 in grad.stride() else 0
+    dense_grad = _dense_gradient(grad)
     if not _reorders(x, weight):
         return dense_grad + _bytes(weight)
     blocked_input = _bytes(x) if x.shape[1] > 3 else 0  # a first layer reads its images as they are
@@ -67,7 +67,20 @@ def _lstm_backward(*args: Any, out: Any) -> int:
     return _lstm(*args, out=out) + weights + dense_grad
 
 
+def _contiguous_copies(*args: Any, **__: Any) -> int:
+    return sum(_bytes(a) for a in args if isinstance(a, Tensor) and not a.is_contiguous())
+
+
+def _dense_gradient(grad: Tensor, *_: Any, **__: Any) -> int:
+    return _bytes(grad) if 0 in grad.stride() else 0
+
+
 CPU_SCRATCH: dict[str, Callable[..., int]] = {
+    "aten.gelu_backward": _dense_gradient,
+    "aten.native_layer_norm": _contiguous_copies,
+    "aten.native_layer_norm_backward": _contiguous_copies,
+    "aten._softmax_backward_data": _contiguous_copies,
+    "aten._log_softmax_backward_data": _contiguous_copies,
     "aten.mm": _product,
     "aten.addmm": _product,
     "aten.convolution": _convolution,

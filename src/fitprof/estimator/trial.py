@@ -74,8 +74,7 @@ class Trial:
         """`resize` applies to the inputs, and to later tensors if the sandbox has it too."""
         self._inputs = describe_inputs(inputs)
         later, self.sandbox.resize = self.sandbox.resize, resize
-        for real in tensors_in(inputs):
-            self.sandbox.adopt(real)
+        renewals = [self.sandbox.renewable(real) for real in tensors_in(inputs)]
         self.sandbox.resize = later
         for self._first in (True, False):
             batch = Snapshot(self.sandbox.replace)  # a step may pop its labels from the batch
@@ -86,6 +85,8 @@ class Trial:
                     step(given)
             finally:
                 batch.restore()
+            for renew in renewals:
+                renew()
             self._note_gradients()
             self.machine.tally.counting = False
             self._calls = self._calls or dict(self.machine.tally.tree.calls)

@@ -1,6 +1,5 @@
 """What a run does with its traces: where they go, who is told of them, and what is printed."""
 
-import math
 import shutil
 import tempfile
 from collections.abc import Callable

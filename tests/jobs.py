@@ -1,0 +1,151 @@
+"""Training jobs that tests run as processes of their own: `python -m tests.jobs NAME ARG...`."""
+
+import hashlib
+import json
+import os
+import random
+import sys
+import time
+from pathlib import Path
+
+import numpy
+import torch
+from lightning import Callback, seed_everything
+from torch import nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, Dataset
+
+from tests.training import Tiny, loader, profiler, trainer
+
+EVERYTHING = {"transforms": True, "benchmark": True, "with_stack": True, "trace_ranks": "all"}
+EVERYTHING |= {"trace_on_slowdown": 1.01, "wait": 1, "warmup": 1, "repeat": 2}
+
+
+def jitter(x):
+    return x + torch.rand(()) + random.random() + numpy.random.rand()
+
+
+class Noisy(Dataset):
+    def __init__(self, delay_s=0.0):
+        self.transform, self.delay_s = jitter, delay_s
+
+    def __len__(self):
+        return 96
+
+    def __getitem__(self, index):
+        time.sleep(self.delay_s * (os.environ.get("LOCAL_RANK") == "1"))
+        return self.transform(torch.arange(8.0).roll(index)), index % 2
+
+
+class Busy(Tiny):
+    """Has all that a profiler could disturb, and keeps a record of it."""
+
+    def __init__(self, forward_delay_s=0.0):
+        super().__init__()
+        self.net.insert(1, nn.BatchNorm1d(16))
+        self.net.insert(2, nn.Dropout())
+        self.history, self.forward_delay_s = [], forward_delay_s
+
+    def training_step(self, batch):
+        time.sleep(self.forward_delay_s * self.global_rank)
+        loss = self.loss(batch)
+        self.log("loss", loss, on_epoch=True, sync_dist=True)
+        self.history.append(batch[0])
+        return loss
+
+    def on_train_end(self):
+        states = [self.state_dict(), self.optimizers().state_dict(), self.trainer.callback_metrics]
+        values = tree_leaves([*states, self.history, torch.get_rng_state()])
+        values = [v.tolist() if torch.is_tensor(v) else v for v in values]
+        text = repr((values, random.getstate(), numpy.random.get_state()[1].tolist()))
+        Path(f"digest{self.global_rank}").write_text(hashlib.sha256(text.encode()).hexdigest())
+
+
+def digests(callbacks, workers=0, **options):
+    seed_everything(0, verbose=False)
+    data = DataLoader(Noisy(), 4, shuffle=True, num_workers=workers, generator=torch.Generator())
+    fitter = trainer(*callbacks, max_epochs=2, **options)
+    fitter.fit(Busy(), data, loader(2))
+    fitter.strategy.barrier() if options.get("strategy") == "ddp" else None
+    return [Path(f"digest{rank}").read_text() for rank in range(options.get("devices", 1))]
+
+
+def describe(callback):
+    profile = callback.profile
+    return {"folder": str(callback.run_dir), "run_id": callback.run_id, "ranks": len(profile.ranks)}
+
+
+def harmless(strategy, store):
+    options = {"strategy": strategy, "devices": 2, "accumulate_grad_batches": 2}
+    callback = profiler(tracking_uri=store, **EVERYTHING)
+    profiled, bare = digests([callback], **options), digests([], **options)
+    return describe(callback) | {"same": profiled == bare}
+
+
+def in_active_run(strategy, store):
+    import mlflow
+
+    mlflow.set_tracking_uri(store)
+    with mlflow.start_run() as run:
+        callback = profiler(mlflow=True, trace_ranks="all")
+        fitter = trainer(callback, strategy=strategy, devices=2)
+        fitter.fit(Tiny(), loader(24))
+        if strategy == "ddp_fork":
+            fitter.test(Tiny(), loader(24), verbose=False)
+    return describe(callback) | {"active": run.info.run_id, "stages": list(callback.profile.stages)}
+
+
+def stragglers():
+    found = []
+    for model, data in ((Busy(0.08), Noisy()), (Busy(), Noisy(0.02))):
+        callback = profiler(trace=False)
+        trainer(callback, strategy="ddp", devices=2).fit(model, DataLoader(data, 4))
+        found.append([finding.evidence for finding in callback.profile.findings()][:1])
+    return found
+
+
+def two_nodes(store):
+    if os.environ["RANK"] == "1":  # as if it had a file system of its own
+        Path.is_dir = lambda path: os.path.isdir(path) and "fitprof_logs" not in str(path)
+    callback = profiler(tracking_uri=store, trace_ranks="all")
+    trainer(callback, strategy="ddp", devices=1, num_nodes=2).fit(Tiny(), loader(24))
+    return describe(callback)
+
+
+def troubled_rank(trouble):
+    class Troubled(Callback):
+        def on_train_batch_start(self, fitter, module, batch, index):
+            if fitter.global_rank == 1 and index == 15:
+                if trouble == "raises":
+                    raise KeyError("rank 1 fails")
+                callback._session.guard.fail(OSError("fitprof fails"))
+                callback._session.collectors.loop.stop = None
+
+    callback = profiler(strict=False)
+    trainer(callback, Troubled(), strategy="ddp_fork", devices=2).fit(Tiny(), loader(40))
+    return describe(callback)
+
+
+def endless(store):
+    class Slow(Tiny):
+        def on_train_batch_end(self, *_):
+            time.sleep(0.01)
+            Path("ready").touch() if self.global_step == 250 else None
+
+    callback = profiler(tracking_uri=store, wait=240, active=100)
+    trainer(callback, max_epochs=-1).fit(Slow(), loader(1000))
+
+
+def plain(store):
+    callback = profiler(tracking_uri=store, trace=False)
+    Path(f"waiting{os.getpid()}").touch()
+    while len(list(Path().glob("waiting*"))) < 4:
+        time.sleep(0.01)
+    trainer(callback).fit(Tiny(), loader())
+    return describe(callback)
+
+
+if __name__ == "__main__":
+    result = globals()[sys.argv[1]](*sys.argv[2:])
+    if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
+        Path("result.json").write_text(json.dumps(result))

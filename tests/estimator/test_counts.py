@@ -166,9 +166,10 @@ def test_the_fused_encoder_kernel_itself():
         for part in (layer.norm1, layer.norm2, layer.linear1, layer.linear2)
         for p in part.parameters()
     ]
-    run = lambda t: torch._transformer_encoder_layer_fwd(
-        t, 64, 4, *weights, False, False, 1e-5, *rest
-    )
+
+    def run(t):
+        return torch._transformer_encoder_layer_fwd(t, 64, 4, *weights, False, False, 1e-5, *rest)
+
     assert estimate(run, torch.randn(2, 32, 64)).forward_macs == 2_359_296
 
 

@@ -151,7 +151,8 @@ def test_a_folder_that_cannot_be_made_gives_a_warning(tmp_path, recwarn):
 
 def test_a_full_disk_gives_one_warning(monkeypatch, recwarn):
     def fill():
-        monkeypatch.setattr(Path, "write_bytes", lambda *_: open("/dev/full", "wb", 0).write(b"x"))
+        write = Path.write_bytes
+        monkeypatch.setattr(Path, "write_bytes", lambda _, data: write(Path("/dev/full"), data))
 
     callback = fit(others=[At(2, fill)], strict=False)
     assert callback.profile.totals.steps == 20

@@ -3,7 +3,7 @@
 from statistics import median_low
 from typing import NamedTuple
 
-from fitprof.record.parts import LOGGING, Rank, Steps
+from fitprof.record.parts import LOGGING, REDUCING, Rank, Steps
 
 
 class Lag(NamedTuple):
@@ -39,5 +39,7 @@ def straggler(ranks: list[Rank]) -> Lag | None:
 def _own_phases(steps: Steps) -> dict[str, float]:
     names = ("loader", "transfer", "forward", "optimizer")
     phases = {name: steps.phases_ms.get(name, 0.0) for name in names}
-    phases["hooks"] = sum(ms for name, ms in steps.hooks_ms.items() if name != LOGGING)
+    phases["hooks"] = sum(
+        ms for name, ms in steps.hooks_ms.items() if name not in (LOGGING, REDUCING)
+    )
     return phases

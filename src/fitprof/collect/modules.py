@@ -77,6 +77,7 @@ class ModuleTimer:
     def __init__(self, clock: DeviceClock | None) -> None:
         self.steps = 0
         self.running = False
+        self.guard: Callable[..., Any] = lambda work, *args: work(*args)
         self._clock, self._now = clock, time.perf_counter_ns
         self._tree = CallTree()
         self._host: defaultdict[Account, float] = defaultdict(float)
@@ -141,27 +142,34 @@ class ModuleTimer:
 
     def around(self, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # In a backward pass, activation checkpointing is running the module again.
-        node, tree = torch_api.running_node(), self._tree
-        backward = node is not None
+        backward = torch_api.running_node() is not None
         if not backward and not (self.running and threading.get_ident() == self._thread):
             return call(*args, **kwargs)
-        caller = tree.stack[-1]
-        own = tree.enter(name)
-        if backward and len(tree.stack) == 2:
-            caller = own.parent or caller
-        self._charge((caller, backward))
-        self.claim((args, kwargs), caller, backward)
-        if name not in self._inputs:
-            self.note_inputs(name, (args, kwargs))
-        self._charge(None)
+        output = None
+        self.guard(self._enter, name, (args, kwargs), backward)
         try:
             output = call(*args, **kwargs)
         finally:
-            self._charge((own, backward))
-            tree.leave()
-        self.claim(output, own, backward, is_output=len(tree.stack) == 1)
-        self._charge(None)
+            self.guard(self._leave, output, backward)
         return output
+
+    def _enter(self, name: str, inputs: Any, backward: bool) -> None:
+        caller = self._tree.stack[-1]
+        own = self._tree.enter(name)
+        if backward and len(self._tree.stack) == 2:
+            caller = own.parent or caller
+        self._charge((caller, backward))
+        self.claim(inputs, caller, backward)
+        if name not in self._inputs:
+            self.note_inputs(name, inputs)
+        self._charge(None)
+
+    def _leave(self, output: Any, backward: bool) -> None:
+        own = self._tree.stack[-1]
+        self._charge((own, backward))
+        self._tree.leave()
+        self.claim(output, own, backward, is_output=len(self._tree.stack) == 1)
+        self._charge(None)
 
     def note_inputs(self, name: str, inputs: Any) -> None:
         dense = [t for t in tensors_in(inputs, 4) if t.layout == torch.strided and not t.is_nested]
@@ -182,8 +190,9 @@ class ModuleTimer:
         """Hooks the nodes behind `value` that have no owner yet. No node is kept alive."""
         waiting = [t.grad_fn for t in tensors_in(value, 4) if t.grad_fn is not None]
         if is_output:
-            self._handles += [node.register_prehook(self._pass_begins) for node in waiting]
-        hook = partial(self._node_ends, (owner, True))
+            begins = partial(self.guard, self._pass_begins)
+            self._handles += [node.register_prehook(begins) for node in waiting]
+        hook = partial(self.guard, self._node_ends, (owner, True))
         while waiting:
             node: Any = waiting.pop()
             weight = getattr(node, "variable", None) if not node.next_functions else None

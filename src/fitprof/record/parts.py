@@ -7,7 +7,8 @@ from msgspec import Struct, field
 
 FORMAT_VERSION = 1
 PHASES = ("loader", "transfer", "forward", "backward", "optimizer", "other")
-LOGGING = "logger writes"  # the entry of `Steps.hooks_ms` that is no hook
+# The entries of `Steps.hooks_ms` that are no hooks.
+LOGGING, REDUCING = "logger writes", "self.log(sync_dist=True)"
 GETITEM, COLLATE, TRANSFORM = "loader/__getitem__", "loader/collate", "transform/"  # section names
 
 

@@ -144,7 +144,10 @@ def merge_ranks(record: Record, reports: list[Report]) -> list[str]:
                 trace.operators, trace.top_kernels, trace.timeline = [], [], []
             record.traces.append(trace)
     found = [f"Rank {report.figures.rank}: {note}" for report in reports for note in report.notes]
-    missing = sorted(set(range(record.setup.world_size)) - {rank.rank for rank in record.ranks})
+    missing = sorted(
+        set(range(record.setup.world_size))
+        - {r.rank for r in record.ranks if r.samples is not None or r.steps}
+    )
     del found[_MOST_NOTES_OF_RANKS:]
     if missing:
         shown = ", ".join(map(str, missing[:10])) + ", ..." * (len(missing) > 10)

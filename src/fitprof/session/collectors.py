@@ -14,13 +14,13 @@ from fitprof.collect import sections, setup
 from fitprof.collect.batches import BatchReader, CombinedReader, batch_size_of, flatten_loaders
 from fitprof.collect.clock import clock_for
 from fitprof.collect.loop import Loop
-from fitprof.collect.manual import watch_optimizers
 from fitprof.collect.memory import MemoryWatch
 from fitprof.collect.slowdown import SlowdownWatch
 from fitprof.collect.step_estimate import EXAMPLE_ROUTE
 from fitprof.collect.steps import WARMUP_STEPS, StepLedger
 from fitprof.collect.timer import PROFILER, SlotTimer, Step
 from fitprof.collect.transforms import TransformWatch
+from fitprof.collect.unreported import watch_optimizers, watch_reductions
 from fitprof.private import lightning_api, torch_api
 from fitprof.record.parts import Point
 from fitprof.session.first_step import FirstStep
@@ -54,6 +54,7 @@ class Collectors:
             trainer.lightning_module, clock_for(device), settings.modules and leads
         )
         self.modules_guard = Guard("module timing", voice, self.modules.detach)
+        self.modules.timer.guard = self.modules_guard
         self.first_step = FirstStep(settings, trainer, voice) if stage == "fit" and leads else None
         self.timings = sections.Timings()
         self.sections_guard = Guard("timing sections", voice)
@@ -75,7 +76,7 @@ class Collectors:
         self._span_starts: dict[str, int] = {}
         self.timer.on_clock_error = Guard("the device's clock", voice).fail
 
-    def start(self) -> None:
+    def start(self, compiled: bool) -> None:
         settings, model = self._settings, self._trainer.lightning_module
         if settings.trace_on_slowdown is not None:
             self.ledger.on_clean = partial(
@@ -84,6 +85,8 @@ class Collectors:
         if self._stage == "fit" and not model.automatic_optimization:
             for remove in watch_optimizers(self._trainer.optimizers, self.timer):
                 self.undo.callback(remove)
+        if self._trainer.world_size > 1 and not compiled:
+            self.undo.callback(watch_reductions(self._trainer.strategy, self.timer))
         for hook in {hook for ends in (settings.spans or {}).values() for hook in ends}:
             self.loop.watched[hook] = partial(self._span_hook, hook)
         self.undo.callback(self.modules_guard, self.modules.detach)

@@ -18,12 +18,17 @@ class Voice:
     def __init__(self, verbose: bool, strict: bool) -> None:
         self.verbose, self.strict = verbose, strict
         self.notes: list[str] = []
+        self._causes: set[str | None] = set()
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
 
-    def warn(self, message: str) -> None:
+    def warn(self, message: str, cause: str | None = None) -> None:
+        """One cause, such as a full disk, gets one warning however many parts it stops."""
+        if cause is not None and cause in self._causes:
+            return
+        self._causes.add(cause)
         try:
             warnings.warn(inert(message), stacklevel=2)
         except Warning:  # under `-W error`, which is no reason to end the user's job
@@ -61,4 +66,4 @@ class Guard:
             raise error
         message = f"{self._part} failed and was switched off: {describe(error)}"
         self._voice.note(f"{message[0].upper()}{message[1:]}.")
-        self._voice.warn(f"fitprof: {message}. Training goes on.")
+        self._voice.warn(f"fitprof: {message}. Training goes on.", describe(error))

@@ -87,7 +87,8 @@ class Output:
                 f"Some files could not be written to the run's folder: {describe(error)}."
             )
             self._voice.warn(
-                f"fitprof cannot write to its folder: {describe(error)}. Training goes on."
+                f"fitprof cannot write to its folder: {describe(error)}. Training goes on.",
+                describe(error),
             )
 
     def open_run(self, record: Record, trainer: Any, around: Surroundings) -> None:

@@ -34,7 +34,7 @@ class RankLink:
     def __init__(self, rank: int, world_size: int, store: Any) -> None:
         self.rank, self._world_size, self._store = rank, world_size, store
         self._prefix = f"fitprof/{store.add(f'fitprof/runs/{rank}', 1)}/"
-        self._progress_at = 0.0
+        self._progress_at, self._posted = 0.0, False
         store.set(f"{self._prefix}joined/{rank}", "")
 
     @classmethod
@@ -65,7 +65,13 @@ class RankLink:
             self._store.set(key, msgspec.json.encode(report))
             self._store.check([key])  # its answer shows that all has arrived
 
+        self._posted = True
         self._bounded(send, patience_s)
+
+    def leave(self) -> None:
+        """A rank that could not post its report tells rank 0 not to wait for one."""
+        if self.rank and not self._posted:
+            self.post(Report(Rank(rank=self.rank)), [], PATIENCE_AFTER_ERROR_S)
 
     def gather(self, folder: Path | None, patience_s: float) -> list[Report]:
         """The reports that arrive. Waiting ends once none has come for `patience_s`."""

@@ -14,6 +14,7 @@ from fitprof.collect.tap import Span, Tap
 from fitprof.collect.timer import IDLE, PROFILER
 from fitprof.private import lightning_api, torch_api
 from fitprof.profile import Profile
+from fitprof.record.parts import Totals
 from fitprof.record.redact import describe, redact_text
 from fitprof.render import terminal
 from fitprof.session import assembly
@@ -96,7 +97,7 @@ class Session:
         if trainer.is_global_zero:
             self._open_output(collectors)
         tracing.check(self._tap.inner, trainer.world_size)
-        collectors.start()
+        collectors.start(bool(record.setup.compiled))
         self._tap.forget_actions()
         if record.setup.compiled and not trainer.lightning_module.automatic_optimization:
             self._tap.hide_from_compiler()
@@ -149,6 +150,8 @@ class Session:
     def _fill(self) -> None:
         assert self.collectors is not None
         assembly.fill(self._record, self.collectors, time.perf_counter() - self._began)
+        if not self.guard.on:  # the counts stopped short, and must not pass for the run's
+            self._record.totals, self._record.steps = Totals(), None
 
     def _write_notes(self, more: list[str]) -> None:
         assert self.collectors is not None
@@ -177,6 +180,8 @@ class Session:
                 )
         finally:
             self._undo.close()
+            if self._link is not None:
+                self._link.leave()
 
     def _finish(self, collectors: Collectors, error: BaseException | None) -> None:
         record, timer, tracing = self._record, collectors.timer, collectors.tracing

@@ -89,7 +89,8 @@ def _download_profile(uri: str, run: Run, scratch: Path) -> Profile:
     for folder in folders:
         if not files or folder.rpartition("/")[0] == next(iter(files)):
             with suppress(StoreError):  # a killed job claims a folder and never fills it
-                files[folder] = client.download(run.id, f"{folder}/{PROFILE_FILE}", scratch)
+                own = Path(tempfile.mkdtemp(dir=scratch))
+                files[folder] = client.download(run.id, f"{folder}/{PROFILE_FILE}", own)
     if not files:
         raise InputError(
             f"MLflow run {run.id} has no {PROFILE_FILE} among its artifacts. If the job has "

@@ -5,7 +5,7 @@ import math
 from fitprof.analysis import ranks
 from fitprof.analysis.findings.finding import Finding, matters
 from fitprof.analysis.units import ms, plural, share
-from fitprof.record.parts import GETITEM, LOGGING, TRANSFORM, Record, Steps
+from fitprof.record.parts import GETITEM, LOGGING, REDUCING, TRANSFORM, Record, Steps
 
 
 def _takes(what: str, cost_ms: float, steps: Steps) -> str:
@@ -86,6 +86,8 @@ def slow_hooks(record: Record, steps: Steps) -> Finding | None:
         every = setup.log_every_n_steps or 1
         name = f"Logging to {setup.loggers} every {plural(every, 'step')}"
         advice = f"Log less often: Trainer(log_every_n_steps={max(50, 10 * every)})."
+    elif name == REDUCING:
+        advice = "Make the ranks wait for each other once an epoch: on_step=False, on_epoch=True."
     elif "ProgressBar" in name:
         advice = "Raise the progress bar's refresh_rate, or set enable_progress_bar=False."
     else:

@@ -1,4 +1,4 @@
-"""Times the optimizers of a module that steps them itself."""
+"""Times what Lightning does not report: optimizers stepped by hand, and waits for other ranks."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fitprof.collect.timer import FORWARD, OPTIMIZER, SlotTimer
+from fitprof.record.parts import REDUCING
 
 
 def watch_optimizers(optimizers: Iterable[Any], timer: SlotTimer) -> list[Callable[[], None]]:
@@ -43,3 +44,32 @@ def watch_optimizers(optimizers: Iterable[Any], timer: SlotTimer) -> list[Callab
             handles.append(optimizer.register_step_pre_hook(before))
             handles.append(optimizer.register_step_post_hook(lambda *_: leave(OPTIMIZER)))
     return [handle.remove for handle in handles]
+
+
+class _TimedReduce:
+    def __init__(self, reduce: Callable[..., Any], timer: SlotTimer) -> None:
+        self._reduce, self._timer = reduce, timer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._timer.slot is not FORWARD:
+            return self._reduce(*args, **kwargs)
+        self._timer.push(REDUCING)
+        try:
+            return self._reduce(*args, **kwargs)
+        finally:
+            self._timer.pop(REDUCING)
+
+    def __eq__(self, other: object) -> bool:
+        """`self.log` raises if its reduction differs from the last call's."""
+        return bool(self._reduce == getattr(other, "_reduce", other))
+
+    def __hash__(self) -> int:
+        return hash(self._reduce)
+
+
+def watch_reductions(strategy: Any, timer: SlotTimer) -> Callable[[], None]:
+    """With `sync_dist=True`, every rank's forward would look as slow as the slowest's."""
+    if "reduce" in vars(strategy):
+        return lambda: None
+    strategy.reduce = _TimedReduce(strategy.reduce, timer)
+    return lambda: vars(strategy).pop("reduce", None)

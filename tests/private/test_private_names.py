@@ -1,0 +1,98 @@
+"""Each private name that fitprof relies on, and the behaviour that it relies on."""
+
+import copy
+
+import pytest
+import torch
+from lightning.pytorch.profilers import SimpleProfiler
+from torch import nn
+
+from fitprof.private import lightning_api, torch_api
+from tests.training import At, Tiny, loader, trainer
+
+
+def test_lightning_reports_the_actions_and_starts_its_loader_where_expected():
+    order, recorder = [], SimpleProfiler()
+
+    class Announcing(list):
+        def __iter__(self):
+            order.append("iterator")
+            return super().__iter__()
+
+    data = torch.utils.data.DataLoader(Announcing(loader(3)), None, sampler=Announcing(range(3)))
+    steps = At(
+        2,
+        lambda: order.append(
+            (lightning_api.logging_step(fitter), lightning_api.batches_done_in_epoch(fitter))
+        ),
+    )
+    fitter = trainer(steps, profiler=recorder, enable_checkpointing=True)
+    undo = lightning_api.before_loader_starts(fitter, "fit", lambda: order.append("ready"))
+    fitter.fit(Tiny(), data)
+    undo()
+    assert order == ["ready", "iterator", (2, 2)]
+    for stage in ("validate", "test", "predict"):
+        getattr(fitter, stage)(Tiny(), loader(1))
+    wanted = {
+        lightning_api.EPOCH,
+        lightning_api.BATCH,
+        lightning_api.SAVE_CHECKPOINT,
+        *lightning_api.FETCH.values(),
+    }
+    assert wanted <= recorder.recorded_durations.keys()
+
+
+def test_autograd_numbers_its_nodes_and_knows_which_one_runs():
+    first = torch_api.next_sequence_number()
+    y, seen = torch.ones(1, requires_grad=True).exp(), []
+    y.register_hook(
+        lambda _: seen.append((torch_api.running_node().name(), torch_api.backward_pass_id() >= 0))
+    )
+    y.backward()
+    assert torch_api.sequence_number(y.grad_fn) == first
+    assert seen == [("ExpBackward0", True)]
+    assert (torch_api.running_node(), torch_api.backward_pass_id()) == (None, -1)
+
+
+def test_a_wrapped_call_runs_is_not_copied_and_comes_off():
+    layer, before = nn.Identity(), vars(nn.Identity()).keys()
+    unwrap = torch_api.wrap_call(layer, lambda call: lambda x: call(x) + 1)
+    assert (layer(1), copy.deepcopy(layer)(1)) == (2, 1)
+    unwrap()
+    assert vars(layer).keys() == before
+
+
+def test_a_profiler_is_found_while_it_waits_warms_up_and_records():
+    theirs = torch.profiler.profile(schedule=torch.profiler.schedule(wait=1, warmup=1, active=1))
+    count, seen = torch_api.profiler_count(), []
+    with theirs:
+        for _ in range(3):
+            found = {theirs, theirs.profiler} & set(torch_api.profilers_in_use())
+            seen.append(
+                (bool(found), torch_api.profiler_recording(), torch_api.profiler_count() > count)
+            )
+            theirs.step()
+    assert seen == [(True, False, False), (True, False, True), (True, True, True)]
+
+
+def test_compiled_graphs_are_counted():
+    before, layer = torch_api.compiled_graphs(), torch.compile(nn.Linear(3, 7), backend="eager")
+    layer(torch.ones(3))
+    assert torch_api.compiled_graphs() == before + 1
+    assert torch_api.is_compiled(layer)
+    assert [torch_api.plain_name(name) for name, _ in layer.named_parameters()] == [
+        "weight",
+        "bias",
+    ]
+
+
+def test_signatures_tell_writes_and_views():
+    aten = torch.ops.aten
+    assert torch_api.signature(aten.add_.Tensor)[1:] == ([0], [0], False)
+    assert torch_api.signature(aten.t.default)[1:] == ([], [0], False)
+    assert torch_api.signature(aten.linear.default).composite
+
+
+@pytest.mark.parametrize("name", ["_dump_snapshot", "memory_stats_as_nested_dict"])
+def test_names_that_only_a_gpu_can_call_exist(name):
+    assert callable(getattr(torch.cuda.memory, name))

@@ -1,0 +1,107 @@
+"""The report in Chromium: alone, and inside MLflow's UI."""
+
+import pytest
+from torch import nn
+
+import fitprof
+from fitprof.render import pages
+from tests.training import At, Tiny, fit, loader
+
+MARKUP = "</td><img src=x onerror=\"document.title='ran'\">[bold]\x1b[31m"
+
+
+@pytest.fixture
+def page(browser):
+    page = browser.new_page()
+    yield page
+    page.close()
+
+
+def opened(page, callback):
+    problems = []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on(
+        "request",
+        lambda request: problems.append(request.url) if "report.html" not in request.url else None,
+    )
+    page.goto((callback.run_dir / "report.html").as_uri())
+    assert problems == []
+    return page
+
+
+def visible_modules(scope):
+    return scope.locator("#tree tbody tr:visible td:first-child").all_inner_texts()
+
+
+def test_its_parts_come_in_order_and_the_tree_folds_and_sorts(page):
+    opened(page, fit())
+    parts = [section.get_attribute("id") for section in page.locator("section").all()]
+    assert parts == [
+        "verdict",
+        "step",
+        "series",
+        "memory",
+        "modules",
+        "sections",
+        "traces",
+        "settings",
+        "notes",
+    ]
+    assert page.locator("#series rect").count() >= 3
+    assert visible_modules(page) == ["(model)", "net", "0", "1", "2"]
+    page.click("#tree th:text-is('params')")
+    assert visible_modules(page) == ["(model)", "net", "0", "2", "1"]
+    page.locator("#tree button").nth(1).click()
+    assert visible_modules(page) == ["(model)", "net"]
+
+
+def test_it_fits_a_narrow_pane_in_light_and_dark(page):
+    page.set_viewport_size({"width": 360, "height": 600})
+    opened(page, fit())
+    brightness = {}
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        style = page.evaluate(
+            "(s => [s.backgroundColor, s.color])(getComputedStyle(document.body))"
+        )
+        brightness[scheme] = [int(colour[4:].split(",")[1]) > 128 for colour in style]
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert brightness == {"light": [True, False], "dark": [False, True]}
+
+
+def test_a_part_without_data_says_why(page):
+    opened(page, fit(data=loader(1), trace=False, estimate=False, modules=False))
+    reasons = {
+        "step": "no clean steps",
+        "memory": "estimate=False",
+        "modules": "modules=False",
+        "traces": "trace=False",
+    }
+    for part, reason in reasons.items():
+        assert reason in page.inner_text(f"#{part}")
+
+
+def test_users_names_stay_text(page):
+    model = Tiny()
+    model.net.add_module(MARKUP.replace(".", ""), nn.Identity())
+    callback = fit(model, others=[At(3, fitprof.section(MARKUP)(lambda: None))])
+    opened(page, callback)
+    assert page.locator("img").count() == 0
+    assert MARKUP[:-5] in page.inner_text("#sections")
+    assert "<img" not in callback.profile._repr_html_() + pages.estimate_fragment(
+        callback.profile.estimate
+    )
+    assert "[bold]" in str(callback.profile)
+    assert "\x1b" not in str(callback.profile)
+
+
+def test_inside_the_mlflow_ui(page, server):
+    run = fit(tracking_uri=server).profile.tracking
+    page.set_viewport_size({"width": 1500, "height": 1000})
+    page.goto(
+        f"{server}/#/experiments/{run.experiment_id}/runs/{run.run_id}/artifacts/profile/report.html"
+    )
+    frame = page.frame_locator("iframe")
+    assert frame.locator("h1").inner_text(timeout=120_000).startswith("Verdict: ")
+    frame.locator("#tree button").nth(1).dispatch_event("click")
+    assert visible_modules(frame) == ["(model)", "net"]

@@ -73,7 +73,8 @@ def test_a_users_hydra_app_gets_our_profiler_and_none_of_our_other_groups(tmp_pa
 def test_lightning_cli_from_yaml_and_the_command_line(monkeypatch):
     monkeypatch.setattr("sys.argv", ["train.py"])
     Path("cli.yaml").write_text(
-        "trainer: {callbacks: [{class_path: fitprof.ProfilingCallback, init_args: {active: 4, trace_ranks: [0, 1]}}]}"
+        "trainer: {callbacks: [{class_path: fitprof.ProfilingCallback, "
+        "init_args: {active: 4, trace_ranks: [0, 1]}}]}"
     )
     by_flags = ["--trainer.callbacks+=fitprof.ProfilingCallback", "--trainer.callbacks.wait=1"]
     for arguments, expected in (

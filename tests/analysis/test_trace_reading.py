@@ -22,7 +22,7 @@ def test_the_real_traces(corpus):
     for file in corpus.glob("*.gz"):
         wanted = expected.get(file.name)
         if file.name.startswith("not_a_trace"):
-            with pytest.raises(InputError, match="not a torch.profiler trace"):
+            with pytest.raises(InputError, match=r"not a torch\.profiler trace"):
                 analyse(file)
             continue
         trace = analyse(file)

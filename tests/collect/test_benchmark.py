@@ -115,3 +115,9 @@ def test_in_the_callback_a_one_shot_stream_loses_no_batch():
     assert profile.benchmark.loader_ms is None
     assert profile.benchmark.forward_ms > 0
     assert has_note(profile, "did not time the loader")
+
+
+def test_a_model_of_thousands_of_modules_is_left_unchanged():
+    model = torch.nn.Sequential(*(torch.nn.BatchNorm1d(8) for _ in range(2100)))
+    fitprof.benchmark(model, loader(), warmup=0, iterations=1)
+    assert all(layer.weight.grad is None and layer.num_batches_tracked == 0 for layer in model)

@@ -7,7 +7,7 @@ import fitprof
 from fitprof.render import pages
 from tests.training import At, Tiny, fit, loader
 
-MARKUP = "</td><img src=x onerror=\"document.title='ran'\">[bold]\x1b[31m"
+MARKUP = "[bold]</td><img src=x onerror=\"document.title='ran'\">\x1b[31m"
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_users_names_stay_text(page):
     assert "<img" not in callback.profile._repr_html_() + pages.estimate_fragment(
         callback.profile.estimate
     )
-    assert "[bold]" in str(callback.profile)
+    assert "[bold]</td><img" in str(callback.profile)
     assert "\x1b" not in str(callback.profile)
 
 

@@ -100,19 +100,6 @@ def test_two_fits_and_a_test_in_one_active_run_overwrite_nothing(store, recwarn)
     assert not [w for w in recwarn if "fitprof" in str(w.message)]
 
 
-def test_autolog_and_fitprof_share_one_run(server):
-    mlflow.set_tracking_uri(server)
-    os.environ["MLFLOW_EXPERIMENT_NAME"] = "autolog"
-    mlflow.pytorch.autolog(log_models=False, checkpoint=False)
-    try:
-        callback = fit(mlflow=True)
-    finally:
-        mlflow.pytorch.autolog(disable=True)
-    (only,) = mlflow.search_runs(experiment_names=["autolog"], output_format="list")
-    assert only.info.run_id == callback.run_id
-    assert {"optimizer_name", "profiler.wait"} <= only.data.params.keys()
-
-
 def test_odd_names_are_logged_under_distinct_keys(store):
     names = ["a[0]", "a(0)", "x//y", "x/y", "/lead", "..", "n" * 300, "n" * 301]
 

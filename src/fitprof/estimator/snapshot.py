@@ -35,6 +35,7 @@ _SHARED = {
     "rich",
 }
 _SHARED |= {"fitprof", "_pytest", "socket", "subprocess", "weakref"}
+_MODEL_PARTS = (torch.nn.Module, torch.nn.Parameter)
 _MISSING = object()
 
 
@@ -56,9 +57,11 @@ class Snapshot:
             return value
         if id(value) not in self._seen:
             stand_in = self._replace(value)
-            self._seen[id(value)] = (value, stand_in)
             depth = _DEPTH if isinstance(value, torch.nn.Module) else depth
-            if stand_in is value and depth > 0:
+            if stand_in is value and depth <= 0:  # a shorter way may yet lead to it
+                return value
+            self._seen[id(value)] = (value, stand_in)
+            if stand_in is value:
                 self._seen[id(value)] = (value, self._look_into(value, depth - 1))
         return self._seen[id(value)][1]
 
@@ -94,8 +97,9 @@ class Snapshot:
     def _mapping(self, mapping: dict[Any, Any], depth: int) -> None:
         saved = list(mapping.items())
         self._undo.callback(_restore_mapping, mapping, saved)
-        for key, item in saved if len(saved) <= _MOST_ITEMS else ():
-            if (stand_in := self.visit(item, depth)) is not item:
+        for key, item in saved:
+            wanted = len(saved) <= _MOST_ITEMS or isinstance(item, _MODEL_PARTS)
+            if wanted and (stand_in := self.visit(item, depth)) is not item:
                 dict.__setitem__(mapping, key, stand_in)
 
     def _collection(self, items: Any, depth: int) -> None:
@@ -175,6 +179,8 @@ def _is_users(kind: type) -> bool:
 
 
 def _is_plain_object(value: Any) -> bool:
+    if isinstance(value, torch.nn.Module):
+        return True
     shared = any(_package(k) in _SHARED or k.__name__ == "Trainer" for k in type(value).__mro__)
     return not shared and not isinstance(value, types.ModuleType | io.IOBase | torch.Tensor)
 

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN = .venv/bin
+
+.PHONY: run test lint ui benchmarks
+
+# Hydra overrides go in ARGS: make run ARGS="profiler.wait=1"
+run: .venv/.base
+	$(BIN)/fitprof-train $(ARGS)
+
+test: .venv/.test
+	$(BIN)/pytest -n 2 -q $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+ui: .venv/.base
+	$(BIN)/mlflow ui
+
+benchmarks: .venv/.bench
+	for name in overhead long_run estimator_speed estimator_accuracy trace_speed advice; do \
+		$(BIN)/python -m benchmarks.$$name || exit 1; done
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[test,lint]'
+	touch $@ .venv/.base
+
+.venv/.bench: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[bench]'
+	touch $@ .venv/.base

@@ -1,0 +1,6 @@
+defaults:
+  - profiler: fitprof
+  - _self_
+
+features: 256
+width: ${features}

@@ -1,0 +1,54 @@
+"""The estimator's speed beside torch's MemTracker, and on a Llama of 7 billion parameters."""
+
+import resource
+import time
+
+import torch
+import torchvision
+import transformers
+
+import fitprof
+from benchmarks.common import judge, show
+from benchmarks.peers import memtracker_peak
+
+
+def seconds(work, *args, **kwargs):
+    start = time.perf_counter()
+    work(*args, **kwargs)
+    return time.perf_counter() - start
+
+
+def llama():
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False))
+    ids = torch.zeros(1, 2048, dtype=torch.long, device="meta")
+    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    result = fitprof.estimate(
+        model,
+        kwargs={"input_ids": ids, "labels": ids},
+        loss=lambda out: out.loss,
+        optimizer=torch.optim.AdamW,
+    )
+    took = time.perf_counter() - start
+    more_mb = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
+    judge(
+        f"{result.parameters / 1e9:.1f} billion parameters in under 15 s ({took:.1f} s)", took < 15
+    )
+    judge(f"and in under 500 MB more ({more_mb:.0f} MB)", more_mb < 500)
+
+
+if __name__ == "__main__":
+    llama()
+    rows = []
+    for name in ("resnet50", "densenet121"):
+        build, shape = getattr(torchvision.models, name), (8, 3, 224, 224)
+        ours = seconds(fitprof.estimate, build(), torch.empty(shape), optimizer=torch.optim.Adam)
+        rows.append(
+            (name, ours, seconds(memtracker_peak, build, lambda shape=shape: torch.empty(shape)))
+        )
+    show(
+        "Two steps with Adam",
+        ["", "fitprof", "MemTracker", "ratio"],
+        [[n, f"{a:.2f} s", f"{b:.1f} s", f"{b / a:.0f}"] for n, a, b in rows],
+    )
+    judge("at least 10 times as fast as MemTracker", all(b >= 10 * a for _, a, b in rows))

@@ -4,4 +4,4 @@ accelerator: auto
 devices: 1
 strategy: auto
 precision: 32-true
-log_every_n_steps: 10
+log_every_n_steps: 20

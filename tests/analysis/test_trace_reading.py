@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from fitprof.analysis.findings import trace_findings
 from fitprof.analysis.traces import reader
+from fitprof.analysis.traces.packing import pack
 from fitprof.analysis.traces.summary import analyse
 from fitprof.record.storage import InputError
 
@@ -113,3 +114,20 @@ def test_bad_files_name_their_cause(content, cause, tmp_path, monkeypatch):
     (tmp_path / "trace.json").write_bytes(content)
     with pytest.raises(InputError, match=cause):
         analyse(tmp_path / "trace.json")
+
+
+def test_a_packed_gpu_trace_keeps_its_figures_and_tensorboard_finds_its_kernels(corpus, tmp_path):
+    from torch_tb_profiler.profiler.data import RunProfileData
+
+    source, raw, packed = (
+        next(corpus.glob("amd*.gz")),
+        tmp_path / "raw.json",
+        tmp_path / "packed.json.gz",
+    )
+    raw.write_bytes(gzip.decompress(source.read_bytes()))
+    pack(raw, packed, tmp_path / "result")
+    figures = analyse(source).figures
+    assert analyse(packed).figures == figures
+    operators = RunProfileData.parse("worker", "1", str(packed), str(tmp_path)).op_list_groupby_name
+    on_device = sum(operator.self_device_duration for operator in operators)
+    assert on_device == pytest.approx(figures["kernel_us"] + figures["copy_us"], rel=0.01)

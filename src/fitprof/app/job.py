@@ -83,7 +83,8 @@ def _build(config: Any, group: str, **defaults: Any) -> Any:
 def _run_name() -> str:
     """In a sweep, only what is swept: MLflow's tables cut long names short."""
     overrides: Any = OmegaConf.to_container(HydraConfig.get().overrides.task)
-    swept = [override for override in overrides if override not in sys.argv]
+    typed = {argument.lower() for argument in sys.argv}
+    swept = [override for override in overrides if override.lower() not in typed]
     return " ".join(map(redact_override, swept or overrides))[:200] or "default"
 
 

@@ -63,8 +63,11 @@ def _plot(
     if len(values) < 2 or min(value for _, value in values) < 0:
         return None
     steps = max(1, series[-1].step + series[-1].steps)
-    top = _round_up(max(value for _, value in values), base)
-    line = " ".join(f"{100 * x / steps:.2f},{100 - 100 * y / top:.2f}" for x, y in values)
+    ordered = sorted(value for _, value in values)
+    top = _round_up(min(ordered[-1], 3 * ordered[len(ordered) * 19 // 20]), base)
+    if ordered[-1] > top:  # one spike would flatten the rest
+        title += f" (spikes of up to {unit(ordered[-1])} are cut off)"
+    line = " ".join(f"{100 * x / steps:.2f},{100 - 100 * min(y / top, 1):.2f}" for x, y in values)
     traced = [(100 * p.step / steps, max(100 * p.steps / steps, 0.4)) for p in series if p.traced]
     return Plot(title, line, [unit(top), unit(top / 2), "0"], traced, steps)
 

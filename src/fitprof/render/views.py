@@ -39,6 +39,12 @@ def _table(title: str, headers: list[str], rows: list[list[str]], text_columns: 
     return Table(title, [headers[i] for i in keep], kept, text_columns)
 
 
+def _label(name: str) -> str:
+    """A figure's name in words. Its value brings its own unit."""
+    words = name.replace("_bytes", " memory").replace("_us", " time").replace("_", " ")
+    return words.replace("macs", "MACs").replace("flops", "FLOPs")
+
+
 def headline(record: Record, found: list[Finding]) -> str:
     if found:
         return found[0].id
@@ -99,7 +105,7 @@ def estimate_line(cost: StepCost) -> str:
 
 def estimate(cost: StepCost) -> Table:
     rows = [
-        [name, by_name(name, value)]
+        [_label(name), by_name(name, value)]
         for name, value in asdict(cost).items()
         if isinstance(value, int) and name != "backward_passes"
     ]
@@ -203,7 +209,7 @@ def trace_title(trace: Trace) -> str:
 
 
 def trace_figures(trace: Trace) -> Table:
-    rows = [[name, by_name(name, value)] for name, value in trace.figures.items()]
+    rows = [[_label(name), by_name(name, value)] for name, value in trace.figures.items()]
     return Table("Figures", ["figure", "value"], rows)
 
 

@@ -18,6 +18,8 @@ from fitprof.record.storage import write_atomically
 
 # TensorBoard's plugin drops annotations, and with them the time spent in the DataLoader.
 _LOADER_CATEGORY = re.compile(rb'"user_annotation"(?=,\s*"name":\s*"enumerate\(DataLoader\))')
+# It also knows launches only by their name of 2021, and without them no kernel has an operator.
+_LAUNCH_CATEGORY = re.compile(rb'"cat":\s*"cuda_(runtime"|driver"(?=,\s*"name":\s*"cuLaunch))')
 _CONTROLS = bytes(set(range(32)) - {10})
 _CONTROLS_TO_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
 
@@ -32,7 +34,8 @@ def pack(raw: Path, target: Path, result: Path) -> None:
                 while not block.rstrip().endswith((b"}", b"},")) and (line := source.readline()):
                     block += line
                 strict = block.translate(_CONTROLS_TO_SPACES).decode(errors="replace").encode()
-                packed.write(_LOADER_CATEGORY.sub(b'"cpu_op"', strict))
+                mended = _LOADER_CATEGORY.sub(b'"cpu_op"', strict)
+                packed.write(_LAUNCH_CATEGORY.sub(b'"cat": "Runtime"', mended))
         os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)

@@ -1,0 +1,76 @@
+"""The docs' snippets run, and their tables stay in step with the code."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+import fitprof
+from fitprof.analysis.metrics import summary
+from fitprof.analysis.traces.summary import analyse
+from fitprof.record.parts import Rank, Record
+from fitprof.settings import Settings
+from tests.analysis.test_findings import PLANTED
+from tests.training import Tiny, loader
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def table(page, heading):
+    """The rows of the table whose first heading is given, as the code spans of each cell."""
+    text = (ROOT / "docs" / page).read_text().partition(f"\n| {heading} |")[2].partition("\n\n")[0]
+    return [
+        [re.findall("`(.+?)`", cell) for cell in line.split("|")[1:]]
+        for line in text.splitlines()[2:]
+    ]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_snippets_run(page, store, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
+    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(snippet, {"model": Tiny(), "loader": loader()})
+    assert bool(list(Path().glob("fitprof_logs/*/report.html"))) == (page.name == "README.md")
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            assert target.exists(), (page.name, file)
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower(), (
+                anchor
+            )
+
+
+def test_the_settings_table():
+    documented = {name: default for (name,), (default,), *_ in table("settings.md", "setting")}
+    assert documented == {
+        name: repr(value) for name, value in dataclasses.asdict(Settings()).items()
+    }
+
+
+def test_the_metrics_table():
+    run = fitprof.load(ROOT / "tests/record/profile_v1.json")
+    run.setup.world_size, run.setup.peak_flops = 2, 1e12
+    run.steps.tokens = run.steps.host_loader_ms = 1
+    run.ranks = [Rank(rank=rank, samples=1, tokens=1, steps=run.steps) for rank in range(2)]
+    rows = [(group, names) for (group,), names, *_ in table("mlflow.md", "group")]
+    logged = {name for name in summary(run) if not name.startswith(("trace/", "sections/"))}
+    assert {group + name for group, names in rows for name in names} == logged
+
+
+def test_the_tables_of_findings_and_of_the_file():
+    assert {row[0][0] for row in table("results.md", "id")} == PLANTED.keys()
+    assert {name for row in table("api.md", "field") for name in row[0]} == set(
+        Record.__struct_fields__
+    )
+
+
+def test_the_table_of_trace_keys(corpus):
+    figures = analyse(next(corpus.glob("v100_resnet50_workers0*"))).figures
+    assert {name for row in table("results.md", "key") for name in row[0]} == figures.keys()

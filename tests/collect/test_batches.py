@@ -24,6 +24,10 @@ LAYOUTS = {
     "dataclass": lambda n: Pair(torch.tensor(1.0), torch.zeros(n, 7)),
     "sequence first": lambda n: (torch.zeros(11, n, 7),),
     "detection": lambda n: ([torch.zeros(3, 9 + i, 9) for i in range(n)], [{} for _ in range(n)]),
+    "as long as the batch, sequence first": lambda n: (torch.zeros(4, n, 7), torch.zeros(n)),
+    "a list of samples": lambda n: [{"x": torch.zeros(4 + i)} for i in range(n)],
+    "boxes": lambda n: ([torch.zeros(4, 9, 9)] * n, [{"boxes": torch.zeros(4, 4)}] * n),
+    "four views": lambda n: ([torch.zeros(n, 7)] * 4, torch.zeros(n)),
     "text": lambda n: ["words"] * n,
     "packed": lambda n: (pack_sequence([torch.zeros(6, 2)] * n),),
 }
@@ -67,3 +71,7 @@ def test_tokens_are_counted_only_for_token_ids():
 )
 def test_dense_peaks(name, precision, tf32, tflops):
     assert peak_flops(name, precision, tf32) == (tflops and pytest.approx(tflops * 1e12))
+
+
+def test_a_first_batch_that_is_short_and_as_wide_as_the_batch_size():
+    assert BatchReader(16, embeds=False).read([torch.zeros(10, 16), torch.zeros(10)]).samples == 10

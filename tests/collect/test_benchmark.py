@@ -121,3 +121,16 @@ def test_a_model_of_thousands_of_modules_is_left_unchanged():
     model = torch.nn.Sequential(*(torch.nn.BatchNorm1d(8) for _ in range(2100)))
     fitprof.benchmark(model, loader(), warmup=0, iterations=1)
     assert all(layer.weight.grad is None and layer.num_batches_tracked == 0 for layer in model)
+
+
+def test_an_open_file_and_tensors_changed_in_place_are_as_before(tmp_path):
+    class Lines(IterableDataset):
+        def __iter__(self):
+            return (self.count.add_(len(line)).expand(8) * 1 for line in self.file)
+
+    (tmp_path / "lines").write_text("a\nb\n")
+    data = Lines()
+    with (tmp_path / "lines").open() as data.file:
+        data.count = torch.zeros(1)
+        fitprof.benchmark(torch.nn.Linear(8, 1), DataLoader(data), warmup=0, iterations=1)
+        assert (data.file.read(), data.count.item()) == ("a\nb\n", 0)

@@ -199,3 +199,17 @@ def test_a_decorated_model_pickles_copies_and_touches_no_other_class():
     assert "__call__" not in vars(
         fitprof.profile_modules(enable=False)(type("Plain", (nn.Module,), {}))
     )
+
+
+def test_a_copy_made_in_an_instrumented_step_is_its_own():
+    class Copying(Tiny):
+        def on_train_batch_end(self, *_):
+            twins = copy.deepcopy(self.memory), pickle.loads(pickle.dumps(self.memory))
+            for twin in twins:
+                twin.weight_ih_l0.data.zero_()
+            outputs.append([torch.equal(twin(x)[0], self.memory(x)[0]) for twin in twins])
+
+    model, x, outputs = Copying(), torch.ones(1, 2), []
+    model.memory = nn.LSTM(2, 2)
+    fit(model, estimate=False)
+    assert outputs == [[False, False]] * 20

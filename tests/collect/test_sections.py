@@ -149,3 +149,21 @@ def test_sections_and_spans_reach_the_profile_and_the_trace(spend):
     assert (sections["until backward"].count, sections["until backward"].min_ms) == (20, 4)
     assert callback.profile.metrics()["profile/sections/loss/total_ms"] == 80
     assert [event.get("name") for event in events(trace_files(callback)[0])].count("loss") == 3
+
+
+def test_methods_data_sets_and_generators(spend):
+    class Owner:
+        @fitprof.timed
+        def method(self):
+            spend(2)
+
+    @fitprof.section("generator")
+    def generate():
+        yield spend(3)
+
+    with fitprof.Timings() as timings:
+        Owner().method()
+        list(generate())
+        assert len(list(DataLoader(fitprof.timed(range(6), "row"), 2))) == 3
+    found = timings.sections
+    assert (found["method"].total_ms, found["generator"].total_ms, found["row"].count) == (2, 3, 6)

@@ -7,7 +7,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.training import Tiny, fit, has_note, loader, ours, trainer
+from tests.training import At, Tiny, fit, has_note, loader, ours, trainer
 
 MACS = 4 * 160
 
@@ -202,3 +202,11 @@ def test_a_step_too_large_warns_first_and_says_so_again_when_it_fails(recwarn, c
     (warning,) = ours(recwarn)
     assert 0 < int(warning.rpartition("largest batch that fits is ")[2].rstrip(".")) < 10_000
     assert "out of memory. The estimated peak" in capsys.readouterr().out
+
+
+def test_unfreezing_gives_no_mfu():
+    model = Tiny()
+    model.net[0].requires_grad_(False)
+    profile = fit(model, others=[At(5, model.requires_grad_)], peak_flops=1e9).profile
+    assert "profile/throughput/mfu" not in profile.metrics()
+    assert has_note(profile, "frozen layers vary")

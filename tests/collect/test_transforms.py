@@ -86,3 +86,21 @@ def test_a_stream_and_a_missing_transform():
     callback = fit(data=DataLoader(Stream(), 4), transforms=True, trace=False)
     assert counts(callback) == {"loader/__getitem__": 12, "loader/collate": 3}
     assert has_note(callback.profile, "No transform was found")
+
+
+def test_wrapped_objects_keep_their_other_uses():
+    class Tokenizer(list):
+        def __call__(self, x):
+            return x
+
+    class Custom(Pictures):
+        def __getitem__(self, index):
+            x = self.preprocessor(torch.ones(len(self.preprocessor)))
+            for step in self.transform:
+                x = step(x)
+            return x, 0
+
+    data = Custom(nn.ModuleList([nn.Tanh()]))
+    data.preprocessor = Tokenizer(range(8))
+    found = counts(fit(data=DataLoader(data, 4), transforms=True, trace=False))
+    assert (found["transform/Tanh"], found["transform/Tokenizer"]) == (24, 24)

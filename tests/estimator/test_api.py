@@ -107,3 +107,21 @@ def test_it_prints_as_a_table_and_shows_in_a_notebook():
     result = estimate(nn.ModuleDict({"<b>": nn.Linear(16, 32)})["<b>"], torch.empty(2, 10, 16))
     assert "10,240" in str(result)
     assert "<table>" in result._repr_html_()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: torch.distributions.Normal(y, y.exp()).rsample(),
+        lambda y: torch.vmap(torch.sin)(y),
+        lambda y: y * torch.tensor([y.sum(), y.mean()])[0],
+    ],
+)
+def test_distributions_vmap_and_tensors_of_tensors(use):
+    layer = nn.Linear(16, 32)
+    assert estimate(lambda x: use(layer(x)), torch.randn(8, 16)).backward_macs == 4096
+
+
+def test_what_cannot_be_estimated_gives_a_clear_error():
+    with pytest.raises(ValueError, match="sparse"):
+        estimate(nn.Embedding(4, 4, sparse=True), torch.zeros(2, dtype=torch.long))

@@ -1,5 +1,6 @@
 """`fitprof`: commands that read results. Each imports what it needs, so that help is instant."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,7 @@ def trace(path: Path, sort_by: str | None, rows: int, as_json: bool) -> None:
     """Analyse any torch.profiler trace, gzipped or plain."""
     from fitprof.cli import traces
 
-    traces.run(path.expanduser(), sort_by, rows, as_json)
+    traces.run(Path(os.path.expanduser(path)), sort_by, rows, as_json)
 
 
 @main.command()
@@ -101,7 +102,7 @@ def upload(folder: Path, tracking_uri: str | None, experiment: str | None) -> No
     """Send a run's folder to MLflow. What is there already is not doubled."""
     from fitprof.cli import runs
 
-    runs.upload(folder.expanduser(), tracking_uri, experiment)
+    runs.upload(Path(os.path.expanduser(folder)), tracking_uri, experiment)
 
 
 @main.command(context_settings={"ignore_unknown_options": True})

@@ -42,15 +42,14 @@ def batch_size_of(loader: Any) -> int | None:
 
 
 def _shapes(value: Any, found: list[tuple[int, ...]], depth: int = 5) -> None:
-    """A tensor gives its shape. A list within the batch gives its length, as a negative number."""
+    """A tensor gives its shape. A list gives its length, as a negative number."""
     if isinstance(value, torch.Tensor):
         found.append((value.size(0),) if value.is_nested else tuple(value.shape))
     elif isinstance(value, list | tuple):
         if type(value) is PackedSequence:
             found.append((int(value.batch_sizes[0]), len(value.data)))
             return
-        if depth < 5 or (value and isinstance(value[0], str)):
-            found.append((-len(value),))
+        found.append((-len(value),))
         for item in value[:_MOST_ITEMS] if depth else ():
             _shapes(item, found, depth - 1)
     elif isinstance(value, np.ndarray):
@@ -74,7 +73,7 @@ class BatchReader:
 
     def __init__(self, batch_size: int | None, embeds: bool) -> None:
         self._batch_size, self._embeds = batch_size, embeds
-        self._place: tuple[int, int] | None = None  # which entry and dimension count the samples
+        self._places: list[tuple[int, int]] = []  # the entries and dimensions that count samples
         self._known: dict[Shapes, Batch] = {}
 
     def read(self, batch: Any) -> Batch:
@@ -91,18 +90,29 @@ class BatchReader:
         return self._known[shapes]
 
     def _samples(self, shapes: Shapes) -> int | None:
+        """Several sizes may equal the batch size by chance. A short batch tells which is real."""
         size = self._batch_size
-        if self._place is None and size:
-            wanted = ((0, size), (0, -size), (1, size))  # the last is for sequence-first tensors
-            places = (
-                (i, d) for d, n in wanted for i, s in enumerate(shapes) if s[d : d + 1] == (n,)
-            )
-            self._place = next(places, None)
-        if self._place is not None:
-            entry, dim = self._place
-            if entry < len(shapes) and dim < len(shapes[entry]):
-                return abs(shapes[entry][dim])
         leading = Counter(shape[0] for shape in shapes if shape and shape[0] > 0)
+        if size and not self._places:
+            self._places = [
+                (entry, dim)
+                for entry, shape in enumerate(shapes)
+                for dim, length in enumerate(shape[:2])
+                # The second dimension is for sequence-first tensors, not for a short batch's width.
+                if abs(length) == size
+                and (not dim or len(shape) > 2 or shape[0] > size or len(leading) > 1)
+            ]
+        seen = [
+            (dim, shapes[i][dim])
+            for i, dim in self._places
+            if i < len(shapes) and dim < len(shapes[i])
+        ]
+        lists = [-length for _, length in seen if length < 0]
+        if size and lists:
+            rows = {length for dim, length in seen if length > 0 and not dim}
+            return min(lists[:2] + (list(rows) if len(rows) == 1 else []))
+        if size and seen:
+            return min(length for _, length in seen)
         if leading:
             return leading.most_common(1)[0][0]
         return -shapes[0][0] if shapes and shapes[0] else None

@@ -55,10 +55,10 @@ def benchmark(
         batch = move_data_to_device(first_batch(loader), device)
         with progress("the loader", warmup + iterations) as tick:
             loader_ms, notes = time_loader(loader, warmup, iterations, tick)
+        with progress("the model", 2 * (warmup + iterations)) as tick:
+            times = ModelBench(model, loss, None, device).run(batch, warmup, iterations, tick)
     except Obstacle as obstacle:
-        raise ValueError(f"the loader cannot be timed: {obstacle}") from None
-    with progress("the model", 2 * (warmup + iterations)) as tick:
-        times = ModelBench(model, loss, None, device).run(batch, warmup, iterations, tick)
+        raise ValueError(f"there is no benchmark: {obstacle}") from None
     batches = None
     with suppress(TypeError):
         batches = len(loader) if isinstance(loader, Sized) else None

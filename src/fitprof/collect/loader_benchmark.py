@@ -15,7 +15,8 @@ from fitprof.estimator.snapshot import Snapshot
 from fitprof.estimator.stand_ins import Untouchable
 from fitprof.private import torch_api
 
-_ONE_SHOT = "it draws from an iterator, which cannot be read twice or copied"
+_MOST_COPIED_ELEMENTS = 1 << 27
+_ONE_SHOT = "the loader draws from an iterator, which cannot be read twice or copied"
 
 
 def _refuse(_: Obstacle) -> NoReturn:
@@ -27,6 +28,8 @@ def _independent(value: Any) -> Any:
         twin = copy.copy(value)
         torch_api.forget_iterator(twin)
         return twin
+    if type(value) is torch.Tensor and value.numel() <= _MOST_COPIED_ELEMENTS:
+        return value.clone()  # a data set may augment in place
     is_stream = hasattr(type(value), "__next__") and not hasattr(value, "seek")
     return Untouchable(value, _refuse) if is_stream else value
 

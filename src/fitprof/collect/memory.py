@@ -59,6 +59,12 @@ class MemoryWatch:
         self._device_peak: int | None = None
         self._sampled_at = 0.0
 
+    def discount_peak(self) -> None:
+        """After fitprof's own trials, whose memory is not the training's."""
+        if self._allocator is not None:
+            self._earlier_device_peak = self._allocator.max_memory_allocated(self._device)
+            self._device_peak = None
+
     def sample(self, force: bool = False) -> tuple[int | None, int | None]:
         now = time.monotonic()
         if now - self._sampled_at < _LEAST_INTERVAL_S and not force:

@@ -74,6 +74,9 @@ class ModelBench:
                 if isinstance(module, torch.jit.ScriptModule):
                     undo.enter_context(torch_api.scripted_state(module, self._copy))
             rehearsal.dress(model)
+            if hasattr(model, "lr_schedulers"):  # some refuse to be stepped this often
+                count = len(trainer.lr_scheduler_configs) if trainer else 0
+                vars(model)["lr_schedulers"] = lambda: [Sink()] * count if count > 1 else Sink()
             yield rehearsal
 
     def _steppers(self) -> list[Stepper]:
@@ -130,6 +133,7 @@ class ModelBench:
         """Mean milliseconds of eval forward, forward and backward."""
         distributed = self._trainer is not None and self._trainer.world_size > 1
         with self._opened() as rehearsal:
+            self._snapshot.visit(batch)  # first, so that it is put back last
 
             def timed(training: bool) -> list[float]:
                 if training and self._trainer is None and not self._model.training:

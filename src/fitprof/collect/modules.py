@@ -23,6 +23,7 @@ from fitprof.estimator.trial import describe_inputs, tensors_in
 from fitprof.private import torch_api
 from fitprof.record.parts import Module
 
+_SEALED = (torch.jit.ScriptModule, nn.DataParallel)  # whose replicas would share our wrappers
 Account = tuple[Call, bool]  # whose time, and whether it is backward's
 
 
@@ -34,7 +35,7 @@ def visible_modules(model: nn.Module) -> dict[str, nn.Module]:
     def visit(name: str, module: nn.Module) -> None:
         seen.add(module)
         found[name] = module
-        if not (torch_api.is_compiled(module) or isinstance(module, torch.jit.ScriptModule)):
+        if not (torch_api.is_compiled(module) or isinstance(module, _SEALED)):
             for child_name, child in module.named_children():
                 if child not in seen:
                     visit(f"{name}.{child_name}" if name else child_name, child)

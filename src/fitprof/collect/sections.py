@@ -1,5 +1,6 @@
 """`fitprof.section` and `fitprof.Timings`."""
 
+import asyncio
 import functools
 import inspect
 import os
@@ -80,6 +81,13 @@ def report(name: str, ns: int) -> None:
             _outbox.send(call(), ns)
 
 
+def _caller() -> object:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:  # no event loop
+        return threading.get_ident()
+
+
 class section:
     """Times a block, or each call of a function, for the running callback or `Timings`.
 
@@ -92,16 +100,16 @@ class section:
         if type(name) is not str and not isinstance(name, str):
             raise TypeError(f'a section needs a name, as in section("decode"), not {name!r}')
         self._name = name
-        self._open: list[tuple[int, Token]] = []  # one object may serve several threads
+        self._open: list[tuple[object, Token]] = []  # it may serve several threads or tasks
 
     def __enter__(self) -> None:
         if token := begin(self._name):
-            self._open.append((threading.get_ident(), token))
+            self._open.append((_caller(), token))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._open:
-            thread = threading.get_ident()
-            if entries := [entry for entry in self._open.copy() if entry[0] == thread]:
+            caller = _caller()
+            if entries := [entry for entry in self._open.copy() if entry[0] == caller]:
                 self._open.remove(entries[-1])
                 end(self._name, entries[-1][1])
 
@@ -120,7 +128,12 @@ class section:
             with section(name):
                 return await function(*args, **kwargs)
 
+        def generating(*args: Any, **kwargs: Any) -> Any:
+            with section(name):
+                return (yield from function(*args, **kwargs))
+
         wrapper = awaited if inspect.iscoroutinefunction(function) else timed
+        wrapper = generating if inspect.isgeneratorfunction(function) else wrapper
         return cast(F, functools.wraps(function)(wrapper))
 
 

@@ -178,6 +178,9 @@ class StepLedger:
     def _population(self) -> _Population:
         return self._clean if self._clean.count else self._edges
 
+    def work_changed(self) -> None:
+        self._clean.varied = self._edges.varied = True
+
     @property
     def shapes_vary(self) -> bool:
         return self._population().varied

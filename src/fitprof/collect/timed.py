@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator
+from types import FunctionType, MethodType
 from typing import Any
 
 from fitprof.collect import sections
@@ -72,6 +73,10 @@ class _TimedCall(_Timed):
         finally:
             sections.end(self._name, token)
 
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        is_method = instance is not None and isinstance(self._target, FunctionType)
+        return MethodType(self, instance) if is_method else self
+
 
 class _TimedIterable(_Timed):
     def __iter__(self) -> Iterator[Any]:
@@ -81,6 +86,9 @@ class _TimedIterable(_Timed):
 class _TimedSized(_TimedIterable):
     def __len__(self) -> int:
         return len(self._target)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _TimedCall(self._target.__getitem__, self._name)(index)
 
 
 class TimedIterator(_Timed):

@@ -3,6 +3,7 @@
 A copy of the data set would miss what the user's code changes in it during the fit.
 """
 
+import functools
 import operator
 import threading
 from collections import Counter
@@ -20,6 +21,21 @@ from fitprof.collect.timed import TimedIterator, is_compose, name_of
 from fitprof.private import torch_api
 from fitprof.record.parts import COLLATE, GETITEM, TRANSFORM
 
+_PROTOCOLS = [
+    f"__{word}__"
+    for word in (
+        "len",
+        "iter",
+        "contains",
+        "getitem",
+        "setitem",
+        "delitem",
+        "bool",
+        "eq",
+        "hash",
+        "add",
+    )
+]
 _WORDS = ("transform", "augment", "tfm", "preprocess")
 
 
@@ -56,7 +72,7 @@ class _Proxy:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if get_spawning_popen() is not None:  # on its way to a worker
-            return type(self), (self._target, self._name)
+            return _proxy, (type(self).__mro__[1], self._target, self._name)
         if isinstance(self._target, FunctionType | MethodType | type):
             return operator.getitem, ([self._target], 0)
         return self._target.__reduce_ex__(protocol)
@@ -67,6 +83,22 @@ class _Proxy:
             return call(*args, **kwargs)
         finally:
             sections.end(self._name, token)
+
+
+def _proxy(kind: type[_Proxy], target: Any, name: str) -> Any:
+    methods = tuple(method for method in _PROTOCOLS if getattr(target.__class__, method, None))
+    return _forwarding(kind, methods)(target, name)
+
+
+@functools.cache
+def _forwarding(kind: Any, methods: tuple[str, ...]) -> Any:
+    """Python looks such methods up on the type, so `__getattr__` cannot pass them on."""
+
+    def passed_on(method: str) -> Callable[..., Any]:
+        return lambda self, *args: getattr(self._target, method)(*args)
+
+    missing = {method: passed_on(method) for method in methods if method not in vars(kind)}
+    return type(kind.__name__, (kind,), {"__slots__": (), **missing})
 
 
 def _loading(call: Callable[..., Any], *args: Any) -> Any:
@@ -96,9 +128,6 @@ class _Collate(_Proxy):
 class _Dataset(_Proxy):
     __slots__ = ()
 
-    def __len__(self) -> int:
-        return len(self._target)
-
     def __getitem__(self, index: Any) -> Any:
         return self._timed(_loading, self._target.__getitem__, index)
 
@@ -110,9 +139,6 @@ class _Dataset(_Proxy):
 
 class _Stream(_Proxy):
     __slots__ = ()
-
-    def __len__(self) -> int:
-        return len(self._target)
 
     def __iter__(self) -> Iterator[Any]:
         return _StreamItems(iter(self._target), self._name)
@@ -151,8 +177,8 @@ class TransformWatch:
             if isinstance(loader, DataLoader):
                 self._look_into(loader.dataset)
                 kind = _Stream if isinstance(loader.dataset, IterableDataset) else _Dataset
-                self._swap(vars(loader), "dataset", kind(loader.dataset, GETITEM))
-                self._swap(vars(loader), "collate_fn", _Collate(loader.collate_fn, COLLATE))
+                self._swap(vars(loader), "dataset", _proxy(kind, loader.dataset, GETITEM))
+                self._swap(vars(loader), "collate_fn", _proxy(_Collate, loader.collate_fn, COLLATE))
 
     def detach(self) -> None:
         self._undo.close()
@@ -191,15 +217,15 @@ class TransformWatch:
 
     def _time(self, holder: Any, key: Any) -> None:
         transform = holder[key]
-        if type(transform) is _Transform:
+        if issubclass(type(transform), _Transform):
             return
-        if type(transform) is nn.Sequential:
+        if type(transform) in (nn.Sequential, nn.ModuleList, nn.ModuleDict):
             self._time_each(torch_api.children_of(transform))
         elif is_compose(transform) or type(transform).__name__ == "StandardTransform":
             self._look_into(transform)
         elif self._wanted is None or self._wanted(transform):
             if id(transform) not in self._proxies:
                 name = TRANSFORM + name_of(transform, self._names)
-                self._proxies[id(transform)] = _Transform(transform, name)
+                self._proxies[id(transform)] = _proxy(_Transform, transform, name)
                 self.found += 1
             self._swap(holder, key, self._proxies[id(transform)])

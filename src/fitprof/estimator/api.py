@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from fitprof.estimator import optimizers
 from fitprof.estimator.result import Estimate
 from fitprof.estimator.routes import Job
-from fitprof.estimator.shadow import NeedsValues
+from fitprof.estimator.shadow import NeedsValues, Obstacle
 from fitprof.estimator.trial import Trial, tensors_in
 
 
@@ -43,10 +43,12 @@ def estimate(
         return job.estimate()
     except NeedsValues as obstacle:
         reason = str(obstacle)
+    except Obstacle as obstacle:
+        raise ValueError(f"there is no estimate: {obstacle}") from None
     try:
         result = job.estimate(compute=True)
-    except NeedsValues as obstacle:
-        raise ValueError(f"there is no estimate: {obstacle}, even given all that is real") from None
+    except Obstacle as obstacle:
+        raise ValueError(f"there is no estimate, on shapes or on values: {obstacle}") from None
     result.notes.insert(0, real_step_note(reason))
     return result
 

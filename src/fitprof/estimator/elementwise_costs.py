@@ -122,6 +122,11 @@ _PATTERNS: list[tuple[str, Callable[..., Work]]] = [
         each_output,
     ),
     (r"eq|ne|[lg][et]|__i?(and|or|xor|[lr]shift)__?|threshold|relu6?|celu|selu", each_output),
+    (r"(hard|soft)shrink_backward|fake_quantize.*|linalg_cross|logit_backward", each_output),
+    (r"histc|kthvalue|mode|logcumsumexp|renorm|_embedding_bag_per_sample.*", _each_input(1)),
+    (r"grid_sampler_\dd_backward", _each_input(14)),
+    (r"affine_grid_generator", _each_output(4)),
+    (r"_linalg_check_errors", free),
     (r"_foreach_.*", _each_in_list),
 ]
 

@@ -29,6 +29,7 @@ class Ledger:
     def __init__(self, device: torch.device) -> None:
         self.entries: list[Entry] = []
         self.peak = 0
+        self.blocks = 0  # that are alive
         self._device_type = device.type
         self._granule = _CUDA_BLOCK if device.type == "cuda" else 1
         self._alive = self._clock = self._peak_at = self._peak_scratch = 0
@@ -41,6 +42,7 @@ class Ledger:
         entry = Entry(size, kind, 0 if found_late else self._clock)
         self.entries.append(entry)
         self._alive += size
+        self.blocks += 1
         self.peak += size * found_late
         return entry
 
@@ -48,6 +50,7 @@ class Ledger:
         self._clock += 1
         entry.died = self._clock
         self._alive -= entry.size
+        self.blocks -= 1
 
     def check_peak(self, scratch: int = 0) -> None:
         if self._alive + scratch > self.peak:

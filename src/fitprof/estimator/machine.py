@@ -18,7 +18,7 @@ from fitprof.estimator.shapes import Facts, Result
 from fitprof.estimator.tally import Tally
 from fitprof.private import torch_api
 
-_MOST_KNOWN_FLOATS = 1 << 10
+_MOST_KNOWN_FLOATS = 1 << 20
 _MOST_KNOWN_INTEGERS = 1 << 22
 _aten = torch.ops.aten
 
@@ -33,7 +33,7 @@ class Machine(torch_api.TorchDispatchMode):
         self.device, self.compute = device, compute
         self.ledger, self.tally = Ledger(device), Tally()
         self.adopt: Callable[[torch.Tensor], Shadow]  # gives the shadow of a real tensor
-        self.optimizing = False
+        self.optimizing = self.closed = False
         self.plain_integers = False  # for C++ that reads and writes lengths by address
         self.plain: list[torch.Tensor] = []
         self.values_read = False
@@ -58,6 +58,8 @@ class Machine(torch_api.TorchDispatchMode):
             return reader(tensor.known(to_write=True))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.closed:
+            raise Obstacle("a stand-in tensor outlived fitprof's estimate; set estimate=False")
         with torch_api.no_torch_function():
             if func is _aten.detach.default and type(args[0]) is Shadow:  # autograd's, and many
                 return self._view(args[0].spec, args[0])
@@ -125,6 +127,8 @@ class Machine(torch_api.TorchDispatchMode):
             if self.optimizing:  # a norm or a flag, which does not change what is allocated
                 return 1.0 if tensors[0].is_floating_point() else 1
             raise NeedsValues("the step calls .item() or branches on a tensor's value")
+        if facts.name == "aten._is_all_true" and not known:  # only checks ask this: let them pass
+            return self._run(_aten.lift_fresh.default, [torch.tensor(True)], {})
         if operator is torch_api.PACK_SEQUENCES:
             return self._pack(facts, *args)
         if facts.in_place and (self.optimizing or len({t.spec.shape for t in tensors}) == 1):

@@ -1,7 +1,9 @@
 """Ways to get an estimate from a step: on shapes, on real values, and at another batch size."""
 
 import math
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,7 @@ from fitprof.estimator.shadow import Obstacle
 from fitprof.estimator.trial import Trial, tensors_in
 from fitprof.record.parts import StepCost
 
+_MODELS_ERRORS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError)
 _MOST_REPEATED_INTEGERS = 1 << 22
 
 
@@ -33,15 +36,19 @@ class Job:
         trial = Trial(self.device, compute, self.deadline)
         try:
             with trial.opened():
-                step = self.prepare(trial)
-                trial.sandbox.resize = resize if others else None
-                trial.run(step, self.inputs, resize)
+                trial.run(self.prepare(trial), self.inputs, resize, others)
                 return trial.result()
-        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+        except BaseException as error:
             where = vars(error).pop(FAILED_IN, None)
-            if where and not isinstance(error, Obstacle):
+            if where and isinstance(error, _MODELS_ERRORS) and not isinstance(error, Obstacle):
                 error.args = (f"{error}\nIn module {where}",)
+            cause: BaseException | None = error
+            while cause is not None:  # their frames hold shadows
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__
             raise
+        finally:
+            trial.close()
 
     def _peak(self, compute: bool, size: int, dim: int) -> int:
         batches = (tensor.shape[dim] for tensor in tensors_in(self.inputs) if tensor.dim() > dim)
@@ -61,9 +68,11 @@ class Job:
                 along, torch.arange(size, device=source.device) * given // size
             )
 
-        try:
-            peak = self._run(compute, resize).peak_bytes
-        except (RuntimeError, ValueError, IndexError):  # the loss may hold labels of its own
-            peak = self._run(compute, resize, others=True).peak_bytes
-        assert peak is not None
-        return peak
+        def resize_no_mask(tensor: Tensor) -> Tensor:
+            return tensor if tensor.shape == (given, given) else resize(tensor)
+
+        # The loss may hold labels of its own, and a square mask may be as long as the batch.
+        for way, others in ((resize, False), (resize, True), (resize_no_mask, False)):
+            with suppress(*_MODELS_ERRORS):
+                return self._run(compute, way, others).peak_bytes or 0
+        return self._run(compute, resize_no_mask, others=True).peak_bytes or 0

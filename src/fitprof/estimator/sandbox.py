@@ -22,6 +22,7 @@ from fitprof.private import torch_api
 
 Resize = Callable[[Tensor], Tensor]
 
+_ONLY_LOOKS = (Tensor.size, Tensor.__len__, Tensor.dim)  # as at the length of a data set
 FAILED_IN = "fitprof_module"  # the attribute of an error that names where it was raised
 TRIAL_THREADS: set[int] = set()  # what these threads run is no real work, so nothing may time it
 
@@ -89,6 +90,12 @@ class Sandbox(TorchFunctionMode):
             if real.is_leaf and isinstance(real.grad, Shadow):
                 real.grad = None
 
+    def release(self) -> None:
+        """Drops every shadow, so that those still alive are known to have leaked."""
+        self.machine.closed, self.machine.obstacle = True, None
+        for held in (self._shadows, self._blocks, self.parameters, self.buffers, self.special):
+            held.clear()
+
     def protect(self, value: Any) -> Any:
         """Has `value` put back afterwards. Returns what to use in its place."""
         with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
@@ -140,8 +147,10 @@ class Sandbox(TorchFunctionMode):
             size = min(storage.nbytes(), source.nbytes) if kind == INPUTS else storage.nbytes()
             block = machine.block(size, device, kind)
             block.size = storage.nbytes()
-            constant = not source.is_floating_point() or not (source.dim() or source.requires_grad)
-            if not source.is_meta and (machine.compute or (constant and not source.is_complex())):
+            constant = not (source.is_floating_point() or source.is_complex()) or (
+                not source.requires_grad and (kind == BUFFERS or not source.dim())
+            )
+            if not source.is_meta and (machine.compute or constant):
                 block.values, block.borrowed = storage, True
             if source is real and size == block.size:
                 self._blocks[identity] = block
@@ -227,6 +236,10 @@ class Sandbox(TorchFunctionMode):
         self.machine.tally.tree.leave()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ONLY_LOOKS and id(args[0]) not in self._shadows:
+            return func(*args, **kwargs or {})
+        if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple):
+            args = (torch_api.tree_map_only(Shadow, Shadow.item, args[0]), *args[1:])
         args = self._swap(args)
         kwargs = dict(zip(kwargs, self._swap(tuple(kwargs.values())))) if kwargs else {}
         if func is Tensor.backward or func is torch.autograd.backward:
@@ -239,7 +252,7 @@ class Sandbox(TorchFunctionMode):
     def _swap(self, value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)([self._swap(item) for item in value])
-        if type(value) is Shadow or not isinstance(value, Tensor):
+        if type(value) is Shadow or not isinstance(value, Tensor) or torch_api.is_mapped(value):
             return value
         return value if any(value is plain for plain in self.machine.plain) else self.adopt(value)
 

@@ -93,9 +93,15 @@ def infer(operator: Any, facts: Facts, args: Any, kwargs: Any, device: torch.dev
     if facts.name == "aten.mkldnn_rnn_layer" and args[-1] and _records_gradients(args):
         size = scratch.lstm_workspace(args[0], hidden=args[10])
         out = (*out[:3], torch.empty(size, dtype=torch.uint8, device="meta"))
+    elif facts.name == "aten.convolution" and any(map(_is_channels_last, operands[:2])):
+        out = torch.empty_like(out, memory_format=torch.channels_last)
     elif facts.name == "aten.mkldnn_rnn_layer_backward":
         out = [torch.empty_like(tensor) for tensor in out]
     return results(out, operands, device)
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    return not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def _records_gradients(args: Any) -> bool:

@@ -135,19 +135,35 @@ class Snapshot:
             with suppress(ValueError):  # an empty cell
                 bind = functools.partial(setattr, cell, "cell_contents")
                 self._binding(cell.cell_contents, bind, depth)
-        scope = function.__globals__
-        for name in _names(function.__code__) & scope.keys():
-            self._binding(scope[name], functools.partial(scope.__setitem__, name), depth)
+        names = _names(function.__code__)
+        self._namespace(function.__globals__, names, depth)
+        for name in names:
+            module = function.__globals__.get(name)
+            if isinstance(module, types.ModuleType) and _is_users_module(module):
+                self._namespace(vars(module), names, depth)
+
+    def _namespace(self, scope: dict[str, Any], names: set[str], depth: int) -> None:
+        for name in names:
+            if name in scope:
+                self._binding(scope[name], functools.partial(scope.__setitem__, name), depth)
+            else:
+                self._undo.callback(_forget, scope, name)
 
     def _class(self, kind: type, depth: int) -> None:
         if not _is_users(kind):
             return
+        self._undo.callback(_restore_class, kind, dict(vars(kind)))
         for name, member in list(vars(kind).items()):
-            if isinstance(member, types.FunctionType):
-                self.visit(member, depth)
-            elif not name.startswith("__") and not hasattr(member, "__get__"):
-                self._undo.callback(_restore_attribute, kind, name, member)
-                self.visit(member, depth)
+            if not name.startswith("__") or isinstance(member, types.FunctionType):
+                wraps = isinstance(member, staticmethod | classmethod)
+                self.visit(
+                    member.fget
+                    if isinstance(member, property)
+                    else member.__func__
+                    if wraps
+                    else member,
+                    depth,
+                )
         self.visit(kind.__bases__, depth)
 
     def _stateful(self, value: Any) -> bool:
@@ -155,6 +171,12 @@ class Snapshot:
             plain = type(value) is np.ndarray and value.flags.writeable
             if plain and value.nbytes <= _LARGEST_ARRAY_BYTES:
                 self._undo.callback(np.copyto, value, value.copy())
+            elif plain:  # too large to copy, so a write to it fails instead
+                value.flags.writeable = False
+                self._undo.callback(setattr, value.flags, "writeable", True)
+        elif isinstance(value, io.IOBase) and not value.closed and value.seekable():
+            self._undo.callback(value.seek, value.tell())
+            self._undo.callback(value.seek, 0, io.SEEK_END)  # empties its buffer
         elif isinstance(value, torch.Generator | np.random.RandomState):
             self._undo.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
         elif isinstance(value, np.random.Generator):
@@ -172,10 +194,14 @@ def _package(value: Any) -> str:
 
 def _is_users(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
-    file = getattr(module, "__file__", None)
+    return module is None or _is_users_module(module)
+
+
+def _is_users_module(module: types.ModuleType) -> bool:
+    file = vars(module).get("__file__")
     if file is None:
-        return kind.__module__ == "__main__" or module is None
-    return not file.startswith(_LIBRARIES) and _package(kind) not in _SHARED
+        return module.__name__ == "__main__"
+    return not file.startswith(_LIBRARIES) and module.__name__.partition(".")[0] not in _SHARED
 
 
 def _is_plain_object(value: Any) -> bool:
@@ -211,9 +237,17 @@ def _restore_collection(items: Any, saved: list[Any]) -> None:
         (items.update if isinstance(items, set) else items.extend)(saved)
 
 
-def _restore_attribute(kind: type, name: str, value: object) -> None:
-    if vars(kind).get(name, _MISSING) is not value:
-        setattr(kind, name, value)
+def _restore_class(kind: type, saved: dict[str, Any]) -> None:
+    for name in vars(kind).keys() - saved.keys():
+        delattr(kind, name)
+    for name, value in saved.items():
+        if vars(kind).get(name, _MISSING) is not value:
+            setattr(kind, name, value)
+
+
+def _forget(scope: dict[str, Any], name: str) -> None:
+    if not isinstance(scope.get(name), types.ModuleType):  # an import stays
+        scope.pop(name, None)
 
 
 @contextmanager

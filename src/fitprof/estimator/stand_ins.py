@@ -13,6 +13,9 @@ _TRACKERS = ("mlflow", "wandb", "tensorboardX", "comet_ml", "neptune", "clearml"
 _TRACKERS += ("torch.utils.tensorboard", "lightning.fabric.loggers", "lightning_fabric.loggers")  # type: ignore[assignment]
 
 
+_STREAMS = ("__next__", "get_nowait")
+
+
 class Sink:
     """Takes any call and does nothing."""
 
@@ -51,13 +54,16 @@ class Untouchable:
         return True
 
     def __getattr__(self, name: str) -> Any:
-        return self.__iter__() if name in ("send", "__wrapped__") else getattr(self._source, name)
+        if name in ("put", "put_nowait"):
+            return Sink()
+        takes = name.startswith(("send", "read", "get")) and callable(getattr(self._source, name))
+        return self.__iter__() if takes else getattr(self._source, name)
 
 
 def stand_in(value: Any, stop: Callable[[Obstacle], NoReturn]) -> Any:
     if _writes_elsewhere(value):
         return Sink()
-    if isinstance(value, DataLoader) or hasattr(type(value), "__next__"):
+    if isinstance(value, DataLoader) or any(hasattr(type(value), way) for way in _STREAMS):
         return Untouchable(value, stop)
     return value
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fitprof.estimator import optimizers
+from fitprof.estimator import leaks, optimizers
 from fitprof.estimator.ledger import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, TEMPORARIES
 from fitprof.estimator.machine import Machine, OutOfTime
 from fitprof.estimator.sandbox import Resize, Sandbox
@@ -70,12 +70,15 @@ class Trial:
             if self.machine.obstacle:
                 raise self.machine.obstacle
 
-    def run(self, step: Callable[[Any], None], inputs: Any, resize: Resize | None) -> None:
-        """`resize` applies to the inputs, and to later tensors if the sandbox has it too."""
+    def run(
+        self, step: Callable[[Any], None], inputs: Any, resize: Resize | None, others: bool
+    ) -> None:
+        """`resize` applies to the inputs, and with `others` to every tensor that the step meets."""
         self._inputs = describe_inputs(inputs)
-        later, self.sandbox.resize = self.sandbox.resize, resize
+        self.sandbox.protect(inputs)  # first, so that it is put back last
+        self.sandbox.resize = resize
         renewals = [self.sandbox.renewable(real) for real in tensors_in(inputs)]
-        self.sandbox.resize = later
+        self.sandbox.resize = resize if others else None
         for self._first in (True, False):
             batch = Snapshot(self.sandbox.replace)  # a step may pop its labels from the batch
             try:
@@ -90,6 +93,11 @@ class Trial:
             self._note_gradients()
             self.machine.tally.counting = False
             self._calls = self._calls or dict(self.machine.tally.tree.calls)
+
+    def close(self) -> None:
+        self._stepped.clear()
+        self.sandbox.release()
+        leaks.sweep(self.machine.ledger)
 
     def forward_ends(self) -> None:
         torch.clear_autocast_cache()

@@ -23,6 +23,7 @@ no_dispatch_modes = _disable_current_modes
 DISABLED_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 running_node: Any = torch._C._current_autograd_node  # None outside a backward pass
 backward_pass_id: Any = torch._C._current_graph_task_id  # -1 outside one
+is_mapped: Any = torch._C._functorch.is_functorch_wrapped_tensor  # inside vmap or torch.func
 next_sequence_number: Any = torch._C._autograd._get_sequence_nr
 PAD_PACKED_SEQUENCE = torch._pad_packed_sequence
 
@@ -157,17 +158,35 @@ def disable_profiler() -> None:
     torch.autograd.profiler._set_is_profiler_enabled(False)
 
 
+class _WrappedCall:
+    """A copy or a pickle of the module gets what was there before, not the original's call."""
+
+    def __init__(self, call: Callable[..., Any], before: Any) -> None:
+        self.call, self.before = call, before
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.before
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
 def wrap_call(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> Callable[[], None]:
     """Puts a wrapper around a module's call, and returns what takes it off.
 
-    Forward hooks will not do: scripted modules refuse them, compiled ones skip them, and
-    transformer layers leave their fast path. This slot is also left out of copies and pickles.
+    Forward hooks will not do: scripted modules refuse them, compiled ones skip them, transformer
+    layers leave their fast path, and copies of the module keep them.
     """
     attributes, slot = vars(module), "_compiled_call_impl"
     had, compiled = slot in attributes, attributes.get(slot)
-    wrapper = attributes[slot] = wrap(compiled or module._call_impl)
+    plain = compiled or module._call_impl
+    wrapper = attributes[slot] = _WrappedCall(wrap(plain), compiled)
 
     def unwrap() -> None:
+        wrapper.call = plain  # a shallow copy may still have it
         if attributes.get(slot) is wrapper:
             del attributes[slot]
             attributes.update({slot: compiled} if had else {})

@@ -33,6 +33,7 @@ def fill(record: Record, collectors: Collectors, wall_s: float) -> None:
         recompile_s=collectors.recompile_ns / 1e9,
     )
     if collectors.steps_guard.on:
+        collectors.check_frozen()
         record.steps = ledger.result(on_device=record.setup.clock == "device")
     else:  # the counts stopped short
         record.steps, record.totals.steps = None, loop.steps
@@ -114,8 +115,8 @@ def _estimate_notes(record: Record, collectors: Collectors, settings: Settings) 
         yield "The estimate is of the eager model. Compiled code often needs less memory."
     if collectors.ledger.shapes_vary:
         yield (
-            f"Batch shapes or backward passes vary, and the estimate is for the first batch only, "
-            f"{cost.inputs}. So TFLOP/s, MFU and peak_error are absent."
+            "Batch shapes, backward passes or frozen layers vary, and the estimate is for the "
+            f"first batch only, {cost.inputs}. So TFLOP/s, MFU and peak_error are absent."
         )
     elif record.steps and record.steps.estimated_step_ms is None and cost.route != EXAMPLE_ROUTE:
         yield f"TFLOP/s and MFU are absent: few steps have the estimate's batch, {cost.inputs}."

@@ -73,6 +73,7 @@ class Collectors:
         self._save_at = time.monotonic() + min(settings.save_every_s, 1.0)
         self._save_interval_s = 1.0
         self._sections_open = False
+        self._trained_at_first: list[bool] = []
         self._span_starts: dict[str, int] = {}
         self.timer.on_clock_error = Guard("the device's clock", voice).fail
 
@@ -116,7 +117,16 @@ class Collectors:
             self.undo.callback(self.transforms.detach)
         self.transforms.attach(flatten_loaders(self._trainer.train_dataloader))
 
+    def _trained(self) -> list[bool]:
+        return [weight.requires_grad for weight in self._trainer.lightning_module.parameters()]
+
+    def check_frozen(self) -> None:
+        """Unfreezing changes a step's work, and not its batch."""
+        if self.ledger.estimated is not None and self._trained() != self._trained_at_first:
+            self.ledger.work_changed()
+
     def epoch_begins(self) -> bool:
+        self.steps_guard(self.check_frozen)
         return self._following()
 
     def epoch_ended(self) -> None:
@@ -184,12 +194,14 @@ class Collectors:
         step.instrumented = True
         self.timer.push(PROFILER)
         self.first_step.run(batch, batch_index)
+        self.memory_guard(self.memory.discount_peak)
         if not self.first_step.due:
             self._instrument(step)
         self.timer.pop(PROFILER)
         cost = self.first_step.estimator.cost
         if cost is not None and cost.route != EXAMPLE_ROUTE and step.batch is not None:
             self.ledger.estimated = (step.batch, cost.backward_passes)
+            self._trained_at_first = self._trained()
 
     def loss_ready(self, loss: torch.Tensor) -> None:
         if self.modules.timing:

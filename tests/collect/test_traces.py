@@ -224,7 +224,7 @@ def test_beside_lightnings_profiler_there_is_one_warning_and_their_trace(tmp_pat
 
 def test_beside_another_profiler_in_any_phase_nothing_crashes():
     script = """
-        import json, torch, lightning
+        import gc, torch, lightning
         from tests.training import *
 
         class Theirs(lightning.Callback):
@@ -251,6 +251,9 @@ def test_beside_another_profiler_in_any_phase_nothing_crashes():
                 theirs = Theirs(start, wait, warmup)
                 fit(data=loader(24), others=[theirs], estimate=False)
                 assert theirs.traces == [4, 4], (start, wait, warmup, theirs.traces)
+
+        del theirs
+        gc.collect()
 
         def briefly():
             with torch.profiler.profile():

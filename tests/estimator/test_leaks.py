@@ -70,6 +70,7 @@ def test_a_step_that_reads_the_loop_and_a_cache_trains_as_without(benchmark):
     class Curious(Tiny):
         def training_step(self, batch):
             scale = 1 + self.trainer.fit_loop.epoch_loop.total_batch_idx
+            self.trainer.train_dataloader.dataset.tensors[0][-1] += 1
             return self.loss([batch[0] * table(), batch[1]]) * scale
 
     profiled = weights(Curious, lambda model: fit(model, benchmark=benchmark))

@@ -89,10 +89,10 @@ def test_a_tuners_trials_are_not_the_run(way, tmp_path):
     model.lr = 0.1
     fitter = trainer(callback, *[LearningRateFinder(num_training_steps=15)] * (way == "callback"))
     if way == "tuner":
-        Tuner(fitter).lr_find(model, loader(), num_training=15)
+        Tuner(fitter).lr_find(model, loader(30), num_training=15)
         assert callback.profile is None
-    fitter.fit(model, loader())
-    assert callback.profile.totals.steps == 20
+    fitter.fit(model, loader(30))
+    assert callback.profile.totals.steps == fitter.global_step
     assert [traced_steps(file) for file in trace_files(callback)] == [[7, 8, 9]]
     assert len(list(tmp_path.glob("fitprof_logs/*"))) == 1
 

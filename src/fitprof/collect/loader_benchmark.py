@@ -31,7 +31,7 @@ def _independent(value: Any) -> Any:
     if type(value) is torch.Tensor and value.numel() <= _MOST_COPIED_ELEMENTS:
         return value.clone()  # a data set may augment in place
     is_stream = hasattr(type(value), "__next__") and not hasattr(value, "seek")
-    return Untouchable(value, _refuse) if is_stream else value
+    return Untouchable(value, _refuse, _independent) if is_stream else value
 
 
 @contextmanager

@@ -58,7 +58,7 @@ class ModelBench:
         if isinstance(value, Tensor):
             small = value.numel() * value.element_size() <= _LARGEST_COPIED_BYTES
             return self._copy(value) if small or id(value) in self._copies else value
-        return self._special.get(id(value)) or stand_in(value, _stop)
+        return self._special.get(id(value)) or stand_in(value, _stop, self._snapshot.visit)
 
     @contextmanager
     def _opened(self) -> Iterator[Rehearsal]:

@@ -72,7 +72,12 @@ def _remove(holder: Any, ids: set[int]) -> None:
     if isinstance(holder, dict):
         owner = _owner(holder)
         for key in [key for key, value in holder.items() if id(value) in ids]:
-            holder.pop(key) if owner is None else setattr(owner, key, None)
+            if owner is not None:
+                setattr(owner, key, None)
+            elif "__builtins__" in holder:
+                holder[key] = None
+            else:
+                del holder[key]
     elif isinstance(holder, list | deque):
         kept = [item for item in holder if id(item) not in ids]
         holder.clear()

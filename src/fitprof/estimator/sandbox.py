@@ -107,7 +107,7 @@ class Sandbox(TorchFunctionMode):
             return self.adopt(value) if id(value) in self._shadows else value
         if id(value) in self.special:
             return self.special[id(value)]
-        return stand_in(value, self.machine.stop)
+        return stand_in(value, self.machine.stop, self.protect)
 
     def adopt(self, real: Tensor, kind: str | None = None) -> Shadow:
         if isinstance(real, Shadow):

@@ -13,6 +13,7 @@ _TRACKERS = ("mlflow", "wandb", "tensorboardX", "comet_ml", "neptune", "clearml"
 _TRACKERS += ("torch.utils.tensorboard", "lightning.fabric.loggers", "lightning_fabric.loggers")  # type: ignore[assignment]
 
 
+Stop = Callable[[Obstacle], NoReturn]
 _STREAMS = ("__next__", "get_nowait")
 
 
@@ -39,8 +40,8 @@ class Sink:
 class Untouchable:
     """A stream of data: a trial step must not take an item that the real one would then miss."""
 
-    def __init__(self, source: Any, stop: Callable[[Obstacle], NoReturn]) -> None:
-        self._source, self._stop = source, stop
+    def __init__(self, source: Any, stop: Stop, protect: Callable[[Any], Any]) -> None:
+        self._source, self._stop, self._protect = source, stop, protect
 
     def __iter__(self) -> NoReturn:
         self._stop(Obstacle("the step draws from an iterator or a loader of its own"))
@@ -57,14 +58,14 @@ class Untouchable:
         if name in ("put", "put_nowait"):
             return Sink()
         takes = name.startswith(("send", "read", "get")) and callable(getattr(self._source, name))
-        return self.__iter__() if takes else getattr(self._source, name)
+        return self.__iter__() if takes else self._protect(getattr(self._source, name))
 
 
-def stand_in(value: Any, stop: Callable[[Obstacle], NoReturn]) -> Any:
+def stand_in(value: Any, stop: Stop, protect: Callable[[Any], Any]) -> Any:
     if _writes_elsewhere(value):
         return Sink()
     if isinstance(value, DataLoader) or any(hasattr(type(value), way) for way in _STREAMS):
-        return Untouchable(value, stop)
+        return Untouchable(value, stop, protect)
     return value
 
 

@@ -267,4 +267,4 @@ class Record(Struct, kw_only=True):
     ranks: list[Rank] = []
     notes: list[str] = []
     tracking: Tracking | None = None
-    stages: dict[str, "Record"] = {}  # evaluations that followed this fit
+    stages: "dict[str, Record]" = {}  # evaluations that followed this fit

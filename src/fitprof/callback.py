@@ -12,7 +12,7 @@ import torch
 from fitprof.profile import Profile
 from fitprof.session.collectors import Collectors
 from fitprof.session.outcome import Mailbox
-from fitprof.session.session import Session
+from fitprof.session.session import OPTIONAL_HOOKS, Session
 from fitprof.session.surroundings import Surroundings
 from fitprof.settings import Settings, SettingsError, names_checked, whole_number
 
@@ -134,7 +134,8 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
     def __getstate__(self) -> dict[str, Any]:
         self._mailbox.get()
         around = Surroundings.for_child() if self._settings.enabled else None
-        return vars(self) | {"_session": None, "_around": around}
+        kept = {name: value for name, value in vars(self).items() if name not in OPTIONAL_HOOKS}
+        return kept | {"_session": None, "_around": around}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         enabled = (

@@ -45,6 +45,11 @@ class Listener(Protocol):
         """Whether to follow it: a Tuner's trial epochs are not the user's training."""
 
 
+def _overrides(owner: Any, hook: str) -> bool:
+    home = getattr(getattr(owner, hook, None), "__module__", None) or ""
+    return not home.endswith(("callbacks.callback", "core.hooks", "core.module"))
+
+
 class _Phase:
     __slots__ = ("_slot", "_timer")
 
@@ -52,24 +57,52 @@ class _Phase:
         self._timer, self._slot = timer, slot
 
     def __enter__(self) -> None:
-        if self._timer.step is not None:
-            self._timer.push(self._slot)
+        timer = self._timer
+        if timer.step is not None:
+            timer.stack.append((self._slot, timer.slot))
+            timer.switch(self._slot)
 
-    def __exit__(self, *error: Any) -> None:
-        self._timer.pop(self._slot)
+    def __exit__(self, kind: Any = None, error: Any = None, traceback: Any = None) -> None:
+        timer = self._timer
+        if timer.stack and timer.stack[-1][0] is self._slot:
+            timer.switch(timer.stack.pop()[1])
+        else:
+            timer.pop(self._slot)
 
 
-class _Fetch:
-    __slots__ = ("_loop",)
-
-    def __init__(self, loop: "Loop") -> None:
-        self._loop = loop
+class _Backward(_Phase):
+    __slots__ = ()
 
     def __enter__(self) -> None:
-        self._loop.fetch_begins()
+        timer = self._timer
+        if timer.step is not None:
+            timer.step.backward_passes += 1
+            timer.stack.append((BACKWARD, timer.slot))
+            timer.switch(BACKWARD)
 
-    def __exit__(self, kind: Any = None, *error: Any) -> None:
-        self._loop.fetch_ends(exhausted=kind is StopIteration)
+
+class _Update(_Phase):
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        timer = self._timer
+        if timer.step is not None:
+            timer.step.stepped = True
+            timer.stack.append((OPTIMIZER, timer.slot))
+            timer.switch(OPTIMIZER)
+
+
+class _Logging(_Phase):
+    """After the last hook, what is left of a step is the logger's."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        if self._timer.step is not None:
+            self._timer.switch(LOGGING)
+
+    def __exit__(self, kind: Any = None, error: Any = None, traceback: Any = None) -> None:
+        return None
 
 
 class _Epoch:
@@ -92,7 +125,7 @@ class Loop:
         self.timer = timer
         self.steps = self.epochs = self.validations = self.checkpoints = 0
         self.first_startup_ns: float | None = None
-        self.following = False
+        self.following, self.announces_runs = False, True
         self.watched: dict[str, Callable[[], None]] = {}  # by the name of a hook
         self.own_name = ""
         step = getattr(type(trainer.lightning_module), _STEP_METHOD[stage])
@@ -105,11 +138,11 @@ class Loop:
 
     def span_for(self, action: str) -> Span | None:
         if action == lightning_api.FETCH[self._stage]:
-            return _Fetch(self)
+            return self
         if action == lightning_api.EPOCH:
             return _Epoch(self)
         if action == lightning_api.BATCH:
-            return Calls(self._listener.batch_runs, None)
+            return Calls(self._listener.batch_runs, None) if self.announces_runs else None
         if action == lightning_api.SAVE_CHECKPOINT:
             return Calls(self._checkpoint_begins, self._checkpoint_ends)
         if action == lightning_api.MANUAL_OPTIMIZER_STEP:
@@ -121,6 +154,8 @@ class Loop:
         if self._stage != "fit" and hook == f"on_{HOOK_WORD[self._stage]}_epoch_end":
             watched = self.watched.get(hook) if name == self.own_name else None
             return Calls(self.epoch_ends, watched)  # an evaluation's epoch is no action
+        if kind == "LightningDataModule" and hook == "on_before_batch_transfer":
+            return _Phase(self.timer, TRANSFER)
         if kind == "Strategy":
             return self._strategy_span(hook)
         if kind == "LightningModule":
@@ -132,26 +167,27 @@ class Loop:
 
     def _strategy_span(self, hook: str) -> Span | None:
         if hook == "backward":
-            return Calls(self._backward_begins, partial(self.timer.pop, BACKWARD))
+            return _Backward(self.timer, BACKWARD)
         slot = {"batch_to_device": TRANSFER, _STEP_METHOD[self._stage]: FORWARD}.get(hook)
         return _Phase(self.timer, slot) if slot else None
 
     def _module_span(self, hook: str) -> Span | None:
         module = self._trainer.lightning_module
         if hook == "optimizer_step":
-            return Calls(self._optimizer_begins, partial(self.timer.pop, OPTIMIZER))
-        if hook == "optimizer_zero_grad":
+            return _Update(self.timer, OPTIMIZER)
+        if hook == "optimizer_zero_grad" and self._trainer.accumulate_grad_batches > 1:
             return _Phase(self.timer, OPTIMIZER)
-        if hook == "on_before_batch_transfer":
+        if hook == "on_before_batch_transfer" and _overrides(module, hook):
             return _Phase(self.timer, TRANSFER)
         if self._stage == "fit" and hook.startswith("on_validation_model_"):
             return Calls(self._validation_begins, None) if not hook.endswith("train") else None
         own = self._hook_span(module, hook)
         if hook == f"on_{HOOK_WORD[self._stage]}_batch_end":
-            return _Then(own, self._hooks_end)
+            logging = _Logging(self.timer, LOGGING)
+            return _Then(own, logging.__enter__) if own else logging
         if not module.automatic_optimization:  # these hooks are all that shows of its backward
             if hook == "on_before_backward":
-                return _Then(own, self._backward_begins)
+                return _Then(own, _Backward(self.timer, BACKWARD).__enter__)
             if hook == "on_after_backward":
                 return _Then(own, partial(self.timer.pop, BACKWARD))
         return own
@@ -160,10 +196,8 @@ class Loop:
         word = HOOK_WORD[self._stage]
         if hook not in (f"on_{word}_batch_start", f"on_{word}_batch_end", *_TRAINING_HOOKS):
             return None
-        home = getattr(getattr(owner, hook, None), "__module__", None) or ""
-        if owner is None or home.endswith(("callbacks.callback", "core.hooks", "core.module")):
-            return None  # not overridden
-        return _Phase(self.timer, f"{type(owner).__name__}.{hook}")
+        name = f"{type(owner).__name__}.{hook}"
+        return _Phase(self.timer, name) if owner is not None and _overrides(owner, hook) else None
 
     def loader_starts(self) -> None:
         self._fresh = True
@@ -196,7 +230,8 @@ class Loop:
         self._end_step(IDLE)
         self.following = False
 
-    def fetch_begins(self) -> None:
+    def __enter__(self) -> None:
+        """A fetch begins: the loop is its own span for that."""
         if not self.following:
             return
         timer = self.timer
@@ -205,17 +240,20 @@ class Loop:
             self._begin_step()
         if self._fresh and timer.step is not None:
             timer.step.edge = True
-        timer.push(STARTUP if self._fresh else LOADER)
+        slot = STARTUP if self._fresh else LOADER
+        timer.stack.append((slot, timer.slot))
+        timer.switch(slot)
 
-    def fetch_ends(self, exhausted: bool) -> None:
-        timer = self.timer
-        if timer.step is None:
+    def __exit__(self, kind: Any = None, error: Any = None, traceback: Any = None) -> None:
+        timer, step = self.timer, self.timer.step
+        if step is None or not timer.stack:
             return
-        timer.pop(STARTUP if self._fresh else LOADER)
+        timer.switch(timer.stack.pop()[1])
         self._fresh = self._fresh and not self._announced
-        timer.step.fetches += not exhausted
-        if exhausted:
-            self._edge(timer.step)
+        if kind is StopIteration:
+            self._edge(step)
+        else:
+            step.fetches += 1
 
     def batch_arrives(self, loader_index: int) -> Step | None:
         if not self.following:
@@ -251,20 +289,6 @@ class Loop:
         self._announced = False
         if then is not PROFILER:
             self.timer.switch(then)
-
-    def _hooks_end(self) -> None:
-        if self.timer.step is not None:
-            self.timer.switch(LOGGING)
-
-    def _backward_begins(self) -> None:
-        if self.timer.step is not None:
-            self.timer.step.backward_passes += 1
-            self.timer.push(BACKWARD)
-
-    def _optimizer_begins(self) -> None:
-        if self.timer.step is not None:
-            self.timer.step.stepped = True
-            self.timer.push(OPTIMIZER)
 
     def _validation_begins(self) -> None:
         if self.following and self.timer.slot is not VALIDATION:

@@ -103,7 +103,9 @@ class section:
         self._open: list[tuple[object, Token]] = []  # it may serve several threads or tasks
 
     def __enter__(self) -> None:
-        if token := begin(self._name):
+        # What `begin` would find, without the call: mostly, nothing collects.
+        wanted = _collectors or profiler_recording() or is_compiling() or parent_process()
+        if wanted and (token := begin(self._name)):
             self._open.append((_caller(), token))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:

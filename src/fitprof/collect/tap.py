@@ -5,12 +5,11 @@ It is no subclass of Lightning's Profiler, since one that is discarded tears its
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
 
-_NOTHING = nullcontext()
 _MOST_ACTIONS = 2000  # a user's own action names may be endless
 
 
@@ -37,25 +36,46 @@ class Calls:
             self._leave()
 
 
+class _Nothing:
+    """Some thirty actions a step get this. Built-in functions spare each two Python calls."""
+
+    __enter__ = staticmethod(type(None))
+    __exit__ = staticmethod("".format)  # takes any arguments, and gives something false
+
+
+_NOTHING: Any = _Nothing()
+
+
+class _Spans(dict[str, Span]):
+    def __init__(self, span_for: Callable[[str], Span | None]) -> None:
+        self._span_for = span_for
+
+    def __missing__(self, action: str) -> Span:
+        span = self._span_for(action) or _NOTHING
+        if span is not _NOTHING or len(self) < _MOST_ACTIONS:
+            self[action] = span
+        return span
+
+
 class Tap:
     def __init__(self, inner: Any, span_for: Callable[[str], Span | None]) -> None:
         self.inner = inner
-        self._span_for = span_for
-        self._spans: dict[str, Span] = {}
+        self._spans = _Spans(span_for)
         # Lightning's default does nothing, but slowly. Skipping it pays for the timing.
         self._delegates = type(inner).__name__ != "PassThroughProfiler"
+        if not self._delegates:
+            vars(self)["profile"] = self._spans.__getitem__
 
     def profile(self, action_name: str) -> AbstractContextManager[Any]:
-        span = self._spans.get(action_name) or self._learn(action_name)
-        return self._both(action_name, span) if self._delegates else span
+        return self._both(action_name)
 
     def start(self, action_name: str) -> None:
         if self._delegates:
             self.inner.start(action_name)
-        (self._spans.get(action_name) or self._learn(action_name)).__enter__()
+        self._spans[action_name].__enter__()
 
     def stop(self, action_name: str) -> None:
-        (self._spans.get(action_name) or self._learn(action_name)).__exit__(*sys.exc_info())
+        self._spans[action_name].__exit__(*sys.exc_info())
         if self._delegates:
             self.inner.stop(action_name)
 
@@ -67,15 +87,9 @@ class Tap:
         hidden = {name: torch.compiler.disable(getattr(self, name)) for name in ("start", "stop")}
         vars(self).update(hidden, profile=lambda action: _Hidden(self, action))
 
-    def _learn(self, action: str) -> Span:
-        span = self._span_for(action) or _NOTHING
-        if span is not _NOTHING or len(self._spans) < _MOST_ACTIONS:
-            self._spans[action] = span
-        return span
-
     @contextmanager
-    def _both(self, action: str, span: Span) -> Iterator[Any]:
-        with self.inner.profile(action) as value, span:
+    def _both(self, action: str) -> Iterator[Any]:
+        with self.inner.profile(action) as value, self._spans[action]:
             yield value
 
     def __getattr__(self, name: str) -> Any:

@@ -10,43 +10,26 @@ from fitprof.collect.clock import DeviceClock, durations
 LOADER, TRANSFER, FORWARD, BACKWARD = "loader", "transfer", "forward", "backward"
 OPTIMIZER, OTHER = "optimizer", "other"
 # These belong to no step. Any further slot is a named hook, and a part of `other`.
-STARTUP, VALIDATION, CHECKPOINT, PROFILER, IDLE = APART = (
-    "(startup)",
-    "(validation)",
-    "(checkpoint)",
-    "(profiler)",
-    "(idle)",
-)
+STARTUP, VALIDATION, CHECKPOINT = "(startup)", "(validation)", "(checkpoint)"
+PROFILER, IDLE = "(profiler)", "(idle)"
+_APART = frozenset((STARTUP, VALIDATION, CHECKPOINT, PROFILER, IDLE))
 _MOST_PENDING = 512  # steps that the device has yet to finish
 
 
 class Step:
-    __slots__ = (
-        "backward_passes",
-        "batch",
-        "cut_short",
-        "edge",
-        "fetches",
-        "host_loader_ns",
-        "index",
-        "instrumented",
-        "logging_step",
-        "marks",
-        "spent",
-        "stepped",
-        "traced",
-    )
+    """One is made for every step, so what is mostly unchanged is a default of the class."""
+
+    spent: dict[str, float]
+    marks: list[tuple[str, Any]] | None = None
+    host_loader_ns: float | None = None
+    batch: Any = None
+    backward_passes = fetches = 0
+    stepped = True  # False if it only accumulated gradients
+    edge = False  # its fetch started or ended a loader
+    instrumented = traced = cut_short = False
 
     def __init__(self, index: int) -> None:
         self.index = self.logging_step = index
-        self.spent: dict[str, float] = {}
-        self.marks: list[tuple[str, Any]] | None = None
-        self.host_loader_ns: float | None = None
-        self.batch: Any = None
-        self.backward_passes = self.fetches = 0
-        self.stepped = True  # False if it only accumulated gradients
-        self.edge = False  # its fetch started or ended a loader
-        self.instrumented = self.traced = self.cut_short = False
 
 
 class SlotTimer:
@@ -59,15 +42,15 @@ class SlotTimer:
         self.stack: list[tuple[str, str]] = []  # each entered slot, and the one that it interrupted
         self.on_clock_error: Callable[[Exception], None] = lambda error: None
         self._now = time.perf_counter_ns
-        self._since = self._now()
+        self.since = self._now()
         self._spent: defaultdict[str, float] = self.apart
         self._marks: list[tuple[str, Any]] | None = None
-        self._pending: deque[Step] = deque()
+        self.pending: deque[Step] = deque()  # closed, and not yet booked
 
     def switch(self, slot: str) -> None:
         now = self._now()
-        self._spent[self.slot] += now - self._since
-        self._since = now
+        self._spent[self.slot] += now - self.since
+        self.since = now
         if self._marks is not None and slot != self.slot:
             self._mark()
         self.slot = slot
@@ -89,11 +72,10 @@ class SlotTimer:
     def pop(self, slot: str) -> None:
         """Also leaves what an exception left open above it."""
         stack = self.stack
-        for depth in range(len(stack) - 1, -1, -1):
-            if stack[depth][0] == slot:
-                self.switch(stack[depth][1])
-                del stack[depth:]
-                return
+        if (stack and stack[-1][0] == slot) or any(entered == slot for entered, _ in stack):
+            while (top := stack.pop())[0] != slot:
+                pass
+            self.switch(top[1])
 
     def move(self, source: str, target: str) -> None:
         self._spent[target] += self._spent.pop(source, 0.0)
@@ -110,18 +92,14 @@ class SlotTimer:
         self.stack.clear()
         self.switch(slot)
         step, self.step, self._marks, self._spent = self.step, None, None, self.apart
-        if step is not None:
-            for name in APART:
-                if name in step.spent:
-                    self.apart[name] += step.spent.pop(name)
+        if step is not None and not _APART.isdisjoint(step.spent):
+            for name in _APART.intersection(step.spent):
+                self.apart[name] += step.spent.pop(name)
         return step
 
-    def submit(self, step: Step) -> None:
-        self._pending.append(step)
-
     def finished(self) -> Iterator[Step]:
-        """The submitted steps whose device work is done, with the device's times. Never waits."""
-        pending, clock = self._pending, self.clock
+        """The pending steps whose device work is done, with the device's times. Never waits."""
+        pending, clock = self.pending, self.clock
         while pending:
             step = pending[0]
             if step.marks is not None:

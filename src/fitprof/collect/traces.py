@@ -42,7 +42,7 @@ class Tracer:
         self._device = trainer.strategy.root_device
         self._scheduled = settings.trace and not quiet
         self._blocked: str | None = None
-        self._requests: list[tuple[str, int]] = []
+        self.requests: list[tuple[str, int]] = []
         self._steps_left = self._windows = self._slowdowns = 0
         self._cut_cycle: int | None = None  # the scheduled window that was closed early
         self._standing: StandingMemory | None = None
@@ -61,7 +61,7 @@ class Tracer:
         if reason == "slowdown":
             self._slowdowns += 1
         if reason != "slowdown" or self._slowdowns <= MAX_SLOWDOWN_TRACES:
-            self._requests = [*self._requests[: self._settings.max_traces], (reason, steps)]
+            self.requests = [*self.requests[: self._settings.max_traces], (reason, steps)]
 
     def step_begins(self, step: Step, epoch: int) -> None:
         if self._blocked:
@@ -75,12 +75,19 @@ class Tracer:
         if self.window is None and not self._blocked:
             if action in (schedule.RECORD, schedule.RECORD_LAST):
                 self._open("schedule", step, self._settings.max_trace_steps)
-            elif self._requests:
-                reason, steps = self._requests.pop(0)
+            elif self.requests:
+                reason, steps = self.requests.pop(0)
                 self._open(reason, step, min(steps, self._settings.max_trace_steps))
         if self.window is not None:
             step.instrumented = step.traced = True
             self._step_range = annotations.begin(f"ProfilerStep#{step.index}")
+
+    def idle(self, step: int, epoch: int) -> bool:
+        """Whether the schedule has nothing more to do."""
+        settings = self._settings
+        cycle = self._cycle(epoch if settings.by_epoch else step)
+        over = cycle >= settings.repeat if settings.repeat else self._windows >= settings.max_traces
+        return self.window is None and (over or not self._scheduled or self._blocked is not None)
 
     def _action(self, position: int) -> str:
         settings = self._settings

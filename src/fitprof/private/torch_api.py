@@ -76,7 +76,7 @@ def signature(operator: Operator) -> Signature:
 
 def compiled_graphs() -> int:
     dynamo = sys.modules.get("torch._dynamo.utils")
-    return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
+    return int(dynamo.counters["stats"].get("unique_graphs", 0)) if dynamo else 0
 
 
 def compiler_loaded() -> bool:

@@ -30,6 +30,9 @@ from fitprof.session.tracing import Tracing
 from fitprof.settings import Settings
 
 
+_BOOK_EVERY_NS = 25_000_000
+
+
 class Collectors:
     """The loop's listener. `following` tells whether the callback is still the Trainer's."""
 
@@ -45,6 +48,7 @@ class Collectors:
         device, leads = trainer.strategy.root_device, trainer.is_global_zero
         self.on_live: Callable[[Point], None] = lambda point: None
         self.on_save: Callable[[], None] = lambda: None
+        self.on_settled: Callable[[], None] = lambda: None
         self.timer = SlotTimer(clock_for(device))
         self.loop = Loop(stage, trainer, self.timer, self)
         self.memory = MemoryWatch(device)
@@ -73,6 +77,9 @@ class Collectors:
         self._save_at = time.monotonic() + min(settings.save_every_s, 1.0)
         self._save_interval_s = 1.0
         self._sections_open = False
+        self._busy = True  # False while steps need nothing but their timing
+        self._settled = False  # the estimate and the module timing are over
+        self._book_at = 0
         self._trained_at_first: list[bool] = []
         self._span_starts: dict[str, int] = {}
         self.timer.on_clock_error = Guard("the device's clock", voice).fail
@@ -134,8 +141,11 @@ class Collectors:
 
     def step_begins(self, step: Step) -> None:
         # Else the trace would hold the estimate. It starts in `batch_runs`, after that.
-        if self.first_step is None or not self.first_step.due:
+        if (self._busy or self.tracing.tracer.requests) and not self._first_due():
             self._instrument(step)
+
+    def _first_due(self) -> bool:
+        return self.first_step is not None and self.first_step.due
 
     def _instrument(self, step: Step) -> None:
         tracing, modules = self.tracing, self.modules
@@ -148,6 +158,11 @@ class Collectors:
                 self.timer.observer = partial(tracing.guard, tracing.tracer.slot_begins)
             elif modules.timing:
                 self.timer.observer = partial(self.modules_guard, modules.slot_begins)
+        if not (self._settled or modules.steps_left):
+            self._settled = True
+            self.on_settled()
+        tracer_idle = not tracing.guard.on or tracing.tracer.idle(step.index, self.loop.epochs - 1)
+        self._busy = step.instrumented or bool(modules.steps_left) or not tracer_idle
 
     def batch_arrives(self, batch: Any, batch_index: int, loader_index: int) -> None:
         step = self.loop.batch_arrives(loader_index)
@@ -155,9 +170,9 @@ class Collectors:
             return
         if self._stage == "fit":
             step.logging_step = lightning_api.logging_step(self._trainer)
-        if self.first_step is not None and self.first_step.due:
+        if self._busy and self._first_due():
             self._first_batch = (batch, batch_index)
-        if self.modules.timing:
+        elif self.modules.timing:
             self.modules_guard(self.modules.timer.note_inputs, "", batch)
         if not self.loop.step_fetches:
             step.batch = self._batches_guard(self._read, batch, loader_index)
@@ -208,34 +223,39 @@ class Collectors:
             self.modules_guard(self.modules.timer.claim_for_root, loss)
 
     def step_ended(self, step: Step, ran: bool) -> None:
-        tracer = self.tracing.tracer
         if self.timer.observer is not None:
             self.timer.observer = None
             self.modules_guard(self.modules.detach, ran and not step.cut_short)
-            self.tracing.guard(tracer.step_ended, step, ran, self.loop.epochs - 1)
+            self.tracing.guard(self.tracing.tracer.step_ended, step, ran, self.loop.epochs - 1)
         if ran and not step.cut_short:
-            self.steps_guard(self._book, step)
+            if (graphs := torch_api.compiled_graphs()) != self._graphs:
+                self._note_compilation(step, graphs)
+            self.timer.pending.append(step)
+        # Booking many quick steps at once costs a fraction of booking each.
+        if self._busy or self.timer.since >= self._book_at:
+            self._book_at = self.timer.since + _BOOK_EVERY_NS
+            self.steps_guard(self.book_finished)
+            if not self.steps_guard.on:
+                self.timer.pending.clear()
+            self._housekeeping()
+
+    def _note_compilation(self, step: Step, graphs: int) -> None:
+        self._graphs, step.instrumented = graphs, True
+        if step.index >= WARMUP_STEPS:
+            self.recompiles += 1
+            self.recompile_ns += sum(step.spent.values())
+
+    def _housekeeping(self) -> None:
+        tracer = self.tracing.tracer
         analysed = len(tracer.traces)
         if tracer.packer.jobs:
             self.tracing.guard(tracer.poll)
+            self._busy |= tracer.packer.busy
         if time.monotonic() >= self._save_at or len(tracer.traces) > analysed:
             self.on_save()
             # Often at first, since a job that dies mostly dies early.
             self._save_interval_s = min(2 * self._save_interval_s, self._settings.save_every_s)
             self._save_at = time.monotonic() + self._save_interval_s
-
-    def _book(self, step: Step) -> None:
-        graphs = torch_api.compiled_graphs()
-        if graphs != self._graphs:
-            self._graphs, step.instrumented = graphs, True
-            if step.index >= WARMUP_STEPS:
-                self.recompiles += 1
-                self.recompile_ns += sum(step.spent.values())
-        if step.marks is None:
-            self.ledger.add(step)
-        else:
-            self.timer.submit(step)
-            self.book_finished()
 
     def book_finished(self) -> None:
         for step in self.timer.finished():

@@ -28,6 +28,15 @@ from fitprof.session.tracing import Tracing
 from fitprof.settings import Settings
 
 
+OPTIONAL_HOOKS = (
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+)
+
+
 class Session:
     """It attaches in `setup`, and begins later: a Tuner's trials get `setup` but no beginning."""
 
@@ -90,6 +99,7 @@ class Session:
         collectors = Collectors(settings, trainer, self.stage, self.voice, tracing, self._following)
         collectors.timer.switch(PROFILER)
         record.setup.clock = "device" if collectors.timer.clock else "host"
+        collectors.on_settled = partial(self._drop_idle_hooks, collectors)
         collectors.loop.own_name = self._callback.state_key
         self._undo.enter_context(collectors.undo)
         self.collectors = collectors
@@ -102,6 +112,18 @@ class Session:
         if record.setup.compiled and not trainer.lightning_module.automatic_optimization:
             self._tap.hide_from_compiler()
         collectors.timer.switch(IDLE)
+
+    def _drop_idle_hooks(self, collectors: Collectors) -> None:
+        """Lightning passes over a hook that is None. Calling these costs a third of the timing."""
+        loop, attributes = collectors.loop, vars(self._callback)
+        for name in OPTIONAL_HOOKS:
+            home = getattr(getattr(self._callback, name), "__module__", "")
+            ours = home == "fitprof.callback" or str(home).endswith("callbacks.callback")
+            if ours and name not in loop.watched and not loop.step_fetches:
+                attributes[name] = None
+                self._undo.callback(attributes.pop, name, None)
+        loop.announces_runs = False
+        self._tap.forget_actions()
 
     def _open_output(self, collectors: Collectors) -> None:
         record, output = self._record, self._output

@@ -5,8 +5,6 @@ from itertools import pairwise
 from statistics import fmean, variance
 from typing import NamedTuple
 
-from scipy.special import stdtrit
-
 _BLOCKS = 8
 _LEAST_POINTS = 4
 
@@ -53,6 +51,8 @@ def relative_interval(before: Mean, after: Mean) -> tuple[float, float] | None:
     half = 0.0
     if a + b > 1e-24:
         freedom = (a + b) ** 2 / (a**2 / before.freedom + b**2 / after.freedom)
+        from scipy.special import stdtrit  # slow to import, and only a comparison needs it
+
         half = min(float(stdtrit(freedom, 0.975)) * math.sqrt(a + b), 20.0)
     ratio = after.value / before.value
     return ratio * math.exp(-half) - 1, ratio * math.exp(half) - 1

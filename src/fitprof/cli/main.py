@@ -89,6 +89,7 @@ def compare(sources: tuple[str, ...], **options: Any) -> None:
 @_json
 def trace(path: Path, sort_by: str | None, rows: int, as_json: bool) -> None:
     """Analyse any torch.profiler trace, gzipped or plain."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy starts a pool that nothing uses
     from fitprof.cli import traces
 
     traces.run(Path(os.path.expanduser(path)), sort_by, rows, as_json)

@@ -8,10 +8,6 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import TextIO
 
-import rich.table
-from rich.console import Console
-from rich.text import Text
-
 from fitprof.analysis.compare import Comparison
 from fitprof.analysis.findings import Finding, findings, trace_findings
 from fitprof.analysis.units import plural, seconds
@@ -59,9 +55,13 @@ def _blocks(*blocks: str | Iterable[str]) -> str:
 
 
 def table(content: Table) -> str:
+    from rich import table as rich_table  # here, so that output as JSON does not wait for it
+    from rich.console import Console
+    from rich.text import Text
+
     if not content.rows:
         return ""
-    grid = rich.table.Table(box=None, pad_edge=False)
+    grid = rich_table.Table(box=None, pad_edge=False)
     for index, header in enumerate(content.headers):
         figure = index >= content.text_columns
         grid.add_column(

@@ -29,7 +29,6 @@ from fitprof.session.module_steps import ModuleSteps
 from fitprof.session.tracing import Tracing
 from fitprof.settings import Settings
 
-
 _BOOK_EVERY_NS = 25_000_000
 
 

@@ -27,7 +27,6 @@ from fitprof.session.surroundings import Surroundings
 from fitprof.session.tracing import Tracing
 from fitprof.settings import Settings
 
-
 OPTIONAL_HOOKS = (
     "on_before_zero_grad",
     "on_before_backward",

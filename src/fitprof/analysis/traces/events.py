@@ -55,6 +55,11 @@ class _Allocator:
         return peak
 
 
+class _Categories(dict[str | None, int | None]):
+    def __missing__(self, category: str | None) -> int | None:
+        return self.setdefault(category, _KINDS.get((category or "").lower()))
+
+
 class Events:
     """One row an event. `link` joins device work to its operator; an allocation's is its size."""
 
@@ -64,16 +69,21 @@ class Events:
         starts, durations = array("d"), array("d")
         name_ids: dict[Id, int] = {}
         thread_ids: dict[tuple[str, str], int] = {}
+        kinds_by_category = _Categories()
+        pid: Id = None
+        tid: Id = None
+        thread = -1
         for batch in batches:
             for event in batch:
                 args, name = event.args, event.name
                 if event.ts is None:
                     continue
                 if event.ph == "X":
-                    kind = _KINDS.get((event.cat or "").lower())
+                    kind = kinds_by_category[event.cat]
                     if kind is None or event.dur is None or event.dur < 0:
                         continue
-                    link = _integer(args.external_id or args.old_external_id) if args else 0
+                    given = (args.external_id or args.old_external_id) if args else 0
+                    link = given if type(given) is int and 0 <= given < 1 << 62 else _integer(given)
                 elif name == "[memory]" and args and args.size:
                     kind, link = ALLOCATION, _integer(args.size)
                     name = DEVICE_MEMORY if args.device_type else HOST_MEMORY
@@ -82,8 +92,10 @@ class Events:
                     continue
                 kinds.append(kind)
                 names.append(name_ids.setdefault(name, len(name_ids)))
-                thread = (str(event.pid), str(event.tid))
-                threads.append(thread_ids.setdefault(thread, len(thread_ids)))
+                if event.tid != tid or event.pid != pid:  # events come in runs of one thread
+                    pid, tid = event.pid, event.tid
+                    thread = thread_ids.setdefault((str(pid), str(tid)), len(thread_ids))
+                threads.append(thread)
                 links.append(link)
                 starts.append(event.ts)
                 durations.append(event.dur or 0.0)

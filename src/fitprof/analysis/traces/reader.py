@@ -13,7 +13,7 @@ from msgspec import Struct, field
 
 from fitprof.record.storage import InputError
 
-BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 1 << 19  # small enough to stay in the cache through every pass
 MAX_UNPACKED_BYTES = 16 << 30
 MAX_PIECE_BYTES = 64 << 20  # one event, or all that stands before or after the events
 MAX_NESTING = 200
@@ -161,7 +161,7 @@ class TraceReader:
         A boundary is found by its looks, so it may lie inside a string or a nested value. The
         decoder then runs out of input, and earlier ones are tried at doubling distances.
         """
-        cuts = list(_BETWEEN_EVENTS.finditer(pending, max(0, len(pending) - (64 << 10))))
+        cuts = list(_BETWEEN_EVENTS.finditer(pending, max(0, len(pending) - (8 << 10))))
         cuts = cuts or list(_BETWEEN_EVENTS.finditer(pending))
         back = 1
         while back <= len(cuts):

@@ -124,7 +124,7 @@ def _syncs(events: Events, steps: Mask) -> Mask:
 def _idle_after(events: Events, syncs: Mask, loader: Mask) -> float:
     """The device's idle gaps that a synchronisation ends in, loading aside."""
     starts, ends = events.merged(events.of_kind(KERNEL, COPY, MEMSET) | loader)
-    gaps = np.unique(np.searchsorted(starts, events.end[syncs], side="right"))
+    gaps = np.flatnonzero(np.bincount(np.searchsorted(starts, events.end[syncs], side="right")))
     gaps = gaps[(gaps > 0) & (gaps < len(starts))]
     return float((starts[gaps] - ends[gaps - 1]).sum())
 

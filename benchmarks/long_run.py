@@ -22,7 +22,7 @@ class Checkpoints(lightning.Callback):
         self.starts = np.zeros(WINDOW)
 
     def on_train_batch_start(self, fitter, module, batch, index):
-        self.starts[index % WINDOW] = time.perf_counter()
+        self.starts[index % WINDOW] = time.thread_time()
         if index + 1 in self.marks:
             step_us = 1e6 * np.percentile(np.diff(self.starts), 10)
             size = (self.profiler.run_dir / "profile.json").stat().st_size
@@ -42,7 +42,7 @@ if __name__ == "__main__":
         trainer(scratch, last, [profiler, watch]).fit(Empty(), batches(last))
     show(
         "One fit",
-        ["steps", "process MiB", "µs a step", "profile KiB"],
+        ["steps", "process MiB", "CPU µs a step", "profile KiB"],
         [[f"{v:,.0f}" for v in row] for row in watch.rows],
     )
     memory, speed, size = (b / a for a, b in zip(watch.rows[0][1:], watch.rows[-1][1:]))

@@ -1,6 +1,5 @@
 """The callback's arguments and Hydra's schema, as one validated dataclass."""
 
-import difflib
 import functools
 import math
 import os
@@ -129,6 +128,8 @@ def check_names(names: Iterable[str]) -> None:
     known = [spec.name for spec in fields(Settings)]
     for name in names:
         if name not in known:
+            import difflib
+
             close = difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise SettingsError(

@@ -89,6 +89,8 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_peak_is_the_allocators(case):
+    if case == "lstm" and torch.__version__ < "2.14":
+        pytest.skip("the workspace that is modelled is that of torch 2.14's oneDNN")
     build, make_input, optimizer = CASES[case]
     result = estimate(build(), make_input(), optimizer=optimizer, loss=summed)
     tolerance = 0.1 if case in ("lstm", "autocast") else 0.03

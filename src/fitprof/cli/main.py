@@ -18,13 +18,14 @@ _uri = click.option("--tracking-uri", help="MLflow's store [default: MLflow's, e
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         from fitprof.record.storage import InputError
-        from fitprof.render.terminal import emit, inert
 
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
         except (InputError, OSError) as error:
+            from fitprof.render.terminal import emit, inert
+
             emit(f"fitprof: {inert(str(error))}", sys.stderr)
             ctx.exit(2)
 

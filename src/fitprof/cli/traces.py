@@ -8,7 +8,7 @@ from fitprof.analysis.traces.summary import analyse
 from fitprof.cli.output import print_json, progress_bar
 from fitprof.record.parts import Trace
 from fitprof.record.storage import PROFILE_FILE, InputError
-from fitprof.render import frames, terminal
+from fitprof.render import frames
 
 _LARGE_BYTES = 8 << 20
 
@@ -16,6 +16,8 @@ _LARGE_BYTES = 8 << 20
 def run(path: Path, sort_by: str | None, rows: int, as_json: bool) -> None:
     traces = [_read(file) for file in (_files(path) if path.is_dir() else [path])]
     if not as_json:
+        from fitprof.render import terminal
+
         terminal.emit("\n\n".join(terminal.trace(trace, sort_by, rows) for trace in traces))
         return
     described = [

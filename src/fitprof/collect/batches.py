@@ -44,7 +44,10 @@ def batch_size_of(loader: Any) -> int | None:
 def _shapes(value: Any, found: list[tuple[int, ...]], depth: int = 5) -> None:
     """A tensor gives its shape. A list gives its length, as a negative number."""
     if isinstance(value, torch.Tensor):
-        found.append((value.size(0),) if value.is_nested else tuple(value.shape))
+        try:
+            found.append(value.shape)
+        except RuntimeError:  # a nested tensor
+            found.append((value.size(0),))
     elif isinstance(value, list | tuple):
         if type(value) is PackedSequence:
             found.append((int(value.batch_sizes[0]), len(value.data)))
@@ -80,14 +83,14 @@ class BatchReader:
         found: list[tuple[int, ...]] = []
         _shapes(batch, found)
         shapes = tuple(found)
-        if shapes not in self._known:
+        if (known := self._known.get(shapes)) is None:
             if len(self._known) >= _MOST_LAYOUTS:
                 self._known.clear()
             samples = self._samples(shapes)
             rest = tuple(shape[1:] if shape[:1] == (samples,) else shape for shape in shapes)
             rest = tuple(shape for shape in rest if shape != (-(samples or 0),))
-            self._known[shapes] = Batch(samples, self._tokens(batch), shapes, rest)
-        return self._known[shapes]
+            known = self._known[shapes] = Batch(samples, self._tokens(batch), shapes, rest)
+        return known
 
     def _samples(self, shapes: Shapes) -> int | None:
         """Several sizes may equal the batch size by chance. A short batch tells which is real."""

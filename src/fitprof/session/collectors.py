@@ -174,31 +174,30 @@ class Collectors:
         elif self.modules.timing:
             self.modules_guard(self.modules.timer.note_inputs, "", batch)
         if not self.loop.step_fetches:
-            step.batch = self._batches_guard(self._read, batch, loader_index)
+            reader = self._readers.get(loader_index) or self._new_reader(loader_index)
+            step.batch = self._batches_guard(reader.read, batch)
 
     def batch_done(self, batch: Any) -> None:
         """A step that takes `dataloader_iter` shows its batch only now, and only its last."""
         step = self.timer.step
         if step is not None and self.loop.step_fetches and step.fetches == 1:
-            step.batch = self._batches_guard(self._read, batch, 0)
-
-    def _read(self, batch: Any, loader_index: int) -> Any:
-        if loader_index not in self._readers:
-            loaders = setup.loaders_of(self._trainer, self._stage)
-            each = flatten_loaders(loaders)
-            embeds = any(
-                isinstance(m, nn.Embedding) for m in self._trainer.lightning_module.modules()
+            step.batch = self._batches_guard(
+                (self._readers.get(0) or self._new_reader(0)).read, batch
             )
-            if (
-                self._stage == "fit"
-                and each != [loaders]
-                and isinstance(loaders, dict | list | tuple)
-            ):
-                self._readers[loader_index] = CombinedReader(loaders, embeds)
-            else:
-                size = batch_size_of(each[loader_index]) if loader_index < len(each) else None
-                self._readers[loader_index] = BatchReader(size, embeds)
-        return self._readers[loader_index].read(batch)
+
+    def _new_reader(self, loader_index: int) -> BatchReader | CombinedReader:
+        loaders, model = (
+            setup.loaders_of(self._trainer, self._stage),
+            self._trainer.lightning_module,
+        )
+        each = flatten_loaders(loaders)
+        embeds = any(isinstance(module, nn.Embedding) for module in model.modules())
+        if self._stage == "fit" and isinstance(loaders, dict | list | tuple):
+            self._readers[loader_index] = CombinedReader(loaders, embeds)
+        else:
+            size = batch_size_of(each[loader_index]) if loader_index < len(each) else None
+            self._readers[loader_index] = BatchReader(size, embeds)
+        return self._readers[loader_index]
 
     def batch_runs(self) -> None:
         """After every `on_train_batch_start`, which may set up what the step needs."""

@@ -75,8 +75,8 @@ class Events:
         thread = -1
         for batch in batches:
             for event in batch:
-                args, name = event.args, event.name
-                if event.ts is None:
+                args, name, start = event.args, event.name, event.ts
+                if start is None:
                     continue
                 if event.ph == "X":
                     kind = kinds_by_category[event.cat]
@@ -97,7 +97,7 @@ class Events:
                     thread = thread_ids.setdefault((str(pid), str(tid)), len(thread_ids))
                 threads.append(thread)
                 links.append(link)
-                starts.append(event.ts)
+                starts.append(start)
                 durations.append(event.dur or 0.0)
         self.names = [str(name) for name in name_ids]
         self.kind: NDArray[Any] = np.asarray(kinds)

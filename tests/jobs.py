@@ -126,6 +126,31 @@ def troubled_rank(trouble):
     return describe(callback)
 
 
+def model_parallel():
+    from lightning.pytorch.strategies import ModelParallelStrategy
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    class Split(Tiny):
+        def configure_model(self):
+            plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+            parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+
+    weights, callback = [], profiler(benchmark=True, trace_ranks="all")
+    for callbacks in ([callback], []):
+        torch.manual_seed(0)
+        model, strategy = (
+            Split(),
+            ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2),
+        )
+        trainer(*callbacks, strategy=strategy, devices=2).fit(model, loader())
+        weights.append([weight.full_tensor().tolist() for weight in model.parameters()])
+    return describe(callback) | {"same": weights[0] == weights[1]}
+
+
 def endless(store):
     class Slow(Tiny):
         def on_train_batch_end(self, *_):

@@ -75,7 +75,7 @@ def test_a_handler_can_export_the_trace_too(tmp_path):
 
 
 def test_training_that_ends_inside_the_window_keeps_its_steps():
-    with pytest.warns(UserWarning, match="a shorter trace"):
+    with pytest.warns(UserWarning, match="less than planned"):
         callback = fit(data=loader(9))
     assert windows(callback) == [[7, 8]]
 

@@ -68,6 +68,14 @@ def test_two_nodes_without_a_shared_file_system(store):
     check_one_run_with_both_ranks(json.loads(Path("result.json").read_text()), store, samples=96)
 
 
+def test_a_model_parallel_run_is_unharmed_and_counts_a_shared_batch_once():
+    result = job("model_parallel")
+    profile = fitprof.load(result["folder"])
+    assert result["same"]
+    assert profile.metrics()["profile/run/samples"] == 80
+    assert has_note(profile, "There is no estimate: a rank of a sharded model")
+
+
 def test_the_straggler_and_its_phase_are_named():
     (forward,), (loader,) = job("stragglers")
     assert forward.startswith("Rank 1") and "in forward" in forward

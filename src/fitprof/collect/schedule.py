@@ -22,12 +22,14 @@ def lead(settings: Settings) -> int:
 
 
 def shortfall(settings: Settings, positions: float) -> str | None:
-    """Why a run of this length cannot fill the first window, if it cannot."""
-    needed = lead(settings) + settings.active
+    """Why a run of this length cannot fill its windows, if it cannot."""
+    cycle = settings.wait + settings.warmup + settings.active
+    needed = settings.skip_first + cycle * max(1, settings.repeat)
     if positions >= needed:
         return None
     return (
         f"the schedule needs {needed} {'epochs' if settings.by_epoch else 'batches'} "
         f"(skip_first={settings.skip_first}, wait={settings.wait}, warmup={settings.warmup}, "
-        f"active={settings.active}), and the run is too short, with {positions:.0f}"
+        f"active={settings.active}, repeat={settings.repeat}), "
+        f"and the run is too short, with {positions:.0f}"
     )

@@ -39,7 +39,7 @@ class Calls:
 class _Nothing:
     """Some thirty actions a step get this. Built-in functions spare each two Python calls."""
 
-    __enter__ = staticmethod(type(None))
+    __enter__: Any = staticmethod(type(None))
     __exit__ = staticmethod("".format)  # takes any arguments, and gives something false
 
 

@@ -85,7 +85,7 @@ class _Proxy:
             sections.end(self._name, token)
 
 
-def _proxy(kind: type[_Proxy], target: Any, name: str) -> Any:
+def _proxy(kind: Any, target: Any, name: str) -> Any:
     methods = tuple(method for method in _PROTOCOLS if getattr(target.__class__, method, None))
     return _forwarding(kind, methods)(target, name)
 

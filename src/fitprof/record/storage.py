@@ -83,7 +83,9 @@ def _read_file(path: Path, kind: type[R]) -> R:
             f"{path} has format version {version}, newer than this fitprof reads "
             f"({FORMAT_VERSION}). Upgrade fitprof."
         )
-    if version < 1 or not all(_is_consistent(r) for r in (record, *record.stages.values())):
+    if version < 1 or not (
+        _is_consistent(record) and all(map(_is_consistent, record.stages.values()))
+    ):
         raise InputError(f"{path} is damaged: it holds figures that no run can give")
     return record
 

@@ -45,7 +45,7 @@ class Tracing:
         settings = self._settings
         length = epochs if settings.by_epoch else batches
         if self.wanted and settings.trace and (short := schedule.shortfall(settings, length)):
-            outcome = "no trace" if length <= schedule.lead(settings) else "a shorter trace"
+            outcome = "no trace" if length <= schedule.lead(settings) else "less than planned"
             self._voice.warn(f"fitprof will record {outcome}: {short}.")
 
     def trace_folder(self) -> Path:

@@ -6,11 +6,12 @@ open ones are listed, and closed before a trace stops.
 
 import torch
 
+_PLAIN = str.maketrans('"\\', "'/")  # older versions of torch write names into JSON unescaped
 _open: set[torch.profiler.record_function] = set()
 
 
 def begin(name: str) -> torch.profiler.record_function:
-    annotation = torch.profiler.record_function(name)
+    annotation = torch.profiler.record_function(name.translate(_PLAIN))
     annotation.__enter__()
     _open.add(annotation)
     return annotation

@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from fitprof.profile import Profile
@@ -86,15 +86,18 @@ def _folders(run: Run) -> list[str]:
 def _download_profile(uri: str, run: Run, scratch: Path) -> Profile:
     folders, client = _folders(run), ClientStore(uri)
     files: dict[str, Path] = {}
+    cause = ""
     for folder in folders:
         if not files or folder.rpartition("/")[0] == next(iter(files)):
-            with suppress(StoreError):  # a killed job claims a folder and never fills it
-                own = Path(tempfile.mkdtemp(dir=scratch))
+            own = Path(tempfile.mkdtemp(dir=scratch))
+            try:
                 files[folder] = client.download(run.id, f"{folder}/{PROFILE_FILE}", own)
+            except StoreError as error:  # a killed job claims a folder and never fills it
+                cause = str(error)
     if not files:
         raise InputError(
-            f"MLflow run {run.id} has no {PROFILE_FILE} among its artifacts. If the job has "
-            "ended, send its folder with `fitprof upload`."
+            f"MLflow run {run.id} has no {PROFILE_FILE} among its artifacts ({cause}). "
+            "If the job has ended, send its folder with `fitprof upload`."
         )
     main, *others = files
     profile = storage.read(files[main], Profile)

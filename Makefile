@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
+# Modules are compiled as they are first used, which is quicker than pip compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint ui benchmarks
 
 # Hydra overrides go in ARGS: make run ARGS="profiler.wait=1"
@@ -31,7 +34,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e '.[test,lint]'
+	$(BIN)/pip install -q --no-compile -e '.[test,lint]'
 	touch $@ .venv/.base
 
 .venv/.bench: pyproject.toml | $(BIN)/python

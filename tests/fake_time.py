@@ -6,7 +6,7 @@ import torch
 
 
 class Clock(threading.Event):
-    """An Event, since fitprof's trial steps put back the state of all that threads do not share."""
+    """An Event, since the benchmark's copy of a model or a loader shares those."""
 
     def __init__(self):
         super().__init__()

@@ -17,7 +17,7 @@ _HOMES = {
     "estimate": "estimator.api",
     "load": "tracking.lookup",
     "profile_modules": "collect.module_decorator",
-    "register_cost": "estimator.costs",
+    "register_cost": "estimator.costs.registry",
     "section": "collect.sections",
     "timed": "collect.timed",
 }
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from fitprof.collect.sections import Timings, section
     from fitprof.collect.timed import timed
     from fitprof.estimator.api import estimate
-    from fitprof.estimator.costs import register_cost
+    from fitprof.estimator.costs.registry import register_cost
     from fitprof.estimator.result import Estimate
     from fitprof.profile import Profile
     from fitprof.tracking.lookup import load

@@ -1,9 +1,10 @@
 """`ProfilingCallback`: routes Lightning's hooks to a session."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import lightning.pytorch
 import pytorch_lightning
@@ -11,10 +12,27 @@ import torch
 
 from fitprof.profile import Profile
 from fitprof.session.collectors import Collectors
+from fitprof.session.guard import Guard, Voice
 from fitprof.session.outcome import Mailbox
-from fitprof.session.session import OPTIONAL_HOOKS, Session
+from fitprof.session.session import Session
 from fitprof.session.surroundings import Surroundings
 from fitprof.settings import Settings, SettingsError, names_checked, whole_number
+
+Hook = TypeVar("Hook", bound=Callable[..., None])
+
+
+def _guarded(hook: Hook) -> Hook:
+    """The failure boundary, where Lightning calls the callback."""
+
+    @functools.wraps(hook)
+    def guarded(self: "ProfilingCallback", *args: Any, **kwargs: Any) -> None:
+        try:
+            hook(self, *args, **kwargs)
+        except Exception as error:  # noqa: BLE001
+            voice = Voice(verbose=False, strict=self._settings.strict)
+            (self._session.guard if self._session else Guard("profiling", voice)).fail(error)
+
+    return cast(Hook, guarded)
 
 
 class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -42,6 +60,7 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
         trace_on_slowdown: Also trace when steps stay this many times slower than before.
         max_trace_steps: A trace is closed after this many steps.
         max_traces: With `repeat=0`, the most scheduled traces.
+        max_trace_events: About how many events a trace may hold. Each takes 4 KB for a moment.
         estimate: Estimate FLOPs and memory before the first step.
         estimate_timeout_s: The estimate's time limit.
         modules: Time each module for a few steps.
@@ -83,6 +102,7 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
         trace_on_slowdown: float | None = None,
         max_trace_steps: int = 100,
         max_traces: int = 10,
+        max_trace_events: int = 100_000,
         estimate: bool = True,
         estimate_timeout_s: float = 30.0,
         modules: bool = True,
@@ -113,8 +133,10 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
 
     @property
     def run_id(self) -> str | None:
-        """The id of that profile's MLflow run."""
-        return self._mailbox.get().run_id
+        """The id of that profile's MLflow run. Early in a run, this waits for it to be created."""
+        return self._mailbox.get().run_id or (
+            self._session.wait_for_run() if self._session else None
+        )
 
     @property
     def run_dir(self) -> Path | None:
@@ -133,10 +155,11 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         self._mailbox.get()
-        around = Surroundings.for_child() if self._settings.enabled else None
-        kept = {name: value for name, value in vars(self).items() if name not in OPTIONAL_HOOKS}
-        return kept | {"_session": None, "_around": around}
+        guard = Guard("reading Hydra's job", Voice(verbose=False, strict=self._settings.strict))
+        around = guard(Surroundings.for_child) if self._settings.enabled else None
+        return vars(self) | {"_session": None, "_around": around}
 
+    @_guarded
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         enabled = (
             c for c in trainer.callbacks if isinstance(c, ProfilingCallback) and c._settings.enabled
@@ -146,11 +169,13 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
             self._session = Session(
                 self, self._settings, trainer, name, self._mailbox, self._around
             )
-            self._session.guard(self._session.attach)
+            self._session.attach()
 
+    @_guarded
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._finish(trainer, None)
 
+    @_guarded
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._finish(trainer, exception)
 
@@ -159,63 +184,82 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
             session, self._session = self._session, None
             session.finish(error)
 
+    @_guarded
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._session is not None and self._session.trainer is trainer:
             self._session.guard(self._session.begin)
 
-    def _route(self, trainer: Any, stage: str, event: Callable[..., None], *args: Any) -> None:
+    def _collectors(self, trainer: Any, stage: str) -> Collectors | None:
         session = self._session
-        if session and session.collectors and session.stage == stage and session.trainer is trainer:
-            session.guard(event, session.collectors, *args)
+        if session and session.stage == stage and session.trainer is trainer and session.guard.on:
+            return session.collectors
+        return None
 
     def _loop_starts(self, trainer: Any, stage: str) -> None:
-        if (session := self._session) is not None:
-            self._route(trainer, stage, lambda _: session.loop_starts())
-            self._pass_requests()
+        if self._session is not None and self._collectors(trainer, stage):
+            self._session.loop_starts()
+        self._pass_requests()
 
+    @_guarded
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._loop_starts(trainer, "fit")
 
+    @_guarded
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._loop_starts(trainer, "validate")
 
+    @_guarded
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         self._loop_starts(trainer, "test")
 
+    @_guarded
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         self._loop_starts(trainer, "predict")
 
+    @_guarded
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._route(trainer, "fit", Collectors.validation_ended)
+        if collectors := self._collectors(trainer, "fit"):
+            collectors.validation_ended()
 
+    @_guarded
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._route(trainer, "fit", Collectors.batch_arrives, batch, batch_idx, 0)
+        if collectors := self._collectors(trainer, "fit"):
+            collectors.batch_arrives(batch, batch_idx, 0)
 
+    @_guarded
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._route(trainer, "validate", Collectors.batch_arrives, batch, batch_idx, dataloader_idx)
+        if collectors := self._collectors(trainer, "validate"):
+            collectors.batch_arrives(batch, batch_idx, dataloader_idx)
 
+    @_guarded
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._route(trainer, "test", Collectors.batch_arrives, batch, batch_idx, dataloader_idx)
+        if collectors := self._collectors(trainer, "test"):
+            collectors.batch_arrives(batch, batch_idx, dataloader_idx)
 
+    @_guarded
     def on_predict_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._route(trainer, "predict", Collectors.batch_arrives, batch, batch_idx, dataloader_idx)
+        if collectors := self._collectors(trainer, "predict"):
+            collectors.batch_arrives(batch, batch_idx, dataloader_idx)
 
+    @_guarded
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._route(trainer, "fit", Collectors.batch_done, batch)
+        if collectors := self._collectors(trainer, "fit"):
+            collectors.batch_done(batch)
 
+    @_guarded
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
-        if not torch.compiler.is_compiling():
-            self._route(trainer, "fit", Collectors.loss_ready, loss)
+        if not torch.compiler.is_compiling() and (collectors := self._collectors(trainer, "fit")):
+            collectors.loss_ready(loss)
 
 
 def _check_hooks(spans: Mapping[str, Sequence[str]]) -> None:

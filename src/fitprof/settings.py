@@ -37,6 +37,7 @@ _LEAST_COUNTS = {
     "table_rows": 1,
     "max_trace_steps": 1,
     "max_traces": 1,
+    "max_trace_events": 1,
 }
 
 
@@ -69,6 +70,7 @@ class Settings:
     trace_on_slowdown: float | None = None
     max_trace_steps: int = 100
     max_traces: int = 10
+    max_trace_events: int = 100_000
     estimate: bool = True
     estimate_timeout_s: float = 30.0
     modules: bool = True

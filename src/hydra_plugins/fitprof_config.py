@@ -1,8 +1,16 @@
-"""Gives every Hydra app the option `profiler: fitprof`, and none of fitprof-train's groups."""
+"""Lets any Hydra app name `profiler: fitprof` in its defaults, and changes no other app.
+
+Hydra's ConfigStore would make `profiler` a config group everywhere, and then no override could
+reach a plain key of that name. This source has the one config, and claims no group.
+"""
 
 from dataclasses import dataclass
 
-from hydra.core.config_store import ConfigStore
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import OmegaConf
 
 from fitprof.settings import Settings
 
@@ -12,4 +20,33 @@ class ProfilerConfig(Settings):
     _target_: str = "fitprof.ProfilingCallback"
 
 
-ConfigStore.instance().store(group="profiler", name="fitprof", node=ProfilerConfig)
+class FitprofSource(ConfigSource):
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+
+    @staticmethod
+    def scheme() -> str:
+        return "fitprof"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return False
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path.removesuffix(".yaml") == "profiler/fitprof"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        if not self.is_config(config_path):
+            raise ConfigLoadError(f"fitprof has no config {config_path}")
+        config = OmegaConf.structured(ProfilerConfig)
+        return ConfigResult(self.provider, self.full_path(), config, header={"package": None})
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return []
+
+
+class FitprofSearchPath(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        search_path.append("fitprof", "fitprof://")

@@ -7,12 +7,12 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from fitprof.analysis.traces.packing import pack
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fitprof.analysis.findings import trace_findings
 from fitprof.analysis.traces import reader
-from fitprof.analysis.traces.packing import pack
 from fitprof.analysis.traces.summary import analyse
 from fitprof.record.storage import InputError
 

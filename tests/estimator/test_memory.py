@@ -150,4 +150,4 @@ def test_cuda_allocations_are_rounded_and_the_hosts_are_not_counted():
     for size, device in ((1, "cuda"), (513, "cuda"), (4096, "cpu")):
         ledger.allocate(size, torch.device(device), TEMPORARIES)
     ledger.check_peak()
-    assert ledger.peak == 512 + 1024
+    assert ledger.peak_parts() == {TEMPORARIES: 512 + 1024}

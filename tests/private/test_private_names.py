@@ -1,6 +1,7 @@
 """Each private name that fitprof relies on, and the behaviour that it relies on."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,8 +57,10 @@ def test_autograd_numbers_its_nodes_and_knows_which_one_runs():
 
 def test_a_wrapped_call_runs_is_not_copied_and_comes_off():
     layer, before = nn.Identity(), vars(nn.Identity()).keys()
-    unwrap = torch_api.wrap_call(layer, lambda call: lambda x: call(x) + 1)
-    assert (layer(1), copy.deepcopy(layer)(1)) == (2, 1)
+    seen = []
+    watch = SimpleNamespace(enter=lambda name, *_: name, leave=lambda *call: seen.append(call))
+    unwrap = torch_api.wrap_call(layer, "layer", watch)
+    assert (layer(1), copy.deepcopy(layer)(2), seen) == (1, 2, [("layer", 1)])
     unwrap()
     assert vars(layer).keys() == before
 

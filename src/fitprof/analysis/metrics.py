@@ -154,13 +154,13 @@ def _throughput(record: Record) -> Figures:
     cost, setup = record.estimate, record.setup
     if cost and record.steps and record.steps.estimated_step_ms:
         steps_per_s = 1000 / record.steps.estimated_step_ms
+        flops = record.steps.flops or cost.forward_flops + cost.backward_flops
+        macs = record.steps.macs or cost.forward_macs + cost.backward_macs
         own, job = rate(record.steps, "samples"), figures["samples_per_s"]
         devices = job / own if job and own else 1 if setup.world_size == 1 else None
         if devices:
-            flops = cost.forward_flops + cost.backward_flops
             figures["tflops_per_s"] = devices * flops * steps_per_s / 1e12
         if setup.peak_flops:
-            macs = cost.forward_macs + cost.backward_macs
             figures["mfu"] = 2 * macs * steps_per_s / setup.peak_flops
     return figures
 

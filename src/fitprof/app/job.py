@@ -115,7 +115,7 @@ class _EstimateOnly(Callback):
         estimator = StepEstimator(trainer, self._timeout_s)
         estimator.run(batch, batch_idx)
         if estimator.cost is None:
-            sys.exit(f"fitprof-train: {estimator.notes[-1]}")
+            sys.exit(f"fitprof-train: there is no estimate: {estimator.obstacle}")
         terminal.emit(terminal.estimate(estimator.cost))
         raise _Estimated
 

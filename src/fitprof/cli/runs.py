@@ -32,7 +32,17 @@ def show(source: str, as_json: bool, tracking_uri: str | None) -> None:
         terminal.emit(f"\n{terminal.location(profile.tracking)}")
 
 
+def _recover(path: Path) -> None:
+    from fitprof.collect.recovery import recover  # it needs numpy, which `show` does without
+
+    if path.is_dir():
+        recover(storage.run_folder(path))
+    elif path.name == storage.PROFILE_FILE and path.exists():
+        recover(path.parent)
+
+
 def report(source: str, output: Path | None, tracking_uri: str | None) -> None:
+    _recover(Path(source).expanduser())
     profile = lookup.load(source, tracking_uri)
     if output is None and not lookup.is_run_id(source):
         path = Path(source).expanduser()
@@ -45,6 +55,7 @@ def report(source: str, output: Path | None, tracking_uri: str | None) -> None:
 
 
 def upload(folder: Path, tracking_uri: str | None, experiment: str | None) -> None:
+    _recover(folder)
     with progress_bar("uploading", sys.stderr.isatty()) as update:
         run = uploading.upload(
             folder, tracking_uri, experiment, lambda sent, total, _: update(sent, total)

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-_MOST_LAYOUTS = 4096
+_MOST_KNOWN_SHAPES = 1 << 14
 _MOST_ITEMS = 64  # of a longer list, only the length counts
 _TOKEN_KEYS = ("input_ids", "token_ids", "tokens")
 
@@ -20,6 +21,15 @@ class Batch(NamedTuple):
     tokens: int | None
     shapes: Shapes
     sample_shapes: Shapes  # without the batch dimension, which a short last batch changes
+    layout: int  # a hash of the shapes
+    sizes: tuple[float, float, float]  # samples, elements, and pairs of elements within a sample
+
+    @classmethod
+    def of(cls, samples: int | None, tokens: int | None, shapes: Shapes, rest: Shapes) -> "Batch":
+        elements, rows = sum(max(0, prod(shape)) for shape in shapes), samples or 1
+        return cls(
+            samples, tokens, shapes, rest, hash(shapes), (rows, elements, elements**2 / rows)
+        )
 
 
 def flatten_loaders(loaders: Any) -> list[Any]:
@@ -84,12 +94,12 @@ class BatchReader:
         _shapes(batch, found)
         shapes = tuple(found)
         if (known := self._known.get(shapes)) is None:
-            if len(self._known) >= _MOST_LAYOUTS:
+            if len(self._known) * max(1, len(shapes)) >= _MOST_KNOWN_SHAPES:
                 self._known.clear()
             samples = self._samples(shapes)
             rest = tuple(shape[1:] if shape[:1] == (samples,) else shape for shape in shapes)
             rest = tuple(shape for shape in rest if shape != (-(samples or 0),))
-            known = self._known[shapes] = Batch(samples, self._tokens(batch), shapes, rest)
+            known = self._known[shapes] = Batch.of(samples, self._tokens(batch), shapes, rest)
         return known
 
     def _samples(self, shapes: Shapes) -> int | None:
@@ -143,7 +153,7 @@ class CombinedReader:
     def read(self, batch: Any) -> Batch:
         parts = self._parts(self._loaders, batch)
         samples, tokens = [part.samples for part in parts], [part.tokens for part in parts]
-        return Batch(
+        return Batch.of(
             None if None in samples else sum(filter(None, samples)),
             sum(filter(None, tokens)) or None,
             sum((part.shapes for part in parts), ()),

@@ -1,51 +1,30 @@
 """Times a loader alone, on an independent copy."""
 
-import copy
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from contextlib import closing, contextmanager
+from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
+from fitprof.estimator.copying import Copier
 from fitprof.estimator.sandbox import unnoticed
-from fitprof.estimator.shadow import Obstacle
-from fitprof.estimator.snapshot import Snapshot
-from fitprof.estimator.stand_ins import Untouchable
-from fitprof.private import torch_api
-
-_MOST_COPIED_ELEMENTS = 1 << 27
-_ONE_SHOT = "the loader draws from an iterator, which cannot be read twice or copied"
-
-
-def _refuse(_: Obstacle) -> NoReturn:
-    raise Obstacle(_ONE_SHOT)
-
-
-def _independent(value: Any) -> Any:
-    if isinstance(value, DataLoader):
-        twin = copy.copy(value)
-        torch_api.forget_iterator(twin)
-        return twin
-    if type(value) is torch.Tensor and value.numel() <= _MOST_COPIED_ELEMENTS:
-        return value.clone()  # a data set may augment in place
-    is_stream = hasattr(type(value), "__next__") and not hasattr(value, "seek")
-    return Untouchable(value, _refuse, _independent) if is_stream else value
 
 
 @contextmanager
-def borrowed(loader: Any) -> Iterator[Any]:
-    """A loader to read from. Its generators, sampler and data set are put back afterwards."""
-    snapshot = Snapshot(_independent)
-    try:
-        with unnoticed(torch.device("cpu")):
-            twin = snapshot.visit(loader)
-            if isinstance(twin, DataLoader):
-                snapshot.visit(vars(twin))
-            yield twin
-    finally:
-        snapshot.restore()
+def borrowed(loader: Any, trainer: Any = None) -> Iterator[Any]:
+    """A copy of the loader, with its generators, its sampler and its data set."""
+
+    def cloned(tensor: torch.Tensor) -> torch.Tensor:
+        size = tensor.numel() * tensor.element_size()
+        if size > copy.bytes_left:
+            return tensor
+        copy.bytes_left -= size
+        return tensor.detach().clone()  # a data set may augment in place
+
+    with unnoticed(torch.device("cpu")), closing(Copier(cloned)) as copy:
+        copy.replaced[id(trainer)] = trainer  # a data module's collate function leads to it
+        yield copy(loader)
 
 
 def first_batch(loader: Any) -> Any:
@@ -56,7 +35,7 @@ def first_batch(loader: Any) -> Any:
 
 
 def time_loader(
-    loader: Any, warmup: int, iterations: int, tick: Callable[[], None]
+    loader: Any, warmup: int, iterations: int, tick: Callable[[], None], trainer: Any = None
 ) -> tuple[float, list[str]]:
     """Milliseconds a batch, and notes.
 
@@ -66,7 +45,7 @@ def time_loader(
     workers = max(1, getattr(loader, "num_workers", 0))
     skip = workers * max(1, -(-warmup // workers))
     spent_s, batches, notes = 0.0, 0, []
-    with borrowed(loader) as twin:
+    with borrowed(loader, trainer) as twin:
         while batches < iterations:
             wanted = skip + workers * -(-(iterations - batches) // workers)
             times = _arrivals(twin, wanted, tick)

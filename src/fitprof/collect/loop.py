@@ -5,6 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+import lightning.pytorch
+import pytorch_lightning
+
 from fitprof.collect.tap import Calls, Span
 from fitprof.collect.timer import (
     BACKWARD,
@@ -39,15 +42,25 @@ class Listener(Protocol):
 
     def step_ended(self, step: Step, ran: bool) -> None: ...
 
+    def validation_begins(self) -> None: ...
+
     def epoch_ended(self) -> None: ...
 
     def epoch_begins(self) -> bool:
         """Whether to follow it: a Tuner's trial epochs are not the user's training."""
 
 
+_LIGHTNINGS_OWN = [
+    kind
+    for package in (lightning.pytorch, pytorch_lightning)
+    for kind in (package.Callback, package.LightningModule)
+]
+
+
 def _overrides(owner: Any, hook: str) -> bool:
-    home = getattr(getattr(owner, hook, None), "__module__", None) or ""
-    return not home.endswith(("callbacks.callback", "core.hooks", "core.module"))
+    method = getattr(owner, hook, None)
+    function = getattr(method, "__func__", method)
+    return callable(method) and all(function is not getattr(k, hook, None) for k in _LIGHTNINGS_OWN)
 
 
 class _Phase:
@@ -293,7 +306,9 @@ class Loop:
     def _validation_begins(self) -> None:
         if self.following and self.timer.slot is not VALIDATION:
             self.validations += 1
-            self._end_step(VALIDATION)
+            self._end_step(PROFILER)
+            self._listener.validation_begins()
+            self.timer.switch(VALIDATION)
 
     def _checkpoint_begins(self) -> None:
         self.checkpoints += 1

@@ -4,18 +4,16 @@ import sys
 import time
 import weakref
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+from fitprof import host
 from fitprof.private import torch_api
 from fitprof.record.parts import Memory
 
 _LEAST_INTERVAL_S = 0.005
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def _lifetime_peak() -> int:
@@ -27,22 +25,13 @@ def _lifetime_peak() -> int:
     return peak if sys.platform == "darwin" else 1024 * peak
 
 
-def _host_total() -> int:
-    limits = [int(psutil.virtual_memory().total)]
-    for file in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
-
-
 def free_bytes(device: torch.device, held: int) -> int | None:
     """What tensors can take in all. `held` is what the step's tensors take already."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     if device.type != "cpu":
         return None
-    unused = _host_total() - psutil.Process().memory_info().rss
-    return int(min(psutil.virtual_memory().available, unused)) + held
+    return host.free_memory_bytes() + held
 
 
 class MemoryWatch:
@@ -94,7 +83,7 @@ class MemoryWatch:
             if lifetime > self._earlier_process_peak
             else self._process_peak,
             device_total_bytes=properties.total_memory if properties else None,
-            host_total_bytes=_host_total(),
+            host_total_bytes=host.total_memory_bytes(),
         )
 
 

@@ -1,22 +1,22 @@
-"""Times a model alone, on one batch and on copies of its tensors."""
+"""Times a copy of a model alone, on one batch."""
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from statistics import fmean
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fitprof.collect.rehearsal import Rehearsal, Stepper, takes_iterator
 from fitprof.estimator import optimizers
+from fitprof.estimator.copying import Copier
+from fitprof.estimator.isolation.muting import Sink
 from fitprof.estimator.sandbox import unnoticed
 from fitprof.estimator.shadow import Obstacle
-from fitprof.estimator.snapshot import Snapshot
-from fitprof.estimator.stand_ins import Sink, stand_in
 from fitprof.estimator.trial import tensors_in
-from fitprof.private import torch_api
+from fitprof.private import lightning_api, torch_api
 
 Loss = Callable[[Any, Any], Any]
 _LARGEST_COPIED_BYTES = 256 << 20  # past this, a plain tensor is taken to be data, and shared
@@ -31,62 +31,61 @@ class _Alone(torch_api.TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _stop(obstacle: Obstacle) -> NoReturn:
-    raise obstacle
+def _cloned(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 class ModelBench:
     def __init__(self, model: Any, loss: Loss | None, trainer: Any, device: torch.device) -> None:
         self._model, self._loss, self._trainer, self._device = model, loss, trainer, device
         self._copies: dict[int, Tensor] = {}
-        self._special: dict[int, Any] = {}
-        self._snapshot = Snapshot(self._replace)
         self._backward_s = 0.0
 
     def _copy(self, tensor: Tensor) -> Tensor:
         if nn.parameter.is_lazy(tensor):
             raise Obstacle("the model has lazy parameters that its first call creates")
         if id(tensor) not in self._copies:
-            twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+            twin = _cloned(tensor)
             is_weight = isinstance(tensor, nn.Parameter)
             self._copies[id(tensor)] = (
                 nn.Parameter(twin, tensor.requires_grad) if is_weight else twin
             )
         return self._copies[id(tensor)]
 
-    def _replace(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            small = value.numel() * value.element_size() <= _LARGEST_COPIED_BYTES
-            return self._copy(value) if small or id(value) in self._copies else value
-        return self._special.get(id(value)) or stand_in(value, _stop, self._snapshot.visit)
+    def _copy_if_small(self, tensor: Tensor) -> Tensor:
+        small = tensor.numel() * tensor.element_size() <= _LARGEST_COPIED_BYTES
+        return self._copy(tensor) if small or id(tensor) in self._copies else tensor
 
     @contextmanager
     def _opened(self) -> Iterator[Rehearsal]:
-        model, trainer = self._model, self._trainer
+        """From here on, `_model` and `_loss` are copies."""
+        trainer = self._trainer
         with unnoticed(self._device), ExitStack() as undo:
-            undo.callback(self._snapshot.restore)
-            for tensor in (*model.parameters(), *model.buffers()):
+            for tensor in (*self._model.parameters(), *self._model.buffers()):
                 self._copy(tensor)
-            rehearsal = Rehearsal(trainer, self._snapshot.visit, self._steppers(), self._backward)
-            self._special = rehearsal.special
-            self._snapshot.visit((model, self._loss))
+            copy = undo.enter_context(closing(Copier(self._copy_if_small)))
+            steppers: list[Stepper] = self._idle(trainer.optimizers if trainer else [])
+            rehearsal = Rehearsal(trainer, copy, steppers, self._backward)
+            copy.replaced |= rehearsal.special
+            if trainer is None and (earlier := lightning_api.trainer_of(self._model)):
+                copy.replaced[id(earlier)] = None
+            model, self._loss = copy((self._model, self._loss))
+            self._model = model
             for module in model.modules():
                 if isinstance(module, torch.jit.ScriptModule):
                     undo.enter_context(torch_api.scripted_state(module, self._copy))
+            manual = not getattr(model, "automatic_optimization", True)
+            if trainer is None and self._loss is None and manual:
+                leaves = torch_api.tree_leaves(model.configure_optimizers())
+                own = [leaf for leaf in leaves if isinstance(leaf, torch.optim.Optimizer)]
+                steppers += [Stepper(optimizers.idle(o, lambda w: w), Sink()) for o in own]
             rehearsal.dress(model)
             if hasattr(model, "lr_schedulers"):  # some refuse to be stepped this often
                 count = len(trainer.lr_scheduler_configs) if trainer else 0
                 vars(model)["lr_schedulers"] = lambda: [Sink()] * count if count > 1 else Sink()
             yield rehearsal
 
-    def _steppers(self) -> list[Stepper]:
-        if self._trainer is not None:
-            real = self._trainer.optimizers
-        elif self._loss is None and not getattr(self._model, "automatic_optimization", True):
-            leaves = torch_api.tree_leaves(self._model.configure_optimizers())
-            real = [leaf for leaf in leaves if isinstance(leaf, torch.optim.Optimizer)]
-        else:
-            real = []
+    def _idle(self, real: list[Any]) -> list[Stepper]:
         return [Stepper(optimizers.idle(each, self._copy), Sink()) for each in real]
 
     def _now(self) -> float:
@@ -115,17 +114,14 @@ class ModelBench:
         return sum(tensor.sum() for tensor in tensors_in(output) if tensor.is_floating_point())
 
     def _iteration(self, rehearsal: Rehearsal, batch: Any) -> tuple[float, float]:
-        fresh = Snapshot(lambda value: value.clone() if isinstance(value, Tensor) else value)
-        try:
-            given, self._backward_s = fresh.visit(batch), 0.0
+        with closing(Copier(_cloned)) as copy:
+            given, self._backward_s = copy(batch), 0.0
             self._model.zero_grad()
             start = self._now()
             loss = self._forward(rehearsal, given)
             if isinstance(loss, Tensor):
                 self._backward(loss)
             return self._now() - start - self._backward_s, self._backward_s
-        finally:
-            fresh.restore()
 
     def run(
         self, batch: Any, warmup: int, iterations: int, tick: Callable[[], None]
@@ -133,7 +129,6 @@ class ModelBench:
         """Mean milliseconds of eval forward, forward and backward."""
         distributed = self._trainer is not None and self._trainer.world_size > 1
         with self._opened() as rehearsal:
-            self._snapshot.visit(batch)  # first, so that it is put back last
 
             def timed(training: bool) -> list[float]:
                 if training and self._trainer is None and not self._model.training:

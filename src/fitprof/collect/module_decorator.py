@@ -95,7 +95,7 @@ def _timed(timer: ModuleTimer, model: nn.Module, call: Any, args: Any, kwargs: A
     timer.end_step(count=False)  # the last call's backward pass is over by now
     timer.note_inputs("", (args, kwargs))
     timer.disown((args, kwargs))
-    unwrap = wrap_modules(visible_modules(model), timer.around)
+    unwrap = wrap_modules(visible_modules(model), timer)
     timer.steps += 1
     timer.resume()
     try:

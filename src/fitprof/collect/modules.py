@@ -44,20 +44,9 @@ def visible_modules(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-def wrap_modules(modules: dict[str, nn.Module], around: Callable[..., Any]) -> Callable[[], None]:
-    """Each call becomes `around(name, call, args, kwargs)`. Returns what undoes that."""
-
-    def wrap(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or TRIAL_THREADS:
-                return call(*args, **kwargs)
-            return around(name, call, args, kwargs)
-
-        return wrapper
-
-    undo = [
-        torch_api.wrap_call(module, partial(wrap, name)) for name, module in modules.items() if name
-    ]
+def wrap_modules(modules: dict[str, nn.Module], watch: torch_api.CallWatch) -> Callable[[], None]:
+    """Tells `watch` of each module's calls. Returns what undoes that."""
+    undo = [torch_api.wrap_call(module, name, watch) for name, module in modules.items() if name]
 
     def unwrap() -> None:
         while undo:
@@ -66,19 +55,30 @@ def wrap_modules(modules: dict[str, nn.Module], around: Callable[..., Any]) -> C
     return unwrap
 
 
-def annotated(name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    annotation = annotations.begin(MODULE_ANNOTATION + name)
-    try:
-        return call(*args, **kwargs)
-    finally:
-        annotations.end(annotation)
+def _reraise(error: Exception) -> None:
+    raise error
+
+
+class ModuleAnnotations:
+    """Names each module's call in a trace."""
+
+    def __init__(self, fail: Callable[[Exception], None]) -> None:
+        self.fail = fail
+
+    def enter(self, name: str, args: Any, kwargs: Any) -> Any:
+        return None if TRIAL_THREADS else annotations.begin(MODULE_ANNOTATION + name)
+
+    def leave(self, token: Any, output: Any) -> None:
+        annotations.end(token)
 
 
 class ModuleTimer:
-    def __init__(self, clock: DeviceClock | None) -> None:
+    def __init__(
+        self, clock: DeviceClock | None, fail: Callable[[Exception], None] = _reraise
+    ) -> None:
+        self.fail = fail
         self.steps = 0
         self.running = False
-        self.guard: Callable[..., Any] = lambda work, *args: work(*args)
         self._clock, self._now = clock, time.perf_counter_ns
         self._tree = CallTree()
         self._host: defaultdict[Account, float] = defaultdict(float)
@@ -141,20 +141,13 @@ class ModuleTimer:
         if self._clock is not None:
             self._marks.append((account, self._clock.mark()))
 
-    def around(self, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def enter(self, name: str, args: Any, kwargs: Any) -> bool | None:
+        """Returns whether the call is part of a backward pass, or None if it is not timed."""
         # In a backward pass, activation checkpointing is running the module again.
-        backward = torch_api.running_node() is not None
-        if not backward and not (self.running and threading.get_ident() == self._thread):
-            return call(*args, **kwargs)
-        output = None
-        self.guard(self._enter, name, (args, kwargs), backward)
-        try:
-            output = call(*args, **kwargs)
-        finally:
-            self.guard(self._leave, output, backward)
-        return output
-
-    def _enter(self, name: str, inputs: Any, backward: bool) -> None:
+        backward, inputs = torch_api.running_node() is not None, (args, kwargs)
+        ours = backward or (self.running and threading.get_ident() == self._thread)
+        if TRIAL_THREADS or not ours:
+            return None
         caller = self._tree.stack[-1]
         own = self._tree.enter(name)
         if backward and len(self._tree.stack) == 2:
@@ -164,9 +157,10 @@ class ModuleTimer:
         if name not in self._inputs:
             self.note_inputs(name, inputs)
         self._charge(None)
+        return backward
 
-    def _leave(self, output: Any, backward: bool) -> None:
-        own = self._tree.stack[-1]
+    def leave(self, token: bool, output: Any) -> None:
+        own, backward = self._tree.stack[-1], token
         self._charge((own, backward))
         self._tree.leave()
         self.claim(output, own, backward, is_output=len(self._tree.stack) == 1)
@@ -191,9 +185,9 @@ class ModuleTimer:
         """Hooks the nodes behind `value` that have no owner yet. No node is kept alive."""
         waiting = [t.grad_fn for t in tensors_in(value, 4) if t.grad_fn is not None]
         if is_output:
-            begins = partial(self.guard, self._pass_begins)
+            begins = partial(self._in_hook, self._pass_begins)
             self._handles += [node.register_prehook(begins) for node in waiting]
-        hook = partial(self.guard, self._node_ends, (owner, True))
+        hook = partial(self._in_hook, partial(self._node_ends, (owner, True)))
         while waiting:
             node: Any = waiting.pop()
             weight = getattr(node, "variable", None) if not node.next_functions else None
@@ -203,12 +197,18 @@ class ModuleTimer:
                 self._handles.append(node.register_hook(hook))
                 waiting += [parent for parent, _ in node.next_functions if parent is not None]
 
-    def _pass_begins(self, *_: Any) -> None:
+    def _in_hook(self, work: Callable[[], None], *_: Any) -> None:
+        try:
+            work()
+        except Exception as error:  # noqa: BLE001  # the boundary
+            self.fail(error)
+
+    def _pass_begins(self) -> None:
         if self._pass != torch_api.backward_pass_id():
             self._pass = torch_api.backward_pass_id()
             self._charge((self._tree.stack[-1], False) if self.running else None)
 
-    def _node_ends(self, account: Account, *_: Any) -> None:
+    def _node_ends(self, account: Account) -> None:
         same_pass, self._pass = (
             self._pass == torch_api.backward_pass_id(),
             torch_api.backward_pass_id(),

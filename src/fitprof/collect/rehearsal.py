@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fitprof.estimator.stand_ins import Sink
+from fitprof.estimator.isolation.muting import Sink
 from fitprof.private import torch_api
 
 
@@ -67,6 +67,7 @@ class Rehearsal:
             trainer.strategy, protect, optimizers=optimizers, all_gather=gather, **local
         )
         loggers = [Sink() for _ in trainer.loggers]
+        self.special |= {id(real): sink for real, sink in zip(trainer.loggers, loggers)}
         self.special[id(trainer)] = _ReadOnly(
             trainer,
             protect,
@@ -80,7 +81,7 @@ class Rehearsal:
         self.special |= {id(real): twin for real, twin in zip(trainer.optimizers, optimizers)}
 
     def dress(self, model: nn.Module) -> None:
-        """To be called once a snapshot holds the model, which takes all this off again."""
+        """For a copy of the model, or a child's own: nothing takes this off again."""
         for module in model.modules():
             if hasattr(module, "manual_backward"):
                 silenced = dict.fromkeys(("log", "log_dict", "print"), Sink())
@@ -91,6 +92,8 @@ class Rehearsal:
                     vars(module).update(
                         dict.fromkeys(("toggle_optimizer", "untoggle_optimizer"), Sink())
                     )
+                else:
+                    module.trainer = self.special[id(self._trainer)]
 
     def _optimizers(self, use_pl_optimizer: bool = True) -> Any:
         return self._steppers[0] if len(self._steppers) == 1 else list(self._steppers)

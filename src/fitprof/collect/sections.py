@@ -6,7 +6,9 @@ import inspect
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import parent_process
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -19,6 +21,7 @@ from fitprof.collect.spool import Call, Inbox, Outbox
 from fitprof.estimator.sandbox import TRIAL_THREADS
 from fitprof.private.torch_api import profiler_recording
 from fitprof.record.parts import Section
+from fitprof.record.redact import describe
 from fitprof.render import frames, terminal, views
 
 if TYPE_CHECKING:
@@ -52,20 +55,44 @@ def _parent_collects() -> bool:
 
 
 def begin(name: str) -> Token | None:
-    if is_compiling() or not (_collectors or profiler_recording() or _parent_collects()):
+    if is_compiling():
         return None
-    if TRIAL_THREADS and threading.get_ident() in TRIAL_THREADS:
+    try:
+        if not (_collectors or profiler_recording() or _parent_collects()):
+            return None
+        if TRIAL_THREADS and threading.get_ident() in TRIAL_THREADS:
+            return None
+        annotation = annotations.begin(name) if profiler_recording() else None
+    except Exception as error:  # noqa: BLE001  # the boundary
+        _fail(error)
         return None
-    annotation = annotations.begin(name) if profiler_recording() else None
     return time.perf_counter_ns(), annotation
 
 
 def end(name: str, token: Token | None, count: bool = True) -> None:
     if token is not None:
-        ns = time.perf_counter_ns() - token[0]
-        annotations.end(token[1])
-        if count:
-            report(name, ns)
+        try:
+            ns = time.perf_counter_ns() - token[0]
+            annotations.end(token[1])
+            if count:
+                report(name, ns)
+        except Exception as error:  # noqa: BLE001  # the boundary
+            _fail(error)
+
+
+def report_faults(timings: "Timings", fail: Callable[[Exception], None]) -> None:
+    """While `timings` is open, `fail` hears of each fault in timing a section."""
+    timings._fail = fail
+
+
+def _fail(error: Exception) -> None:
+    for fail in [timings._fail for timings in _collectors if timings._fail] or [_warn]:
+        fail(error)
+
+
+def _warn(error: Exception) -> None:
+    with suppress(Warning):
+        warnings.warn(f"fitprof could not time a section: {describe(error)}", stacklevel=1)
 
 
 def report(name: str, ns: int) -> None:
@@ -150,6 +177,7 @@ class Timings:
         self._table = Table()
         self._calls: list[Call] | None = [] if keep_calls else None
         self._inbox: Inbox | None = None
+        self._fail: Callable[[Exception], None] | None = None
 
     def __enter__(self) -> "Timings":
         if self._inbox is not None:

@@ -9,6 +9,7 @@ import hashlib
 import json
 import multiprocessing
 import os
+import platform
 import shutil
 import struct
 import tempfile
@@ -38,15 +39,31 @@ class Call(NamedTuple):
 def _root(parent_pid: int) -> Path:
     """Workers inherit the key however they are started, and no other process knows it."""
     secret = bytes(multiprocessing.current_process().authkey) + str(parent_pid).encode()
-    return Path(
-        tempfile.gettempdir(), f"fitprof-sections-{hashlib.sha256(secret).hexdigest()[:20]}"
-    )
+    key = hashlib.sha256(secret).hexdigest()[:20]
+    return Path(tempfile.gettempdir(), f"fitprof-sections-{_process_space()}-{parent_pid}-{key}")
+
+
+def _process_space() -> str:
+    """A name for where process ids mean the same. Hosts and containers may share a folder."""
+    space = ""
+    with suppress(OSError):
+        space = os.readlink("/proc/self/ns/pid")
+    return hashlib.sha256(f"{platform.node()} {space}".encode()).hexdigest()[:8]
+
+
+def remove_abandoned_folders() -> None:
+    """Those of runs that were killed."""
+    for folder in Path(tempfile.gettempdir()).glob(f"fitprof-sections-{_process_space()}-*-*"):
+        pid = folder.name.split("-")[3]
+        if pid.isdecimal() and not psutil.pid_exists(int(pid)):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 class Inbox:
     """The parent's side."""
 
     def __init__(self, keep_calls: bool) -> None:
+        remove_abandoned_folders()
         self._folder = _root(os.getpid()) / (uuid.uuid4().hex + _KEEPS_CALLS * keep_calls)
         self._folder.parent.mkdir(mode=0o700, exist_ok=True)
         self._folder.mkdir()

@@ -1,53 +1,53 @@
-"""The estimate of a Trainer's real `training_step`, with its fallbacks."""
+"""The estimate of a Trainer's real `training_step`, which runs only in a forked child."""
 
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from lightning.fabric.utilities import move_data_to_device
-from lightning_utilities import apply_to_collection
 from msgspec.structs import asdict
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from fitprof.analysis.units import size
 from fitprof.collect.memory import free_bytes
 from fitprof.collect.rehearsal import Rehearsal, Stepper, takes_iterator
 from fitprof.collect.setup import is_sharded
 from fitprof.estimator import optimizers
-from fitprof.estimator.api import model_job, real_step_note
-from fitprof.estimator.machine import OutOfTime
+from fitprof.estimator.api import constants_of
+from fitprof.estimator.devices.gpu import Gpu, copy_to_host
+from fitprof.estimator.isolation.child import ChildFailed, NoChild, OutOfTime
 from fitprof.estimator.result import Estimate
 from fitprof.estimator.routes import Job
 from fitprof.estimator.shadow import Obstacle
-from fitprof.estimator.trial import Trial
+from fitprof.estimator.trial import Trial, tensors_in
+from fitprof.private import torch_api
 from fitprof.record.parts import StepCost
-from fitprof.record.redact import describe
-
-EXAMPLE_ROUTE = "example_input_array"
 
 
 class _TrainerStep:
+    """Lightning's step, as the child runs it. It changes the Trainer's objects for good."""
+
     def __init__(self, trial: Trial, trainer: Any, batch_index: int) -> None:
         self._trial, self._batch_index = trial, batch_index
         self._model = trainer.lightning_module
         self._accumulates = trainer.accumulate_grad_batches > 1
-        self._steppers = [Stepper(self._clone(real), trial.step) for real in trainer.optimizers]
-        self._rehearsal = Rehearsal(trainer, trial.sandbox.protect, self._steppers, Tensor.backward)
-        trial.sandbox.special = self._rehearsal.special
         trial.sandbox.add_model(self._model)
+        self._steppers = [Stepper(self._adopt(real), trial.step) for real in trainer.optimizers]
+        self._rehearsal = Rehearsal(trainer, lambda value: value, self._steppers, Tensor.backward)
         self._rehearsal.dress(self._model)
 
-    def _clone(self, real: Any) -> Any:
+    def _adopt(self, real: Any) -> Any:
         with self._trial.optimizing():
-            return optimizers.clone(real, self._trial.sandbox)
+            return optimizers.adopt(real, self._trial.sandbox)
         return optimizers.idle(real, self._trial.sandbox.adopt)
 
     def __call__(self, batch: Any) -> None:
         loss = self._rehearsal.training_step(self._model, batch, self._batch_index)
         self._trial.forward_ends()
-        if loss is None:
+        if not self._model.automatic_optimization:
             return
+        if loss is None:
+            raise Obstacle("training_step returned no loss for the first batch")
         if not self._accumulates:
             self._trial.drop_gradients()
         loss.backward()
@@ -56,96 +56,50 @@ class _TrainerStep:
 
 
 class StepEstimator:
+    """After `run`, it has either a `cost` or the `obstacle` to one."""
+
     def __init__(self, trainer: Any, timeout_s: float) -> None:
         self.cost: StepCost | None = None
-        self.notes: list[str] = []
+        self.obstacle: str | None = None
         self._trainer, self._timeout_s = trainer, timeout_s
         self._device = trainer.strategy.root_device
         self._job: Job | None = None
         self._estimate: Estimate | None = None
 
     def run(self, batch: Any, batch_index: int) -> None:
-        trainer = self._trainer
-        if is_sharded(trainer):
-            self.notes.append(
-                "There is no estimate: a rank of a sharded model cannot run a step alone."
-            )
-            return
-        deadline = time.monotonic() + self._timeout_s
-        job = Job(
-            lambda trial: _TrainerStep(trial, trainer, batch_index), batch, self._device, deadline
-        )
-        failures: list[str] = []
-        routes: list[Callable[[], Estimate | None]] = [
-            lambda: self._of_step(job, failures, compute=False),
-            lambda: self._of_example(deadline, failures[0]),
-            lambda: self._of_step(job, failures, compute=True),
-        ]
-        for route in routes:
-            try:
-                if found := route():
-                    self.cost = StepCost(**asdict(found))
-                    return
-            except OutOfTime:
-                failures = [f"it passed its time limit, estimate_timeout_s={self._timeout_s:g}"]
-                break
-            except Exception as error:  # noqa: BLE001  # the user's step may raise anything
-                failures.append(str(error) if isinstance(error, Obstacle) else describe(error))
-        self.notes.append(f"There is no estimate: {'; '.join(dict.fromkeys(failures))}.")
+        try:
+            job = self._new_job(batch, batch_index)
+            self._job, self._estimate = job, job.estimate()
+        except OutOfTime:
+            self.obstacle = f"it passed its time limit, estimate_timeout_s={self._timeout_s:g}"
+        except (Obstacle, NoChild, ChildFailed) as obstacle:
+            self.obstacle = str(obstacle)
+        else:
+            self.cost = StepCost(**asdict(self._estimate))
+            self._add_gradient_buckets(self.cost)
 
-    def _of_step(self, job: Job, failures: list[str], compute: bool) -> Estimate:
-        model = self._trainer.lightning_module
+    def _new_job(self, batch: Any, batch_index: int) -> Job:
+        trainer, model, device = self._trainer, self._trainer.lightning_module, self._device
+        if is_sharded(trainer):
+            raise Obstacle("a rank of a sharded model cannot run a step alone")
         if takes_iterator(model):
             raise Obstacle("training_step takes dataloader_iter, so no batch comes before it")
-        found = job.estimate(compute)
-        if model.automatic_optimization and not found.backward_passes:
-            raise Obstacle("training_step returned no loss for the first batch")
-        if compute:
-            found.notes.insert(0, real_step_note(failures[0]))
-        else:  # only shapes are cheap enough to run again
-            self._job, self._estimate = job, found
-        self._add_gradient_buckets(found)
-        return found
-
-    def _of_example(self, deadline: float, reason: str) -> Estimate | None:
-        trainer, model = self._trainer, self._trainer.lightning_module
-        example = model.example_input_array
-        if example is None:
-            return None
-        example = move_data_to_device(trainer.precision_plugin.convert_input(example), self._device)
-        args = (
-            example
-            if isinstance(example, list | tuple)
-            else ()
-            if isinstance(example, dict)
-            else (example,)
+        if device.type not in ("cpu", "cuda"):
+            raise Obstacle(f"fitprof has no model of a device of type {device.type}")
+        torch_api.load_compiler()
+        return Job(
+            lambda trial: _TrainerStep(trial, trainer, batch_index),
+            batch,
+            device,
+            Gpu.of(device),
+            copy_to_host(constants_of(model, batch)) if device.type == "cuda" else {},
+            deadline=time.monotonic() + self._timeout_s,
         )
-        kwargs = example if isinstance(example, dict) else {}
-        job = model_job(model, (args, kwargs), None, next(iter(trainer.optimizers), None), deadline)
-        prepare = job.prepare
-
-        def silenced(trial: Trial) -> Callable[[Any], None]:
-            rehearsal = Rehearsal(trainer, trial.sandbox.protect, [], Tensor.backward)
-            trial.sandbox.special = rehearsal.special
-            step = prepare(trial)
-            rehearsal.dress(model)
-            return step
-
-        job.prepare = silenced
-        with trainer.precision_plugin.train_step_context():
-            found = job.estimate()
-        found.route = EXAMPLE_ROUTE
-        found.notes.insert(
-            0,
-            f"The estimate's route is forward() on example_input_array, since {reason}. It is not "
-            "for the real batch and has no loss, so TFLOP/s, MFU and peak_error are absent.",
-        )
-        return found
 
     def _bucket_bytes(self, cost: StepCost) -> int:
         """DDP keeps a second copy of the gradients, unless they are views of its buckets."""
         shared = getattr(self._trainer.strategy.model, "gradient_as_bucket_view", True)
-        return 0 if shared else cost.gradient_bytes
+        return 0 if shared else cost.gradient_bytes or 0
 
     def _add_gradient_buckets(self, cost: StepCost) -> None:
         if cost.peak_bytes is not None and (buckets := self._bucket_bytes(cost)):
@@ -155,7 +109,7 @@ class StepEstimator:
     def shortage(self, out_of_memory: bool = False) -> str | None:
         """What to tell the user if the step does not fit."""
         cost = self.cost
-        if cost is None or cost.peak_bytes is None or cost.route == EXAMPLE_ROUTE:
+        if cost is None or cost.peak_bytes is None:
             return None
         free = free_bytes(self._device, cost.parameter_bytes + cost.buffer_bytes)
         if free is None or (cost.peak_bytes <= free and not out_of_memory):
@@ -172,12 +126,38 @@ class StepEstimator:
 
     def release_batch(self) -> None:
         """Keeps what a later `shortage` needs, without holding on to the device's memory."""
-        if self._job is not None:
-            self._job.inputs = _hollowed(self._job.inputs)
+        job = self._job
+        if job is None:
+            return
+        copies, job.host_copies = job.host_copies, {}
+
+        def hollow(tensor: Tensor) -> Tensor:
+            if tensor.is_cpu and not tensor.is_floating_point():
+                return tensor.clone()
+            twin = empty_like(tensor, device="meta")
+            if id(tensor) in copies:
+                job.host_copies[id(twin)] = (twin, copies.pop(id(tensor))[1])
+            return twin
+
+        try:
+            job.inputs = _mapped(job.inputs, hollow)
+            job.host_copies |= copies
+        except _NotPlain:
+            self._job = self._estimate = None
 
 
-def _hollowed(batch: Any) -> Any:
-    def hollow(tensor: Tensor) -> Tensor:
-        return tensor.detach().to("meta") if tensor.is_floating_point() else tensor
+class _NotPlain(Exception):
+    pass
 
-    return apply_to_collection(batch, Tensor, hollow, allow_frozen=True)
+
+def _mapped(batch: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    """Only through plain containers: rebuilding any other would call the user's code."""
+    if isinstance(batch, Tensor):
+        return convert(batch) if type(batch) is Tensor else batch
+    if type(batch) is dict:
+        return {key: _mapped(item, convert) for key, item in batch.items()}
+    if type(batch) in (list, tuple):
+        return type(batch)(_mapped(item, convert) for item in batch)
+    if next(tensors_in(batch), None) is not None:
+        raise _NotPlain
+    return batch

@@ -1,8 +1,9 @@
 """Any number of steps in a fixed size: exact sums, a histogram, and a series that thins itself."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from fitprof.collect.batches import Batch
 from fitprof.collect.timer import BACKWARD, FORWARD, LOADER, OPTIMIZER, TRANSFER, Step
@@ -10,10 +11,19 @@ from fitprof.record.parts import PHASES, Point, Steps
 
 WARMUP_STEPS = 2
 MAX_POINTS = 512
+_MOST_LAYOUTS = 1024
 _BINS_PER_E = 400  # percentiles are right to an eighth of a percent
 _NAMED = (LOADER, TRANSFER, FORWARD, BACKWARD, OPTIMIZER)
 
 Sampler = Callable[[bool], tuple[int | None, int | None]]
+
+
+class Workload(NamedTuple):
+    """The clean steps' batches."""
+
+    step_ms: float
+    sizes: tuple[float, ...]  # the mean of `Batch.sizes`
+    layouts: dict[int, tuple[float, float]]  # each one's share of the steps, and its mean ms
 
 
 class Sums:
@@ -59,12 +69,14 @@ class Stretch(Sums):
 class _Kind(Sums):
     """The steps that step the optimizer, or those that only accumulate."""
 
-    __slots__ = ("all_steps", "estimated", "estimated_ns", "host_loader_ns", "slots", "tokens")
+    __slots__ = ("all_steps", "host_loader_ns", "layouts", "sizes", "slots", "tokens")
 
     def __init__(self) -> None:
         super().__init__()
-        self.all_steps = self.tokens = self.estimated = 0
-        self.host_loader_ns = self.estimated_ns = 0.0
+        self.all_steps = self.tokens = 0
+        self.host_loader_ns = 0.0
+        self.sizes = [0.0, 0.0, 0.0]
+        self.layouts: dict[int, list[float]] = {}  # their steps, and those steps' nanoseconds
         self.slots: dict[str, float] = {}
 
 
@@ -72,7 +84,6 @@ class _Population:
     def __init__(self) -> None:
         self.kinds = (_Kind(), _Kind())
         self.bins: Counter[int] = Counter()
-        self.varied = False  # some batch is shaped unlike the one that was estimated
 
     @property
     def count(self) -> int:
@@ -94,7 +105,9 @@ class StepLedger:
         self.steps = 0
         self.samples: int | None = 0
         self.tokens: int | None = 0
-        self.estimated: tuple[Batch, int] | None = None  # the batch, and its backward passes
+        self.first_batch: Batch | None = None  # the one that is estimated
+        self.first_passes = 0  # of its step's backward passes, or the first step's that had any
+        self.shapes_vary = self.work_varies = False
         self.on_clean: Callable[[float], None] | None = None
         self._sample_memory, self._every, self._on_live = sample_memory, every, on_live
         self._clean, self._edges = _Population(), _Population()
@@ -146,16 +159,19 @@ class StepLedger:
         for slot, ns in step.spent.items():
             slots[slot] = slots.get(slot, 0.0) + ns
         population.bins[math.floor(_BINS_PER_E * math.log(total))] += 1
-        if self.estimated is not None and batch is not None:
-            like, passes = self.estimated
-            if batch.shapes == like.shapes and step.backward_passes in (passes, 0):
-                kind.estimated += 1
-                kind.estimated_ns += total
-            elif batch.sample_shapes != like.sample_shapes or step.backward_passes not in (
-                passes,
-                0,
-            ):
-                population.varied = True
+        if batch is not None:
+            kind.sizes = [a + b for a, b in zip(kind.sizes, batch.sizes)]
+            if layout := kind.layouts.get(batch.layout):
+                layout[0] += 1
+                layout[1] += total
+            else:
+                if len(kind.layouts) < _MOST_LAYOUTS:
+                    kind.layouts[batch.layout] = [1, total]
+                first = self.first_batch
+                self.shapes_vary |= first is not None and batch.sample_shapes != first.sample_shapes
+        if step.backward_passes != self.first_passes and step.backward_passes:
+            self.work_varies |= bool(self.first_passes)
+            self.first_passes = self.first_passes or step.backward_passes
 
     def _end_stretch(self) -> None:
         self._stretch.memory = self._sample_memory(False)
@@ -178,12 +194,22 @@ class StepLedger:
     def _population(self) -> _Population:
         return self._clean if self._clean.count else self._edges
 
-    def work_changed(self) -> None:
-        self._clean.varied = self._edges.varied = True
-
-    @property
-    def shapes_vary(self) -> bool:
-        return self._population().varied
+    def workload(self) -> Workload:
+        """For a run that has a `result`, and weighed as that is."""
+        kinds = [kind for kind in self._population().kinds if kind.count]
+        all_steps = sum(kind.all_steps for kind in kinds)
+        step_ns, sizes = 0.0, [0.0, 0.0, 0.0]
+        shares: defaultdict[int, float] = defaultdict(float)
+        spent_ns: defaultdict[int, float] = defaultdict(float)
+        for kind in kinds:
+            weight = kind.all_steps / all_steps / kind.count
+            step_ns += weight * sum(kind.phases)
+            sizes = [mean + weight * size for mean, size in zip(sizes, kind.sizes)]
+            for layout, (count, ns) in kind.layouts.items():
+                shares[layout] += weight * count
+                spent_ns[layout] += weight * ns
+        layouts = {key: (share, spent_ns[key] / share / 1e6) for key, share in shares.items()}
+        return Workload(step_ns / 1e6, tuple(sizes), layouts)
 
     def result(self, on_device: bool) -> Steps | None:
         """Each kind of step weighs as it does in the whole run, however few of it were clean."""
@@ -208,7 +234,6 @@ class StepLedger:
             slot: mean(lambda kind, s=slot: kind.slots.get(s, 0.0)) / 1e6  # type: ignore[misc]
             for slot in sorted(seen - {*PHASES})
         }
-        like_estimate = not population.varied and all(2 * k.estimated >= k.count for k in kinds)
         return Steps(
             count=population.count,
             total_ms=sum(phases.values()),
@@ -219,11 +244,6 @@ class StepLedger:
             tokens=None if self.tokens is None else mean(lambda kind: kind.tokens),
             host_loader_ms=mean(lambda kind: kind.host_loader_ns) / 1e6 if on_device else None,
             hooks_ms=hooks,
-            estimated_step_ms=(
-                mean(lambda kind: kind.estimated_ns * kind.count / kind.estimated) / 1e6
-                if like_estimate
-                else None
-            ),
         )
 
     def notes(self, steps: Steps | None, training: bool) -> Iterator[str]:

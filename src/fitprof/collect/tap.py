@@ -5,12 +5,18 @@ It is no subclass of Lightning's Profiler, since one that is discarded tears its
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ContextDecorator, contextmanager
+from functools import lru_cache
+from itertools import repeat
 from typing import Any, Protocol
 
 import torch
+from lightning.pytorch.profilers import PassThroughProfiler
+from pytorch_lightning.profilers import PassThroughProfiler as OlderPassThroughProfiler
 
 _MOST_ACTIONS = 2000  # a user's own action names may be endless
+
+Fail = Callable[[Exception], None]
 
 
 class Span(Protocol):
@@ -36,75 +42,105 @@ class Calls:
             self._leave()
 
 
-class _Nothing:
+class _Untimed(ContextDecorator):
     """Some thirty actions a step get this. Built-in functions spare each two Python calls."""
 
-    __enter__: Any = staticmethod(type(None))
+    __slots__ = ("__enter__",)
     __exit__ = staticmethod("".format)  # takes any arguments, and gives something false
 
+    def __init__(self, action: str) -> None:
+        self.__enter__: Any = repeat(action).__next__
 
-_NOTHING: Any = _Nothing()
 
+class _Timed(ContextDecorator):
+    """A span inside the failure boundary."""
 
-class _Spans(dict[str, Span]):
-    def __init__(self, span_for: Callable[[str], Span | None]) -> None:
-        self._span_for = span_for
+    def __init__(self, action: str, span: Span, fail: Fail) -> None:
+        self._action, self._fail = action, fail
+        self._enter, self._leave = span.__enter__, span.__exit__
 
-    def __missing__(self, action: str) -> Span:
-        span = self._span_for(action) or _NOTHING
-        if span is not _NOTHING or len(self) < _MOST_ACTIONS:
-            self[action] = span
-        return span
+    def __enter__(self) -> str:
+        try:
+            self._enter()
+        except Exception as error:  # noqa: BLE001  # the boundary
+            self._fail(error)
+        return self._action
+
+    def __exit__(self, kind: Any, value: Any, traceback: Any) -> None:
+        try:
+            self._leave(kind, value, traceback)
+        except Exception as error:  # noqa: BLE001  # the boundary
+            self._fail(error)
 
 
 class Tap:
-    def __init__(self, inner: Any, span_for: Callable[[str], Span | None]) -> None:
-        self.inner = inner
-        self._spans = _Spans(span_for)
-        # Lightning's default does nothing, but slowly. Skipping it pays for the timing.
-        self._delegates = type(inner).__name__ != "PassThroughProfiler"
-        if not self._delegates:
-            vars(self)["profile"] = self._spans.__getitem__
+    """Passes for the profiler that it wraps: to `isinstance`, to pickle, and in its attributes."""
 
-    def profile(self, action_name: str) -> AbstractContextManager[Any]:
-        return self._both(action_name)
+    inner: Any
+    _span: Any
+    _delegates: bool
+
+    def __init__(self, inner: Any, span_for: Callable[[str], Span | None], fail: Fail) -> None:
+        @lru_cache(_MOST_ACTIONS)
+        def span(action_name: str) -> Any:
+            try:
+                if (found := span_for(action_name)) is not None:
+                    return _Timed(action_name, found, fail)
+                return _Untimed(action_name)
+            except Exception as error:  # noqa: BLE001  # the boundary
+                fail(error)
+                return _Untimed(action_name)
+
+        # Lightning's default does nothing, but slowly. Skipping it pays for the timing.
+        delegates = type(inner) not in (PassThroughProfiler, OlderPassThroughProfiler)
+        vars(self).update(inner=inner, _span=span, _delegates=delegates)
+        if not delegates:
+            vars(self)["profile"] = span
+
+    @contextmanager
+    def profile(self, action_name: str) -> Iterator[Any]:
+        with self.inner.profile(action_name) as value, self._span(action_name):
+            yield value
 
     def start(self, action_name: str) -> None:
         if self._delegates:
             self.inner.start(action_name)
-        self._spans[action_name].__enter__()
+        self._span(action_name).__enter__()
 
     def stop(self, action_name: str) -> None:
-        self._spans[action_name].__exit__(*sys.exc_info())
+        self._span(action_name).__exit__(*sys.exc_info())
         if self._delegates:
             self.inner.stop(action_name)
 
     def forget_actions(self) -> None:
-        self._spans.clear()
+        self._span.cache_clear()
 
     def hide_from_compiler(self) -> None:
         """A compiled step that calls `manual_backward` would have its timing traced into it."""
         hidden = {name: torch.compiler.disable(getattr(self, name)) for name in ("start", "stop")}
-        vars(self).update(hidden, profile=lambda action: _Hidden(self, action))
+        vars(self).update(hidden, profile=lambda action_name: _Hidden(self, action_name))
 
-    @contextmanager
-    def _both(self, action: str) -> Iterator[Any]:
-        with self.inner.profile(action) as value, self._spans[action]:
-            yield value
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self.inner)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("inner"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.inner, name, value)
 
     def __reduce__(self) -> Any:
         return next, (iter([self.inner]),)
 
 
-class _Hidden:
+class _Hidden(ContextDecorator):
     def __init__(self, tap: Tap, action: str) -> None:
         self._tap, self._action = tap, action
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> str:
         self._tap.start(self._action)
+        return self._action
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         self._tap.stop(self._action)

@@ -1,23 +1,27 @@
 """Records trace windows: on the schedule, on request, and when steps slow down."""
 
+import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
-from fitprof.analysis.traces.names import PHASE_ANNOTATION
+from fitprof.analysis.traces.names import PHASE_ANNOTATION, STEP_ANNOTATION
 from fitprof.collect import annotations, schedule
 from fitprof.collect.memory import StandingMemory
-from fitprof.collect.packer import Job, Packer
+from fitprof.collect.packer import Job, Packer, remove
+from fitprof.collect.recording import Recording, activities, another_profiler
 from fitprof.collect.timer import Step
-from fitprof.collect.window import Window, activities, another_profiler
+from fitprof.private import torch_api
 from fitprof.record.parts import PHASES, Trace
 from fitprof.settings import Settings
 
 MAX_SLOWDOWN_TRACES = 3
 _KEPT_OPERATORS = 200
+_LEAST_EVENTS_A_NODE = 8  # of autograd's graph, forward and backward together
 _BESIDE_ANOTHER = "another torch profiler is in use, and two at once would crash the process"
 
 
@@ -31,11 +35,28 @@ class Host(Protocol):
     def trace_analysed(self, trace: Trace) -> None: ...
 
 
+@dataclass
+class Window:
+    """The steps of one trace file. Its recording pauses between epochs and for validation."""
+
+    reason: str
+    first_step: int
+    steps_left: int
+    standing: StandingMemory | None
+    recording: Recording | None = None
+    recorded: list[Step] = field(default_factory=list)  # by the recording that is not yet exported
+    exported_steps: int = 0
+    exported_events: int = 0
+    raws: list[Path] = field(default_factory=list)
+    cut_steps: list[int] = field(default_factory=list)
+
+
 class Tracer:
     def __init__(self, settings: Settings, trainer: Any, host: Host, quiet: bool) -> None:
         self.traces: list[Trace] = []
         self.notes: list[str] = []
         self.cpu_peaks: list[int] = []
+        self.whole_steps: dict[int, Step] = {}  # the traced ones, by index
         self.window: Window | None = None
         self.packer = Packer()
         self._settings, self._trainer, self._host = settings, trainer, host
@@ -43,9 +64,12 @@ class Tracer:
         self._scheduled = settings.trace and not quiet
         self._blocked: str | None = None
         self.requests: list[tuple[str, int]] = []
-        self._steps_left = self._windows = self._slowdowns = 0
+        self._windows = self._slowdowns = 0
         self._cut_cycle: int | None = None  # the scheduled window that was closed early
-        self._standing: StandingMemory | None = None
+        self._nodes_before: tuple[int, int] | None = (
+            None  # a step, and autograd's count as it began
+        )
+        self._budget, self._over_budget = f"max_trace_events={settings.max_trace_events}", False
         self._exported: dict[str, tuple[Window, int | None]] = {}
         self._step_range: Any = None
         self._phase_range: Any = None
@@ -70,7 +94,9 @@ class Tracer:
         if action is schedule.WARMUP and not self._settings.by_epoch:
             step.instrumented = True
             self._warm_up()
-        if self.window is not None and self.window.displaced():
+        least_events = _LEAST_EVENTS_A_NODE * self._nodes_of_last_step(step)
+        recording = self.window and self.window.recording
+        if recording and recording.displaced():
             self._close()
         if self.window is None and not self._blocked:
             if action in (schedule.RECORD, schedule.RECORD_LAST):
@@ -78,9 +104,21 @@ class Tracer:
             elif self.requests:
                 reason, steps = self.requests.pop(0)
                 self._open(reason, step, min(steps, self._settings.max_trace_steps))
+        if self.window is not None and self.window.recording is None:
+            if least_events > self._settings.max_trace_events:
+                self._step_too_large(f"over {least_events:,}")
+                self._cut(step, epoch)
+            else:
+                self._resume(self.window)
         if self.window is not None:
             step.instrumented = step.traced = True
-            self._step_range = annotations.begin(f"ProfilerStep#{step.index}")
+            self._step_range = annotations.begin(f"{STEP_ANNOTATION}{step.index}")
+
+    def _nodes_of_last_step(self, step: Step) -> int:
+        """The size of its autograd graph, which is known for free. 0 if it was not watched."""
+        before, count = self._nodes_before, torch_api.next_sequence_number()
+        self._nodes_before = (step.index, count)
+        return count - before[1] if before and before[0] == step.index - 1 else 0
 
     def idle(self, step: int, epoch: int) -> bool:
         """Whether the schedule has nothing more to do."""
@@ -116,25 +154,53 @@ class Tracer:
             return
         self.slot_begins("")
         annotations.end(self._step_range)
-        window.steps += ran
-        self._steps_left -= ran
-        scheduled, position = (
-            window.reason == "schedule",
-            epoch if settings.by_epoch else step.index,
-        )
+        recording, most_events = window.recording, settings.max_trace_events
+        assert recording is not None
+        window.recorded += [step] * ran
+        window.steps_left -= ran
+        if recording.state == "running":
+            events = recording.count_events(_others_growth(step))
+        else:
+            events = 0
+            window.cut_steps += [step.index] * ran
+            self._note("A traced step forked a process, so its trace ends at that point.")
+            self.pause()
+        position = epoch if settings.by_epoch else step.index
         ends = ran and not settings.by_epoch and self._action(position) is schedule.RECORD_LAST
-        if scheduled and not ends and self._steps_left <= 0:
-            self._cut_cycle = self._cycle(position)
+        if events > most_events:
+            self._step_too_large(f"about {round(events, -3):,}")
+        if (window.reason == "schedule" and ends) or (
+            window.reason != "schedule" and window.steps_left <= 0
+        ):
+            self._close()
+        elif window.steps_left <= 0:
             self._note(
                 f"A trace was closed at its limit, max_trace_steps={settings.max_trace_steps}."
             )
-        if (scheduled and ends) or self._steps_left <= 0:
-            self._close()
+            self._cut(step, epoch)
+        elif events and window.exported_events + recording.events + events > most_events:
+            if events <= most_events:
+                self._note(f"A trace was closed early, at its limit, {self._budget}.")
+            self._cut(step, epoch)
+
+    def _step_too_large(self, events: str) -> None:
+        self._over_budget = True
+        self._note(
+            f"A step was not traced: it has {events} events, past {self._budget}. Raise that to "
+            "trace it. Each event takes 4 KB of memory for a moment."
+        )
+
+    def _cut(self, step: Step, epoch: int) -> None:
+        """Closes the window before its time, and has the schedule leave the rest of it alone."""
+        if self.window is not None and self.window.reason == "schedule":
+            self._cut_cycle = self._cycle(epoch if self._settings.by_epoch else step.index)
+        self._close()
 
     def epoch_ended(self, epoch: int) -> None:
         scheduled = self.window is not None and self.window.reason == "schedule"
         if scheduled and self._settings.by_epoch and self._action(epoch) is schedule.RECORD_LAST:
             self._close()
+        self.pause()
 
     def _note(self, text: str) -> None:
         self.notes += [text] * (text not in self.notes)
@@ -143,63 +209,91 @@ class Tracer:
         """Pays for loading the device's tracing library before the steps that count."""
         if not self._warmed and self.window is None and not another_profiler():
             self._warmed = True
-            window = Window(self._settings, self._device, "warmup", 0)
-            window.start()
-            window.stop()
+            recording = Recording(self._settings, self._device, self._settings.max_trace_events)
+            recording.start()
+            recording.stop()
 
     def _open(self, reason: str, step: Step, steps: int) -> None:
         settings = self._settings
         if not activities(settings, self._device):
             self.block(f"this machine cannot record activities={settings.activities}")
-        elif another_profiler():
-            self.block()
-        else:
-            if settings.profile_memory and self._device.type == "cpu":
-                self._standing = StandingMemory(
-                    self._trainer.lightning_module, self._trainer.optimizers
-                )
-            self._windows += reason == "schedule"
-            self.window, self._steps_left = (
-                Window(settings, self._device, reason, step.index),
-                steps,
+            return
+        standing = None
+        if settings.profile_memory and self._device.type == "cpu":
+            standing = StandingMemory(self._trainer.lightning_module, self._trainer.optimizers)
+        self._windows += reason == "schedule"
+        self.window = Window(reason, step.index, steps, standing)
+        if settings.repeat == 0 and self._windows >= settings.max_traces:
+            self._note(
+                f"Tracing on the schedule ends at its limit, max_traces={settings.max_traces}."
             )
-            self.window.start()
-            if settings.repeat == 0 and self._windows >= settings.max_traces:
-                self._note(
-                    f"Tracing on the schedule ends at its limit, max_traces={settings.max_traces}."
-                )
+
+    def _resume(self, window: Window) -> None:
+        if another_profiler():
+            self.block()
+            self._close()
+        else:
+            window.recording = Recording(
+                self._settings, self._device, self._settings.max_trace_events
+            )
+            window.recording.start()
+
+    def pause(self) -> None:
+        """Ends the open window's recording. The window's next step starts another."""
+        window = self.window
+        if window is None or window.recording is None:
+            return
+        recording, steps = window.recording, window.recorded
+        recording.stop(keep=bool(steps) or not recording.events)
+        window.recording, window.recorded = None, []
+        handed_out = False
+        try:
+            if recording.state == "displaced":
+                self.block()
+            elif recording.state == "stopped" and steps:
+                raw = f".{self._stem(window)}.{len(window.raws):04d}.raw"
+                window.raws.append(self._host.trace_folder() / raw)
+                recording.export(window.raws[-1])
+                window.exported_steps += len(steps)
+                window.exported_events += recording.events
+                whole = (s for s in steps if not (s.cut_short or s.index in window.cut_steps))
+                self.whole_steps |= {step.index: step for step in whole}
+                handed_out = self._settings.on_trace_ready is not None
+                self._host.trace_exported(recording.profile)
+            elif steps and not self._over_budget:
+                self._over_budget = True
+                self._note(f"A trace was dropped, since its last step took it past {self._budget}.")
+        finally:
+            recording.release(handed_out)
+
+    def _stem(self, window: Window) -> str:
+        return f"rank{self._trainer.global_rank}.{window.first_step:09d}"
 
     def _close(self) -> None:
+        self.pause()
         window, self.window = self.window, None
-        assert window is not None
-        if not window.stop():
-            self.block()
-        elif window.steps:
-            folder = self._host.trace_folder()
-            stem = f"rank{self._trainer.global_rank}.{window.first_step:09d}"
-            name = f"{stem}.pt.trace.json.gz"
-            job = Job(folder / f".{stem}.raw", folder / name, time.monotonic())
-            self.packer.jobs.append(job)
+        if window is not None and window.raws:
+            target = window.raws[0].with_name(f"{self._stem(window)}.pt.trace.json.gz")
+            self.packer.jobs.append(Job(window.raws, target, window.cut_steps, time.monotonic()))
             # Gradients from before the trace are freed unseen, so its first step is not whole.
-            standing = self._standing.bytes_left() if self._standing and window.steps > 1 else None
-            self._exported[name] = (window, standing)
-            window.export(job.raw)
-            self._host.trace_exported(window.profile)
-            del window.profile
+            whole = window.exported_steps > 1 and not window.cut_steps
+            standing = window.standing.bytes_left() if window.standing and whole else None
+            self._exported[target.name] = (window, standing)
 
     def poll(self) -> None:
         self._take(self.packer.poll())
 
     def finish(self) -> None:
-        if self.window is not None:
-            self._close()
+        self._close()
         self._take(self.packer.drain())
 
     def abandon(self) -> None:
         window, self.window = self.window, None
         self.packer.abandon()
         if window is not None:
-            window.stop()
+            remove(window.raws)
+            if window.recording is not None:
+                window.recording.stop(keep=False)
 
     def _take(self, analysed: Iterator[Trace]) -> None:
         for trace in analysed:
@@ -222,5 +316,14 @@ class Tracer:
             return "fast_dev_run is too short for one"
         if not steps:
             return "no step ran, as when a finished run is resumed"
+        if self._over_budget:
+            return f"the steps pass {self._budget}"
         short = schedule.shortfall(settings, epochs if settings.by_epoch else steps)
         return short or "its window held no whole step"
+
+
+def _others_growth(step: Step) -> float:
+    """How many bytes the heap may gain in this step besides the recording."""
+    if not step.index:
+        return math.inf  # gradients, the optimizer's state and whatever libraries load
+    return 4 * step.batch.sizes[1] if step.edge and step.batch else 0  # no earlier batch was freed

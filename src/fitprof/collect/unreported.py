@@ -2,40 +2,50 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
+from fitprof.collect.tap import Fail
 from fitprof.collect.timer import FORWARD, OPTIMIZER, SlotTimer
 from fitprof.record.parts import REDUCING
 
 
-def watch_optimizers(optimizers: Iterable[Any], timer: SlotTimer) -> list[Callable[[], None]]:
+def _guarded(work: Callable[[str], None], fail: Fail) -> Callable[[str], None]:
+    def guarded(slot: str) -> None:
+        try:
+            work(slot)
+        except Exception as error:  # noqa: BLE001  # the boundary
+            fail(error)
+
+    return guarded
+
+
+def watch_optimizers(
+    optimizers: Iterable[Any], timer: SlotTimer, fail: Fail
+) -> list[Callable[[], None]]:
     """Returns what takes the hooks off. A closure's work is forward and backward."""
 
-    def timed(closure: Callable[[], Any]) -> Callable[[], Any]:
-        def run() -> Any:
-            enter(FORWARD)
-            try:
-                return closure()
-            finally:
-                leave(FORWARD)
-
-        return run
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def enter(slot: str) -> None:
+    def push_in_step(slot: str) -> None:
         if timer.step is not None:
             timer.push(slot)
 
-    leave = torch.compiler.disable(timer.pop)
+    enter, leave = (torch.compiler.disable(_guarded(w, fail)) for w in (push_in_step, timer.pop))
+
+    def run(closure: Callable[[], Any]) -> Any:
+        enter(FORWARD)
+        try:
+            return closure()
+        finally:
+            leave(FORWARD)
 
     def before(optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         enter(OPTIMIZER)
-        if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": timed(kwargs["closure"])}
+        if callable(closure := kwargs.get("closure")):
+            return args, {**kwargs, "closure": partial(run, closure)}
         if len(args) == 2 and callable(args[1]):
-            return (args[0], timed(args[1])), kwargs
+            return (args[0], partial(run, args[1])), kwargs
         return None
 
     handles = []
@@ -47,17 +57,18 @@ def watch_optimizers(optimizers: Iterable[Any], timer: SlotTimer) -> list[Callab
 
 
 class _TimedReduce:
-    def __init__(self, reduce: Callable[..., Any], timer: SlotTimer) -> None:
+    def __init__(self, reduce: Callable[..., Any], timer: SlotTimer, fail: Fail) -> None:
         self._reduce, self._timer = reduce, timer
+        self._enter, self._leave = _guarded(timer.push, fail), _guarded(timer.pop, fail)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._timer.slot is not FORWARD:
             return self._reduce(*args, **kwargs)
-        self._timer.push(REDUCING)
+        self._enter(REDUCING)
         try:
             return self._reduce(*args, **kwargs)
         finally:
-            self._timer.pop(REDUCING)
+            self._leave(REDUCING)
 
     def __eq__(self, other: object) -> bool:
         """`self.log` raises if its reduction differs from the last call's."""
@@ -67,9 +78,9 @@ class _TimedReduce:
         return hash(self._reduce)
 
 
-def watch_reductions(strategy: Any, timer: SlotTimer) -> Callable[[], None]:
+def watch_reductions(strategy: Any, timer: SlotTimer, fail: Fail) -> Callable[[], None]:
     """With `sync_dist=True`, every rank's forward would look as slow as the slowest's."""
     if "reduce" in vars(strategy):
         return lambda: None
-    strategy.reduce = _TimedReduce(strategy.reduce, timer)
+    strategy.reduce = _TimedReduce(strategy.reduce, timer, fail)
     return lambda: vars(strategy).pop("reduce", None)

@@ -1,7 +1,8 @@
 """`fitprof.estimate`."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -10,10 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fitprof.estimator import optimizers
+from fitprof.estimator.devices.gpu import Gpu, copy_to_host
+from fitprof.estimator.isolation.child import ChildFailed, NoChild
 from fitprof.estimator.result import Estimate
-from fitprof.estimator.routes import Job
+from fitprof.estimator.routes import Job, StepFailed
+from fitprof.estimator.sandbox import is_constant
 from fitprof.estimator.shadow import NeedsValues, Obstacle
 from fitprof.estimator.trial import Trial, tensors_in
+from fitprof.private import torch_api
 
 
 def estimate(
@@ -24,6 +29,8 @@ def estimate(
     optimizer: Callable[..., Optimizer] | Optimizer | None = None,
 ) -> Estimate:
     """The FLOPs and memory of a training step, from shapes alone. The model stays as it was.
+
+    It calls the model, in a forked child where one can run, and otherwise on a copy.
 
     Args:
         model_or_function: Called as `model_or_function(*inputs, **kwargs)`.
@@ -38,23 +45,44 @@ def estimate(
         )
     if not (optimizer is None or callable(optimizer) or isinstance(optimizer, Optimizer)):
         raise TypeError(f"optimizer must be a class, a factory or an instance, not {optimizer!r}")
+    torch_api.load_compiler()
     job = model_job(model_or_function, (inputs, dict(kwargs or {})), loss, optimizer)
     try:
-        return job.estimate()
-    except NeedsValues as obstacle:
-        reason = str(obstacle)
+        return _by_any_route(job)
     except Obstacle as obstacle:
         raise ValueError(f"there is no estimate: {obstacle}") from None
+
+
+def _by_any_route(job: Job) -> Estimate:
     try:
-        result = job.estimate(compute=True)
-    except Obstacle as obstacle:
-        raise ValueError(f"there is no estimate, on shapes or on values: {obstacle}") from None
-    result.notes.insert(0, real_step_note(reason))
+        return _in_child_or_on_copy(job)
+    except NeedsValues as obstacle:
+        reason = str(obstacle)
+    result = _in_child_or_on_copy(job.real_step(in_child=job.device.type == "cpu"))
+    result.notes.insert(0, f"The estimate's route is a real step, run on a copy, since {reason}.")
     return result
 
 
-def real_step_note(reason: str) -> str:
-    return f"The estimate's route is a real step, run apart and then undone, since {reason}."
+def _in_child_or_on_copy(job: Job) -> Estimate:
+    """On a copy, the step can reach what it needs, and an error of its own has its traceback."""
+    if job.in_child:
+        with suppress(NoChild, ChildFailed, StepFailed):
+            return job.estimate()
+    return replace(job, in_child=False).estimate()
+
+
+def constants_of(model: Any, inputs: Any) -> Iterator[Tensor]:
+    """The tensors whose values a run on shapes keeps, the inputs' first."""
+    yield from (tensor for tensor in tensors_in(inputs) if is_constant(tensor, False))
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        yield from (t for t in module.buffers(recurse=False) if is_constant(t, True))
+        plain = (value for value in vars(module).values() if type(value) is Tensor)
+        yield from (tensor for tensor in plain if is_constant(tensor, False))
+
+
+def _owner(model: Any) -> nn.Module | None:
+    owner = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
+    return owner if isinstance(owner, nn.Module) else None
 
 
 def model_job(
@@ -62,20 +90,20 @@ def model_job(
     inputs: tuple[Any, dict[str, Any]],
     loss: Callable[[Any], Tensor] | None,
     optimizer: Callable[..., Optimizer] | Optimizer | None,
-    deadline: float = math.inf,
 ) -> Job:
-    owner = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
-    weights = owner.parameters() if isinstance(owner, nn.Module) else ()
+    owner = _owner(model)
+    weights = owner.parameters() if owner is not None else ()
     devices = (tensor.device for tensor in chain(weights, tensors_in(inputs)))
     device = next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))
 
     def prepare(trial: Trial) -> Callable[[Any], None]:
-        if isinstance(owner, nn.Module):
-            trial.sandbox.add_model(owner)
-        trial.sandbox.protect((model, loss))
-        return ModelStep(trial, model, loss, optimizer)
+        own_model, own_loss, own_optimizer = trial.own((model, loss, optimizer))
+        if (own_owner := _owner(own_model)) is not None:
+            trial.sandbox.add_model(own_owner)
+        return ModelStep(trial, own_model, own_loss, own_optimizer)
 
-    return Job(prepare, inputs, device, deadline)
+    copies, in_child = copy_to_host(constants_of(owner, inputs)), device.type in ("cpu", "cuda")
+    return Job(prepare, inputs, device, Gpu.of(device), copies, in_child)
 
 
 class ModelStep:
@@ -86,7 +114,7 @@ class ModelStep:
         self._factory, self._optimizer = None, None
         if isinstance(optimizer, Optimizer):
             with trial.optimizing():
-                self._optimizer = optimizers.clone(optimizer, trial.sandbox)
+                self._optimizer = optimizers.adopt(optimizer, trial.sandbox)
         else:
             self._factory = optimizer
 

@@ -4,7 +4,6 @@ Integer and constant tensors keep their values, since models branch on masks and
 `compute`, every tensor does: that is a real step, on memory that is copied before it is written.
 """
 
-import time
 from collections.abc import Callable
 from math import prod
 from typing import Any, NoReturn
@@ -12,7 +11,10 @@ from typing import Any, NoReturn
 import torch
 
 from fitprof.estimator import shapes
-from fitprof.estimator.ledger import PARAMETERS, TEMPORARIES, Ledger
+from fitprof.estimator.devices.autocast import Autocast
+from fitprof.estimator.devices.gpu import Gpu
+from fitprof.estimator.guesses import Guess, Guesser
+from fitprof.estimator.ledger import PARAMETERS, TEMPORARIES, WORKSPACES, Ledger
 from fitprof.estimator.shadow import Block, NeedsValues, Obstacle, Shadow, Spec, shadow
 from fitprof.estimator.shapes import Facts, Result
 from fitprof.estimator.tally import Tally
@@ -21,27 +23,30 @@ from fitprof.private import torch_api
 _MOST_KNOWN_FLOATS = 1 << 20
 _MOST_KNOWN_INTEGERS = 1 << 22
 _aten = torch.ops.aten
-
-
-class OutOfTime(Obstacle):
-    pass
+_COMPARES_WHOLE = ("aten.equal", "aten.allclose")
+# How the expected outcome of a check for NaN or infinity passes through an operator.
+_LOGIC: dict[str, Callable[[list[Any]], bool]] = {
+    **dict.fromkeys(("aten.any", "aten.bitwise_or", "aten.logical_or", "aten.sum"), any),
+    **dict.fromkeys(("aten.all", "aten.bitwise_and", "aten.logical_and", "aten._to_copy"), all),
+    **dict.fromkeys(("aten.bitwise_not", "aten.logical_not"), lambda values: not values[0]),
+}
 
 
 class Machine(torch_api.TorchDispatchMode):
-    def __init__(self, device: torch.device, compute: bool, deadline: float) -> None:
+    def __init__(self, device: torch.device, gpu: Gpu | None, compute: bool, guess: Guess) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.device, self.compute = device, compute
-        self.ledger, self.tally = Ledger(device), Tally()
+        self.device, self.gpu, self.compute = device, gpu, compute
+        self.ledger, self.tally, self.autocast = Ledger(device), Tally(), Autocast()
+        self.guesser = Guesser(guess)
         self.adopt: Callable[[torch.Tensor], Shadow]  # gives the shadow of a real tensor
-        self.optimizing = self.closed = False
+        self.optimizing = self.closed = self.in_metric = False
         self.plain_integers = False  # for C++ that reads and writes lengths by address
         self.plain: list[torch.Tensor] = []
-        self.values_read = False
         self.obstacle: Obstacle | None = None  # kept, since the user's code may catch it
-        self.generators: dict[torch.Generator, torch.Tensor] = {}
-        self._deadline = deadline
+        self._hardware = gpu or Gpu.of(device)  # a real step runs on the device itself
         self._facts: dict[Any, Facts] = {}
         self._results: dict[Any, Any] = {}
+        self._workspaces: set[bool] = set()  # forward's and backward's
 
     def stop(self, obstacle: Obstacle) -> NoReturn:
         self.obstacle = self.obstacle or obstacle
@@ -50,31 +55,42 @@ class Machine(torch_api.TorchDispatchMode):
     def block(self, size: int, device: torch.device, kind: str = TEMPORARIES) -> Block:
         return Block(self, size, self.ledger.allocate(size, device, kind))
 
-    def read(self, tensor: Shadow, how: str, reader: Callable[[torch.Tensor], Any]) -> Any:
-        if tensor.block.values is None:
-            self.stop(NeedsValues(f"the step calls {how}"))
-        self.values_read = True
+    def read(self, tensor: Shadow, reader: Callable[[torch.Tensor], Any]) -> Any:
         with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
-            return reader(tensor.known(to_write=True))
+            if tensor.block.values is not None:
+                return reader(tensor.known(to_write=True))
+            try:
+                if tensor.numel() > _MOST_KNOWN_INTEGERS:
+                    raise NeedsValues("the step reads a large tensor with tolist() or numpy()")
+                made_up = self._guess(tensor.dtype, tensor.block.expected)
+            except Obstacle as obstacle:
+                self.stop(obstacle)
+            return reader(torch.full(tensor.shape, made_up, dtype=tensor.dtype))
+
+    def _guess(self, dtype: torch.dtype, expected: bool | None = None) -> Any:
+        if self.in_metric or self.closed or self.compute:
+            raise NeedsValues("the step calls .item() or branches on a tensor's value")
+        return self.guesser.value(dtype, expected)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.closed:
-            raise Obstacle("a stand-in tensor outlived fitprof's estimate; set estimate=False")
+            return shapes.call_with(func, args, kwargs or {}, _left_over)
         with torch_api.no_torch_function():
             if func is _aten.detach.default and type(args[0]) is Shadow:  # autograd's, and many
                 return self._view(args[0].spec, args[0])
-            if time.monotonic() > self._deadline:
-                self.stop(OutOfTime("it ran out of time"))
+            self.autocast.expire_cache()
             try:
                 return self._run(func, args, kwargs or {})
             except Obstacle as obstacle:
                 self.stop(obstacle)
 
     def _run(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        facts = self._facts.get(operator) or self._facts.setdefault(operator, Facts(operator))
+        facts = self._facts.get(operator)
+        if facts is None:
+            facts = self._facts[operator] = Facts(operator, self.device, self._hardware)
         if facts.communicates:
             raise Obstacle("the step communicates with other ranks")
-        if facts.signature.composite:  # only under inference_mode do these come this far
+        if facts.composite:  # only under inference_mode do these come this far
             with self:
                 return operator.decompose(*args, **kwargs)
         if operator.namespace == "profiler" or (
@@ -82,20 +98,33 @@ class Machine(torch_api.TorchDispatchMode):
         ):
             return operator(*args, **kwargs)
         if operator is _aten.lift_fresh.default:  # torch.tensor(...)
-            return self._wrap(shapes.results(args[0], [], self.device), [], facts, args[0])
+            device = self.device if args[0].is_meta else args[0].device
+            return self._wrap(shapes.results(args[0], [], device), [], facts, args[0])
         tensors: list[Shadow] = []
         key: list[Any] = [operator, *kwargs]
         args = self._scan(args, tensors, key)
         kwargs = dict(zip(kwargs, self._scan(kwargs.values(), tensors, key))) if kwargs else kwargs
         out = self._evaluate(operator, facts, args, kwargs, tensors, tuple(key))
         node = torch_api.running_node()
+        here = bool(tensors) and tensors[0].spec.device.type == self.device.type
+        if facts.uses_cublas and here:
+            self._reserve_workspace(in_backward=node is not None)
+        if facts.name in _LOGIC and isinstance(out, Shadow):
+            expected = [tensor.block.expected for tensor in tensors]
+            out.block.expected = None if None in expected else _LOGIC[facts.name](expected)
         # Unobserved, autograd adds the gradients of two branches in place.
         if node is None or operator is not _aten.add.Tensor:
-            on_cpu = facts.scratch and tensors[0].spec.device.type == self.device.type == "cpu"
-            self.ledger.check_peak(facts.scratch(*args, out=out) if facts.scratch and on_cpu else 0)
+            self.ledger.check_peak(facts.scratch(*args, out=out) if facts.scratch and here else 0)
         if self.tally.counting and not self.optimizing:
             self.tally.count(facts.name, facts.rule, node, args, kwargs, out)
         return out
+
+    def _reserve_workspace(self, in_backward: bool) -> None:
+        """The backward pass has a thread, and so a workspace, of its own."""
+        if in_backward not in self._workspaces:
+            self._workspaces.add(in_backward)
+            assert self._hardware is not None
+            self.ledger.allocate(self._hardware.cublas_workspace_bytes(), self.device, WORKSPACES)
 
     def _scan(self, values: Any, tensors: list[Shadow], key: list[Any]) -> list[Any]:
         """Swaps in shadows, lists them, and builds the key under which the results are cached."""
@@ -109,8 +138,7 @@ class Machine(torch_api.TorchDispatchMode):
                 key.append(len(value))
                 value = self._scan(value, tensors, key)
             else:
-                if isinstance(value, torch.Generator):
-                    self.generators.setdefault(value, value.get_state())
+                value = None if isinstance(value, torch.Generator) else value  # it must not advance
                 key += (type(value), value)
             scanned.append(value)
         return scanned
@@ -121,12 +149,13 @@ class Machine(torch_api.TorchDispatchMode):
         known = all(tensor.block.values is not None for tensor in tensors)
         device = self._result_device(kwargs, tensors)
         if facts.reads_values and known:
-            self.values_read |= not self.optimizing and facts.name != "aten.index"
             return self._execute(operator, facts, args, kwargs, tensors)
         if operator is torch_api.READ_SCALAR:
             if self.optimizing:  # a norm or a flag, which does not change what is allocated
                 return 1.0 if tensors[0].is_floating_point() else 1
-            raise NeedsValues("the step calls .item() or branches on a tensor's value")
+            return self._guess(tensors[0].dtype, tensors[0].block.expected)
+        if facts.name in _COMPARES_WHOLE:
+            return self._guess(torch.bool)
         if facts.name == "aten._is_all_true" and not known:  # only checks ask this: let them pass
             return self._run(_aten.lift_fresh.default, [torch.tensor(True)], {})
         if operator is torch_api.PACK_SEQUENCES:
@@ -141,7 +170,8 @@ class Machine(torch_api.TorchDispatchMode):
                 self._results[key] = shapes.infer(operator, facts, args, kwargs, device)
             results = self._results[key]
             specs = [result.spec for result in _flat(results)]
-        wanted = known and not operator.is_view and str(kwargs.get("device")) != "meta"
+        to_meta = self.gpu is None and str(kwargs.get("device")) == "meta"
+        wanted = known and not operator.is_view and not to_meta
         if wanted and all(map(self._worth_computing, specs)):
             return self._execute(operator, facts, args, kwargs, tensors)
         if facts.signature.written and torch.Tag.inplace_view not in operator.tags:
@@ -175,6 +205,11 @@ class Machine(torch_api.TorchDispatchMode):
         for tensor in facts.written(args, kwargs):
             tensor.known(to_write=True)
         operands: list[torch.Tensor] = []
+        device = self._result_device(kwargs, tensors)
+        if self.gpu is not None and "device" in facts.signature.names[len(args) :]:
+            kwargs = {**kwargs, "device": "cpu"}
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
 
         def real(tensor: Shadow) -> torch.Tensor:
             operands.append(tensor.known())
@@ -185,7 +220,7 @@ class Machine(torch_api.TorchDispatchMode):
             out = shapes.call_with(operator, args, kwargs, real)
         if facts.in_place:
             return args[0] if facts.signature.returned else None
-        return self._wrap(shapes.results(out, operands, self.device), tensors, facts, out)
+        return self._wrap(shapes.results(out, operands, device), tensors, facts, out)
 
     def _wrap(self, result: Any, tensors: list[Shadow], facts: Facts, real: Any) -> Any:
         if type(result) is list:
@@ -233,6 +268,13 @@ class Machine(torch_api.TorchDispatchMode):
         return self._wrap(
             shapes.results(data, [], padded.spec.device), [], facts, data
         ), batch_sizes
+
+
+def _left_over(tensor: Shadow) -> torch.Tensor:
+    """For a shadow that a trial on a copy left in a global or a cache."""
+    if tensor.block.values is None:
+        raise Obstacle("this tensor was cached during fitprof.estimate, and has no values")
+    return tensor.known().to(tensor.spec.device)
 
 
 def _is_long(kwargs: Any) -> bool:

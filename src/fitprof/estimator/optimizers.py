@@ -1,9 +1,8 @@
-"""The user's optimizer, made over for shadows."""
+"""The user's optimizer, made over for shadows. It is the child's own, or a copy."""
 
-import copy
 import inspect
-from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,24 +18,24 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
-def clone(optimizer: Optimizer, sandbox: Sandbox, memo: dict[int, Any] | None = None) -> Optimizer:
-    """Copies every attribute. A plain copy drops a subclass's own, and keeps the real weights."""
-    memo = {} if memo is None else memo
-    twin = memo[id(optimizer)] = object.__new__(type(optimizer))
+def adopt(optimizer: Optimizer, sandbox: Sandbox) -> Optimizer:
+    """Puts shadows in place of its weights and its state, and takes its hooks off."""
+    as_state = partial(sandbox.adopt, kind=OPTIMIZER_STATE)
     for group in optimizer.param_groups:
-        memo.update({id(weight): sandbox.adopt(weight) for weight in group["params"]})
-    for leaf in torch_api.tree_leaves(list(optimizer.state.values())):
-        if isinstance(leaf, torch.Tensor):
-            memo[id(leaf)] = sandbox.adopt(leaf, OPTIMIZER_STATE)
-    for value in vars(optimizer).values():
-        if isinstance(value, Optimizer) and id(value) not in memo:
-            clone(value, sandbox, memo)
+        group["params"] = [sandbox.adopt(weight) for weight in group["params"]]
+    for key in list(optimizer.state):
+        state = torch_api.tree_map_only(torch.Tensor, as_state, optimizer.state.pop(key))
+        optimizer.state[sandbox.adopt(key) if isinstance(key, torch.Tensor) else key] = state
     for name, value in vars(optimizer).items():
-        if name.endswith("_hooks"):
-            vars(twin)[name] = OrderedDict()
-        elif not hasattr(type(optimizer), name):  # a scheduler wraps `step`, bound to the original
-            vars(twin)[name] = copy.deepcopy(value, memo)
-    return follow_device(twin)
+        if name.endswith("_hooks") and isinstance(value, dict):
+            value.clear()
+        elif isinstance(value, Optimizer) and optimizer not in _optimizers_in(value):
+            adopt(value, sandbox)
+    return follow_device(optimizer)
+
+
+def _optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
+    return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
 
 
 def idle(optimizer: Any, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> Optimizer:

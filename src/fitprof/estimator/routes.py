@@ -1,23 +1,50 @@
-"""Ways to get an estimate from a step: on shapes, on real values, and at another batch size."""
+"""Runs an estimate's trials, each in a child or on a copy, and settles what they mean."""
 
 import math
-import traceback
+import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
+from fitprof.estimator import guesses
+from fitprof.estimator.devices.gpu import Gpu
+from fitprof.estimator.guesses import Guess, Reads
+from fitprof.estimator.isolation.child import ChildFailed, OutOfTime, run_in_child
+from fitprof.estimator.isolation.muting import mute_trackers
 from fitprof.estimator.result import Estimate, with_rerun
 from fitprof.estimator.sandbox import FAILED_IN, Resize
-from fitprof.estimator.shadow import Obstacle
+from fitprof.estimator.shadow import NeedsValues, Obstacle
 from fitprof.estimator.trial import Trial, tensors_in
+from fitprof.private import torch_api
 from fitprof.record.parts import StepCost
+from fitprof.record.redact import describe
 
 _MODELS_ERRORS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError)
 _MOST_REPEATED_INTEGERS = 1 << 22
+_SAME_FLOPS = 0.01  # a check may do a little arithmetic of its own
+MADE_UP = (
+    "The step reads computed values, as with .item(). Without a real step, the estimate made "
+    "those up: other values gave the same work, or failed the step's own checks."
+)
+
+
+class StepFailed(Obstacle):
+    """The user's step raised an exception in the child."""
+
+
+_FAILURES = {kind.__name__: kind for kind in (NeedsValues, Obstacle, StepFailed)}
+
+
+class _Outcome(msgspec.Struct):
+    reads: Reads
+    cost: StepCost | None = None
+    failure: str = ""  # a key of _FAILURES
+    cause: str = ""
 
 
 @dataclass
@@ -27,30 +54,92 @@ class Job:
     prepare: Callable[[Trial], Callable[[Any], None]]
     inputs: Any
     device: torch.device
+    gpu: Gpu | None = None  # the model that stands in for a CUDA device
+    host_copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    in_child: bool = True
+    compute: bool = False  # a real step, on real values
     deadline: float = math.inf
+    _error: BaseException | None = None  # of the last trial in this process
 
-    def estimate(self, compute: bool = False) -> Estimate:
-        return with_rerun(self._run(compute), lambda size, dim: self._peak(compute, size, dim))
+    def estimate(self) -> Estimate:
+        guess, outcome = self._first_that_completes()
+        cost = outcome.cost
+        assert cost is not None
+        for other in guesses.alternatives(guess, outcome.reads):
+            self._confirm(cost, other)
+        if outcome.reads.numbers or outcome.reads.conditions:
+            cost.notes.insert(0, MADE_UP)
+        return with_rerun(cost, partial(self._peak, guess))
 
-    def _run(self, compute: bool, resize: Resize | None = None, others: bool = False) -> StepCost:
-        trial = Trial(self.device, compute, self.deadline)
+    def real_step(self, in_child: bool) -> "Job":
+        return replace(self, compute=True, gpu=None, host_copies={}, in_child=in_child)
+
+    def _first_that_completes(self) -> tuple[Guess, _Outcome]:
+        guess: Guess | None = Guess()
+        guessed = False
+        while guess is not None:
+            outcome = self._run(guess)
+            if outcome.cost is not None:
+                return guess, outcome
+            guessed |= bool(outcome.reads)
+            if outcome.failure == NeedsValues.__name__ or not guessed:
+                raise self._failure(outcome)
+            guess = guesses.after_failure(guess, outcome.reads)
+        raise NeedsValues("the step needs the values that it reads with .item() or in a condition")
+
+    def _confirm(self, cost: StepCost, other: Guess) -> None:
+        """Values that make the step fail were refused by a check, and say nothing of its work."""
+        try:
+            outcome = self._run(other, steps=1)
+        except OutOfTime:
+            raise
+        except ChildFailed:
+            return
+        if outcome.failure == NeedsValues.__name__ or (
+            outcome.cost is not None and not _same_work(cost, outcome.cost)
+        ):
+            raise NeedsValues("the step's work depends on a tensor's value")
+
+    def _failure(self, outcome: _Outcome) -> BaseException:
+        error, self._error = self._error, None
+        return error or _FAILURES[outcome.failure](outcome.cause)
+
+    def _run(
+        self, guess: Guess, steps: int = 2, resize: Resize | None = None, others: bool = False
+    ) -> _Outcome:
+        trial = partial(self._trial, guess, steps, resize, others)
+        if not self.in_child:
+            return trial()
+
+        def confined() -> bytes:
+            torch_api.use_one_thread()
+            mute_trackers()
+            if self.gpu is not None:
+                self.gpu.answer_for_torch()
+            return msgspec.json.encode(trial())
+
+        if time.monotonic() > self.deadline:
+            raise OutOfTime("it passed its time limit")
+        return msgspec.json.decode(run_in_child(confined, self.deadline), type=_Outcome)
+
+    def _trial(self, guess: Guess, steps: int, resize: Resize | None, others: bool) -> _Outcome:
+        trial = Trial(self.device, self.gpu, self.compute, guess, on_copy=not self.in_child)
+        trial.sandbox.host_copies, reads = self.host_copies, trial.machine.guesser.reads
         try:
             with trial.opened():
-                trial.run(self.prepare(trial), self.inputs, resize, others)
-                return trial.result()
-        except BaseException as error:
-            where = vars(error).pop(FAILED_IN, None)
-            if where and isinstance(error, _MODELS_ERRORS) and not isinstance(error, Obstacle):
+                trial.run(self.prepare(trial), self.inputs, steps, resize, others)
+                return _Outcome(reads, trial.result())
+        except (Exception, SystemExit) as error:  # noqa: BLE001  # the user's step may raise anything
+            self._error = error
+            if isinstance(error, Obstacle):
+                kind = NeedsValues if isinstance(error, NeedsValues) else Obstacle
+                return _Outcome(reads, None, kind.__name__, str(error))
+            cause = f"on shapes alone, the step raised {describe(error)}"
+            if (where := vars(error).pop(FAILED_IN, None)) and isinstance(error, _MODELS_ERRORS):
                 error.args = (f"{error}\nIn module {where}",)
-            cause: BaseException | None = error
-            while cause is not None:  # their frames hold shadows
-                traceback.clear_frames(cause.__traceback__)
-                cause = cause.__context__
-            raise
-        finally:
-            trial.close()
+            return _Outcome(reads, None, StepFailed.__name__, cause)
 
-    def _peak(self, compute: bool, size: int, dim: int) -> int:
+    def _peak(self, guess: Guess, size: int, dim: int) -> int:
         batches = (tensor.shape[dim] for tensor in tensors_in(self.inputs) if tensor.dim() > dim)
         given = next(batches, None)
         if not given:
@@ -61,8 +150,8 @@ class Job:
             if not tensor.dim() or tensor.shape[along] != given:
                 return tensor
             small = tensor.numel() * size <= _MOST_REPEATED_INTEGERS * given
-            keeps_values = compute or (small and not tensor.is_floating_point())
-            source = tensor.detach() if keeps_values else tensor.detach().to("meta")
+            keeps_values = self.compute or (small and not tensor.is_floating_point())
+            source = tensor.detach() if keeps_values else torch.empty_like(tensor, device="meta")
             # In order, so that lengths stay sorted.
             return source.index_select(
                 along, torch.arange(size, device=source.device) * given // size
@@ -72,7 +161,17 @@ class Job:
             return tensor if tensor.shape == (given, given) else resize(tensor)
 
         # The loss may hold labels of its own, and a square mask may be as long as the batch.
-        for way, others in ((resize, False), (resize, True), (resize_no_mask, False)):
-            with suppress(*_MODELS_ERRORS):
-                return self._run(compute, way, others).peak_bytes or 0
-        return self._run(compute, resize_no_mask, others=True).peak_bytes or 0
+        for way in (resize, resize_no_mask):
+            for others in (False, True):
+                outcome = self._run(guess, 2, way, others)
+                if outcome.cost is not None:
+                    return outcome.cost.peak_bytes or 0
+        if self.in_child:
+            raise ValueError(f"there is no estimate for a batch of {size}: {outcome.cause}")
+        raise self._failure(outcome)
+
+
+def _same_work(a: StepCost, b: StepCost) -> bool:
+    flops = [cost.forward_flops + cost.backward_flops for cost in (a, b)]
+    same_macs = (a.forward_macs, a.backward_macs) == (b.forward_macs, b.backward_macs)
+    return same_macs and math.isclose(*flops, rel_tol=_SAME_FLOPS, abs_tol=16)

@@ -1,52 +1,68 @@
-"""Puts shadows in place of the user's tensors for a while, and follows the modules that run."""
+"""Puts shadows in place of a model's tensors, and follows the modules that run.
 
-import io
+The model is a child process's own, or a copy.
+"""
+
+import random
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fitprof.estimator.devices.gpu import call_on_meta
+from fitprof.estimator.devices.kernels import as_on_cuda
 from fitprof.estimator.ledger import BUFFERS, INPUTS, PARAMETERS
-from fitprof.estimator.machine import Machine, OutOfTime
+from fitprof.estimator.machine import Machine
 from fitprof.estimator.shadow import Block, NeedsValues, Obstacle, Shadow, Spec, shadow
-from fitprof.estimator.snapshot import Snapshot, same_random_state
-from fitprof.estimator.stand_ins import stand_in
 from fitprof.private import torch_api
 
 Resize = Callable[[Tensor], Tensor]
 
 _ONLY_LOOKS = (Tensor.size, Tensor.__len__, Tensor.dim)  # as at the length of a data set
+_WHEN_FINITE = {
+    getattr(owner, name): name == "isfinite"
+    for owner in (torch, Tensor)
+    for name in ("isnan", "isinf", "isfinite")
+}
 FAILED_IN = "fitprof_module"  # the attribute of an error that names where it was raised
 TRIAL_THREADS: set[int] = set()  # what these threads run is no real work, so nothing may time it
 
 
 @contextmanager
 def unnoticed(device: torch.device) -> Iterator[None]:
-    """For a trial of the user's code: no random draw, warning, print or section of it remains."""
+    """For running the user's code on a copy: no random draw or section of it remains."""
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = [] if device.type in ("cpu", "meta") else [device]
     with (
-        same_random_state(device),
-        warnings.catch_warnings(),
-        redirect_stdout(io.StringIO()),
+        torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        warnings.simplefilter("ignore")
         TRIAL_THREADS.add(threading.get_ident())
         try:
             yield
         finally:
             TRIAL_THREADS.discard(threading.get_ident())
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+def is_constant(tensor: Tensor, is_buffer: bool) -> bool:
+    """Whether a run on shapes keeps this tensor's values: models branch on masks and lengths."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return True
+    return not tensor.requires_grad and (is_buffer or not tensor.dim())
 
 
 class Sandbox(TorchFunctionMode):
-    """As a function mode it also catches the real tensors that no snapshot reached."""
+    """As a function mode, it also catches the real tensors that belong to no module."""
 
     def __init__(self, machine: Machine) -> None:
         super().__init__()
@@ -55,59 +71,39 @@ class Sandbox(TorchFunctionMode):
         self.parameters: list[Shadow] = []
         self.buffers: list[Shadow] = []
         self.resize: Resize | None = None
+        self.host_copies: dict[int, tuple[Tensor, Tensor]] = {}  # of tensors on a modelled GPU
         self.on_backward: Callable[[], None] = lambda: None
-        self.special: dict[int, Any] = {}  # stand-ins, by the id of what they stand for
-        self._snapshots = [Snapshot(self.replace)]
         self._shadows: dict[int, tuple[Tensor, Shadow]] = {}
         self._blocks: dict[int, Block] = {}
         self._undo = ExitStack()
         self._thread = threading.get_ident()
         self._inputs: list[Any] = []
+        self._recomputing_at: int | None = None
         machine.adopt = self.adopt
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        machine = self.machine
         with self._undo as undo:
-            undo.enter_context(unnoticed(self.machine.device))
+            undo.enter_context(unnoticed(torch.device("cpu") if machine.gpu else machine.device))
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             undo.enter_context(torch.autograd.set_detect_anomaly(False))
             undo.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-            if torch_api.compiler_loaded():
-                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            if machine.gpu is not None:
+                undo.enter_context(as_on_cuda(machine.gpu, machine.autocast))
             hooks = nn.modules.module
             undo.enter_context(hooks.register_module_forward_pre_hook(self._enter))
             undo.enter_context(hooks.register_module_forward_hook(self._leave, always_call=True))
-            undo.callback(self._restore)
+            undo.callback(self._close)
             yield
 
-    def _restore(self) -> None:
-        for snapshot in reversed(self._snapshots):
-            snapshot.restore()
+    def _close(self) -> None:
+        self.machine.closed = True
         torch.clear_autocast_cache()
-        for generator, state in self.machine.generators.items():
-            generator.set_state(state)
         for real, _ in self._shadows.values():  # a custom Function can reach a real leaf
             if real.is_leaf and isinstance(real.grad, Shadow):
                 real.grad = None
-
-    def release(self) -> None:
-        """Drops every shadow, so that those still alive are known to have leaked."""
-        self.machine.closed, self.machine.obstacle = True, None
-        for held in (self._shadows, self._blocks, self.parameters, self.buffers, self.special):
-            held.clear()
-
-    def protect(self, value: Any) -> Any:
-        """Has `value` put back afterwards. Returns what to use in its place."""
-        with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
-            return self._snapshots[-1].visit(value)
-
-    def replace(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            # Tensors that the step may never touch are left for the function mode to catch.
-            return self.adopt(value) if id(value) in self._shadows else value
-        if id(value) in self.special:
-            return self.special[id(value)]
-        return stand_in(value, self.machine.stop, self.protect)
 
     def adopt(self, real: Tensor, kind: str | None = None) -> Shadow:
         if isinstance(real, Shadow):
@@ -138,8 +134,11 @@ class Sandbox(TorchFunctionMode):
             machine.stop(Obstacle("the step uses sharded, sparse, nested or quantized tensors"))
         is_parameter = isinstance(real, nn.Parameter)
         kind = PARAMETERS if is_parameter else kind or INPUTS
-        source = self.resize(real) if self.resize and kind == INPUTS else real
-        device = machine.device if source.is_meta else source.device
+        source = self.host_copies[id(real)][1] if id(real) in self.host_copies else real
+        unreadable = source.is_meta or (source.is_cuda and machine.gpu is not None)
+        if self.resize and kind == INPUTS:
+            source = self.resize(torch.empty_like(source, device="meta") if unreadable else source)
+        device = machine.device if source.is_meta or real.is_meta else real.device
         identity, storage = torch_api.storage_identity(source), source.untyped_storage()
         block = self._blocks.get(identity) if source is real else None
         if block is None:
@@ -147,10 +146,8 @@ class Sandbox(TorchFunctionMode):
             size = min(storage.nbytes(), source.nbytes) if kind == INPUTS else storage.nbytes()
             block = machine.block(size, device, kind)
             block.size = storage.nbytes()
-            constant = not (source.is_floating_point() or source.is_complex()) or (
-                not source.requires_grad and (kind == BUFFERS or not source.dim())
-            )
-            if not source.is_meta and (machine.compute or constant):
+            readable = not (unreadable or source.is_meta)
+            if readable and (machine.compute or is_constant(source, kind == BUFFERS)):
                 block.values, block.borrowed = storage, True
             if source is real and size == block.size:
                 self._blocks[identity] = block
@@ -174,18 +171,28 @@ class Sandbox(TorchFunctionMode):
             self.adopt(real)
         for buffer in model.buffers():
             self.adopt(buffer, BUFFERS)
-        # A snapshot of its own: an earlier one may have seen these before they had shadows.
-        snapshot = Snapshot(self.replace)
-        self._snapshots.append(snapshot)
-        found = [
-            (n, module)
-            for n, module in model.named_modules(prefix=name)
-            if module not in self.names
-        ]
-        for dotted, module in found:
-            self.names[module] = torch_api.plain_name(dotted)
-            snapshot.visit(module)
-            self._adapt(module)
+        for dotted, module in list(model.named_modules(prefix=name)):
+            if module not in self.names:
+                self.names[module] = torch_api.plain_name(dotted)
+                self._swap_attributes(module)
+                self._adapt(module)
+
+    def _swap_attributes(self, module: nn.Module) -> None:
+        """They are put back, since a copy's code may also call a module that was not copied."""
+
+        def swapped(value: Any) -> Any:
+            return self._shadows[id(value)][1] if id(value) in self._shadows else value
+
+        attributes = vars(module)
+        self._undo.callback(attributes.update, dict(attributes))
+        self._undo.callback(attributes.clear)
+        for name, value in attributes.items():
+            if type(value) is list and value and isinstance(value[0], Tensor):
+                attributes[name] = [swapped(item) for item in value]
+            elif isinstance(value, dict) and name in torch_api.TENSOR_TABLES:
+                attributes[name] = {key: swapped(item) for key, item in value.items()}
+            else:
+                attributes[name] = swapped(value)
 
     def _adapt(self, module: nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
@@ -202,14 +209,17 @@ class Sandbox(TorchFunctionMode):
 
     def _tolerate(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A metric reads values, but its result is only logged, so that need not end the run."""
-        earlier = self.machine.obstacle
+        machine = self.machine
+        earlier, in_metric, machine.in_metric = machine.obstacle, machine.in_metric, True
         try:
             return method(*args, **kwargs)
-        except Obstacle as obstacle:
-            if isinstance(obstacle, OutOfTime) or earlier:
+        except Obstacle:
+            if earlier:
                 raise
-            self.machine.obstacle = None
+            machine.obstacle = None
             return torch.empty((), device="meta")
+        finally:
+            machine.in_metric = in_metric
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         if threading.get_ident() != self._thread:
@@ -221,6 +231,9 @@ class Sandbox(TorchFunctionMode):
                 name += f"_{len(self.names)}"
             with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
                 self.add_model(module, name)
+        if self._recomputing_at is None and torch_api.running_node() is not None:
+            self._recomputing_at = len(self._inputs)  # a function mode is off during backward
+            self.__enter__()  # type: ignore[no-untyped-call]
         self.machine.tally.tree.enter(self.names[module])
         self._inputs.append([tuple(arg.spec.shape) for arg in args if isinstance(arg, Shadow)])
 
@@ -234,6 +247,9 @@ class Sandbox(TorchFunctionMode):
             where = f"{name} ({type(module).__name__}), input shapes {inputs}"
             vars(error).setdefault(FAILED_IN, where)
         self.machine.tally.tree.leave()
+        if self._recomputing_at == len(self._inputs):
+            self._recomputing_at = None
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _ONLY_LOOKS and id(args[0]) not in self._shadows:
@@ -247,7 +263,10 @@ class Sandbox(TorchFunctionMode):
         elif func is Tensor.data_ptr:
             self.machine.stop(NeedsValues("the step hands a tensor's address to other code"))
         self.machine.plain_integers = func is torch_api.PAD_PACKED_SEQUENCE
-        return func(*args, **kwargs)
+        out = call_on_meta(func, args, kwargs) if self.machine.gpu else func(*args, **kwargs)
+        if func in _WHEN_FINITE and isinstance(out, Shadow):
+            out.block.expected = _WHEN_FINITE[func]
+        return out
 
     def _swap(self, value: Any) -> Any:
         if type(value) in (list, tuple):

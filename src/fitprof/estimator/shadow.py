@@ -1,7 +1,7 @@
 """A tensor that stands in for a real one: its shape, type and device, without its memory.
 
 Meta tensors would ignore autocast and pick other kernels than the real device. Fake tensors do
-both right, but are many times slower.
+both right, but are many times slower. For a modelled GPU, see `devices/gpu.py`.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # Some kernels write to small arguments without declaring it, as batch norm does to its statistics.
 _ALWAYS_COPIED_BYTES = 1 << 20
+_META = torch.device("meta")
 
 
 class Obstacle(RuntimeError):
@@ -46,12 +47,13 @@ class Spec(NamedTuple):
 class Block:
     """The memory that a tensor and its views share. It is freed when the last of them is."""
 
-    __slots__ = ("borrowed", "entry", "machine", "size", "values")
+    __slots__ = ("borrowed", "entry", "expected", "machine", "size", "values")
 
     def __init__(self, machine: "Machine", size: int, entry: Entry) -> None:
         self.machine, self.size, self.entry = machine, size, entry
         self.values: torch.UntypedStorage | None = None
         self.borrowed = False  # the values are the user's own memory
+        self.expected: bool | None = None  # of a check for NaN or infinity, when all is finite
 
     def __del__(self) -> None:
         self.machine.ledger.free(self.entry)
@@ -69,6 +71,14 @@ class Shadow(torch.Tensor):
         machine = next(leaf for leaf in leaves if isinstance(leaf, Shadow)).block.machine
         return machine.__torch_dispatch__(func, types, args, kwargs)
 
+    # On a modelled GPU, torch's C++ takes it for a meta tensor.
+    device = property(lambda self: self.spec.device)
+    is_cuda = property(lambda self: self.spec.device.type == "cuda")
+    is_meta = False
+
+    def get_device(self) -> int:
+        return -1 if self.spec.device.type == "cpu" else self.spec.device.index or 0
+
     def on_meta(self) -> torch.Tensor:
         return self.spec.view(torch.UntypedStorage(self.block.size, device="meta"))
 
@@ -81,13 +91,13 @@ class Shadow(torch.Tensor):
         return self.spec.view(block.values)
 
     def tolist(self) -> Any:
-        return self.block.machine.read(self, "tolist()", torch.Tensor.tolist)
+        return self.block.machine.read(self, torch.Tensor.tolist)
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.block.machine.read(self, "numpy()", lambda real: real.numpy(force=force))
+        return self.block.machine.read(self, lambda real: real.numpy(force=force))
 
     def __format__(self, format_spec: str) -> str:
-        return repr(self)
+        return format(0.0, format_spec) if format_spec and not self.spec.shape else repr(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(..., size={self.spec.shape}, dtype={self.spec.dtype})"
@@ -100,6 +110,7 @@ class Shadow(torch.Tensor):
 
 
 def shadow(spec: Spec, block: Block) -> Shadow:
-    tensor = torch_api.hollow_tensor(Shadow, spec)
+    modelled = block.machine.gpu is not None and spec.device.type == "cuda"
+    tensor = torch_api.hollow_tensor(Shadow, spec, _META if modelled else spec.device)
     tensor.spec, tensor.block = spec, block
     return tensor

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fitprof.estimator import costs, scratch
+from fitprof.estimator.costs import registry
+from fitprof.estimator.devices import cpu_scratch, cuda_scratch, kernels
+from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.shadow import NeedsValues, Obstacle, Shadow, Spec
 from fitprof.private import torch_api
 
@@ -24,11 +26,16 @@ class Result(NamedTuple):
 class Facts:
     """What is the same for every call of one operator."""
 
-    def __init__(self, operator: torch_api.Operator) -> None:
+    def __init__(self, operator: torch_api.Operator, device: torch.device, gpu: Gpu | None) -> None:
         self.name = str(operator.overloadpacket)
         self.signature = torch_api.signature(operator)
-        self.rule = costs.rule_for(operator)
-        self.scratch = scratch.CPU_SCRATCH.get(self.name)
+        self.rule = registry.rule_for(operator)
+        self.scratch = cpu_scratch.CPU_SCRATCH.get(self.name) if device.type == "cpu" else None
+        self.composite, self.uses_cublas = self.signature.composite, False
+        if gpu is not None:
+            self.scratch = cuda_scratch.rule_for(self.name, gpu)
+            self.uses_cublas = self.name in cuda_scratch.USES_CUBLAS
+            self.composite = self.composite and not torch_api.has_cuda_kernel(operator)
         self.reads_values = any(tag in operator.tags for tag in _READS_VALUES)
         self.communicates = "c10d" in operator.namespace
         self.in_place = (
@@ -54,8 +61,11 @@ def call_with(operator: Any, args: Any, kwargs: Any, convert: Callable[[Shadow],
     return operator(*converted(args), **{name: converted(value) for name, value in kwargs.items()})
 
 
-def results(out: Any, operands: list[torch.Tensor], device: torch.device | None) -> Any:
-    """`out` with a Result for each tensor. Meta tensors are taken to be on `device`."""
+def results(out: Any, operands: list[torch.Tensor], device: torch.device) -> Any:
+    """`out` with a Result for each tensor. Meta tensors are taken to be on `device`.
+
+    So are the host's when `device` is not the host: a modelled GPU's values are computed there.
+    """
     if isinstance(out, list | tuple):
         return [results(item, operands, device) for item in out]
     if not isinstance(out, torch.Tensor):
@@ -66,7 +76,7 @@ def results(out: Any, operands: list[torch.Tensor], device: torch.device | None)
     same = (
         i for i, operand in enumerate(operands) if torch_api.storage_identity(operand) == storage
     )
-    spec = Spec.of(out, device if device and out.is_meta else out.device)
+    spec = Spec.of(out, device if out.is_meta or out.is_cpu else out.device)
     return Result(spec, out.untyped_storage().nbytes(), next(same, None))
 
 
@@ -80,18 +90,17 @@ def infer(operator: Any, facts: Facts, args: Any, kwargs: Any, device: torch.dev
     on_meta_device = (
         {**kwargs, "device": "meta"} if "device" in facts.signature.names[len(args) :] else kwargs
     )
-    if kwargs.get("pin_memory") or kwargs.get("generator"):
+    if kwargs.get("pin_memory"):
         on_meta_device = {k: v for k, v in on_meta_device.items() if k != "pin_memory"}
-        on_meta_device |= {"generator": None} if "generator" in kwargs else {}
     try:
-        out = call_with(operator, args, on_meta_device, on_meta)
+        out = call_with(kernels.RESULTS.get(facts.name, operator), args, on_meta_device, on_meta)
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
         if facts.reads_values or isinstance(error, NotImplementedError):
             raise NeedsValues(f"{facts.name} cannot run on shapes alone") from error
         _raise_the_kernels_error(operator, facts, args, kwargs)
         raise
     if facts.name == "aten.mkldnn_rnn_layer" and args[-1] and _records_gradients(args):
-        size = scratch.lstm_workspace(args[0], hidden=args[10])
+        size = cpu_scratch.lstm_workspace(args[0], hidden=args[10])
         out = (*out[:3], torch.empty(size, dtype=torch.uint8, device="meta"))
     elif facts.name == "aten.convolution" and any(map(_is_channels_last, operands[:2])):
         out = torch.empty_like(out, memory_format=torch.channels_last)

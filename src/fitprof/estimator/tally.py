@@ -4,13 +4,12 @@ from collections import defaultdict
 from typing import Any
 
 from fitprof.estimator.call_tree import Call, CallTree
-from fitprof.estimator.costs import Rule
+from fitprof.estimator.costs.matrix import VECTOR_PRODUCTS
+from fitprof.estimator.costs.registry import Rule
 from fitprof.estimator.ledger import Entry
 from fitprof.record.parts import Cost
 
 _ADDED = ("forward_macs", "backward_macs", "forward_flops", "backward_flops", "activation_bytes")
-# Autograd writes the gradients of products with a vector as broadcast multiplications.
-_VECTOR_PRODUCTS = ("MvBackward", "AddmvBackward", "DotBackward", "VdotBackward")
 
 
 class Tally:
@@ -30,7 +29,7 @@ class Tally:
             return
         work = rule(*args, **{**kwargs, "out": out})
         macs, flops = work if isinstance(work, tuple) else (work, 0)
-        if node is not None and name == "aten.mul" and node.name().startswith(_VECTOR_PRODUCTS):
+        if node is not None and name == "aten.mul" and node.name().startswith(VECTOR_PRODUCTS):
             macs, flops = flops, 0
         if not (macs or flops):
             return

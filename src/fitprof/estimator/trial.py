@@ -1,19 +1,21 @@
 """One estimate: two trial steps in a sandbox. The first gives the counts, the second is steady."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fitprof.estimator import leaks, optimizers
+from fitprof.estimator import optimizers
+from fitprof.estimator.copying import Copier
+from fitprof.estimator.devices.gpu import Gpu
+from fitprof.estimator.guesses import Guess
 from fitprof.estimator.ledger import ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, TEMPORARIES
-from fitprof.estimator.machine import Machine, OutOfTime
+from fitprof.estimator.machine import Machine
 from fitprof.estimator.sandbox import Resize, Sandbox
 from fitprof.estimator.shadow import NeedsValues, Shadow
-from fitprof.estimator.snapshot import Snapshot
 from fitprof.private import torch_api
 from fitprof.record.parts import Cost, StepCost
 from fitprof.record.redact import describe
@@ -44,8 +46,12 @@ def describe_inputs(inputs: Any) -> str:
 
 
 class Trial:
-    def __init__(self, device: torch.device, compute: bool, deadline: float) -> None:
-        self.machine = Machine(device, compute, deadline)
+    def __init__(
+        self, device: torch.device, gpu: Gpu | None, compute: bool, guess: Guess, on_copy: bool
+    ) -> None:
+        self.machine = Machine(device, gpu, compute, guess)
+        self._copier = Copier(lambda tensor: tensor)  # shadows keep these from being written
+        self._on_copy = on_copy
         self.sandbox = Sandbox(self.machine)
         self.sandbox.on_backward = self._backward_begins
         self.optimizer_problem: str | None = None
@@ -60,7 +66,7 @@ class Trial:
     @contextmanager
     def opened(self) -> Iterator[None]:
         try:
-            with self.sandbox.opened():
+            with closing(self._copier), self.sandbox.opened():
                 yield
         except RuntimeError as error:
             if any(words in str(error) for words in _NO_ADDRESS):
@@ -70,41 +76,43 @@ class Trial:
             if self.machine.obstacle:
                 raise self.machine.obstacle
 
+    def own(self, value: Any) -> Any:
+        """The user's objects, as the trial may change them."""
+        return self._copier(value) if self._on_copy else value
+
     def run(
-        self, step: Callable[[Any], None], inputs: Any, resize: Resize | None, others: bool
+        self,
+        step: Callable[[Any], None],
+        inputs: Any,
+        steps: int,
+        resize: Resize | None,
+        others: bool,
     ) -> None:
         """`resize` applies to the inputs, and with `others` to every tensor that the step meets."""
         self._inputs = describe_inputs(inputs)
-        self.sandbox.protect(inputs)  # first, so that it is put back last
         self.sandbox.resize = resize
         renewals = [self.sandbox.renewable(real) for real in tensors_in(inputs)]
         self.sandbox.resize = resize if others else None
-        for self._first in (True, False):
-            batch = Snapshot(self.sandbox.replace)  # a step may pop its labels from the batch
-            try:
-                given = batch.visit(inputs)
+        for self._first in (True, False)[:steps]:
+            with closing(Copier(self.sandbox.adopt)) as copy:
+                given = copy(inputs)  # a step may pop its labels from the batch
                 self._forward_began = len(self.machine.ledger.entries)
                 with self.machine, self.sandbox:
                     step(given)
-            finally:
-                batch.restore()
+            del copy, given
             for renew in renewals:
                 renew()
             self._note_gradients()
             self.machine.tally.counting = False
             self._calls = self._calls or dict(self.machine.tally.tree.calls)
 
-    def close(self) -> None:
-        self._stepped.clear()
-        self.sandbox.release()
-        leaks.sweep(self.machine.ledger)
-
     def forward_ends(self) -> None:
         torch.clear_autocast_cache()
+        self.machine.autocast.expire_cache()
         if self._forward_began is None:
             return
         for entry in self.machine.ledger.entries[self._forward_began :]:
-            if entry.died is None and entry.kind == TEMPORARIES:
+            if entry.alive and entry.kind == TEMPORARIES:
                 entry.kind = ACTIVATIONS
                 if self._first and entry.origin:
                     self.machine.tally.add_activation(entry)
@@ -139,10 +147,8 @@ class Trial:
         machine = self.machine
         earlier, machine.optimizing = machine.obstacle, True
         try:
-            with torch_api.no_torch_function():
+            with nullcontext() if machine.gpu else torch_api.no_torch_function():
                 yield
-        except OutOfTime:
-            raise
         except Exception as error:  # noqa: BLE001  # the user's optimizer may raise anything
             self.optimizer_problem, machine.obstacle = describe(error), earlier
         finally:
@@ -178,6 +184,7 @@ class Trial:
         for entry in state:
             entry.kind = OPTIMIZER_STATE
         total, whole = modules[""], self.optimizer_problem is None
+        peak_parts = machine.ledger.peak_parts() if whole else {}
         return StepCost(
             parameters=total.parameters,
             parameter_bytes=total.parameter_bytes,
@@ -189,8 +196,8 @@ class Trial:
             activation_bytes=total.activation_bytes,
             gradient_bytes=total.gradient_bytes,
             optimizer_bytes=sum(entry.size for entry in state) if whole else None,
-            peak_bytes=machine.ledger.peak if whole else None,
-            peak_parts=machine.ledger.peak_parts() if whole else {},
+            peak_bytes=sum(peak_parts.values()) if whole else None,
+            peak_parts=peak_parts,
             backward_passes=self._backward_passes,
             route="real step" if machine.compute else "shapes",
             inputs=self._inputs,
@@ -215,13 +222,8 @@ class Trial:
             yield f"The estimate leaves out the work of {names}; fitprof.register_cost adds a rule."
         if self.optimizer_problem:
             yield f"The estimate has no optimizer state and no peak: {self.optimizer_problem}."
-        if machine.values_read and not machine.compute:
-            yield (
-                "The step reads values of integer or constant tensors. The estimate computed "
-                "those for real, and took the rest by the route of shapes."
-            )
         if machine.device.type == "cuda":
             yield (
-                "The estimated peak leaves out the CUDA context, the workspaces of cuBLAS and "
-                "cuDNN, and the allocator's fragmentation."
+                "The estimated peak leaves out the CUDA context, cuDNN's workspaces, and what the "
+                "allocator reserves and does not hand out."
             )

@@ -42,3 +42,8 @@ def logging_step(trainer: Any) -> int:
 
 def batches_done_in_epoch(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop.batch_progress.current.completed)
+
+
+def trainer_of(module: Any) -> Any:
+    """The Trainer that a module is attached to, or None. The public property raises for none."""
+    return vars(module).get("_trainer")

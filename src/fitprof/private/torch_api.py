@@ -1,11 +1,15 @@
 """Every private name of torch that fitprof needs. tests/private fails when one changes."""
 
+import ctypes
+import functools
 import gc
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import threadpoolctl
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -25,6 +29,7 @@ running_node: Any = torch._C._current_autograd_node  # None outside a backward p
 backward_pass_id: Any = torch._C._current_graph_task_id  # -1 outside one
 is_mapped: Any = torch._C._functorch.is_functorch_wrapped_tensor  # inside vmap or torch.func
 next_sequence_number: Any = torch._C._autograd._get_sequence_nr
+TENSOR_TABLES = ("_parameters", "_buffers")  # the attributes of a module that hold them
 PAD_PACKED_SEQUENCE = torch._pad_packed_sequence
 
 
@@ -33,9 +38,9 @@ def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def hollow_tensor(kind: type[T], spec: Any) -> T:
-    """A tensor that names a real device and has no memory. Asking for its address raises."""
-    shape, strides, offset, dtype, device = spec
+def hollow_tensor(kind: type[T], spec: Any, device: torch.device) -> T:
+    """A tensor that names a device and has no memory. Asking for its address raises."""
+    shape, strides, offset, dtype, _ = spec
     tensor: T = kind._make_wrapper_subclass(
         kind, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device
     )
@@ -72,6 +77,88 @@ def signature(operator: Operator) -> Signature:
         torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
     )
     return Signature([argument.name for argument in arguments], written, returned, composite)
+
+
+def has_cuda_kernel(operator: Operator) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CUDA"))
+
+
+@functools.cache
+def cuda_autocast_operators() -> frozenset[str]:
+    """By name and overload, such as "softmax.int". A build without CUDA knows them too."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+    return frozenset(name.removeprefix("aten::") for name in names if name.startswith("aten::"))
+
+
+# The autocast key of a backend that torch does not ship. It lies above autograd, so it also sees
+# the operators that are made of others, and no thread meets it unless that thread asks to.
+_SPARE_KEY = torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
+_interception = threading.local()
+
+
+@functools.cache
+def _register_interception(names: frozenset[str]) -> list[torch.library.Library]:
+    def kernel(name: str, operator: Operator, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        proceed = functools.partial(operator.redispatch, keys.remove(_SPARE_KEY))
+        return _interception.choose(name, operator, proceed, args, kwargs)
+
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, _SPARE_KEY.name)
+    for name in names:
+        packet, _, overload = name.partition(".")
+        if hasattr(torch.ops.aten, packet):  # older versions lack some
+            operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            own = functools.partial(kernel, name, operator)
+            aten.impl(operator, own, _SPARE_KEY.name, with_keyset=True)
+    return [others, aten]
+
+
+@contextmanager
+def intercepting(names: frozenset[str], choose: Callable[..., Any]) -> Iterator[None]:
+    """In this thread, those operators call `choose(name, operator, proceed, args, kwargs)`."""
+    _register_interception(names)
+    _interception.choose = choose
+    try:
+        with (
+            torch._C._IncludeDispatchKeyGuard(_SPARE_KEY),
+            torch._C._SetExcludeDispatchKeyGuard(_SPARE_KEY, False),
+        ):
+            yield
+    finally:
+        del _interception.choose
+
+
+def call_as_on_cuda(operator: Operator, *args: Any) -> Any:
+    """Under a dispatch mode, reaches an operator that is whole on CUDA and composite elsewhere."""
+    key, keys = torch._C.DispatchKey, torch._C.DispatchKeySet
+    return operator.redispatch(keys(key.AutogradCUDA) | keys(key.Python) | keys(key.CUDA), *args)
+
+
+def use_one_thread() -> None:
+    """For a forked child, where the threads of every pool are gone.
+
+    `torch.set_num_threads` may wait for them, and torch's own copy of MKL hides from threadpoolctl.
+    """
+    threadpoolctl.threadpool_limits(1)
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libtorch_cpu.so").MKL_Set_Num_Threads_Local(1)
+
+
+def load_compiler() -> None:
+    """Dispatch modes and optimizers import it on first use, which each child would do anew."""
+    import torch._dynamo  # noqa: F401
+
+
+def own_attributes(value: Any) -> dict[str, Any]:
+    """What a copy of a module, an optimizer or a loader takes over from the original."""
+    attributes = dict(vars(value))
+    if isinstance(value, torch.utils.data.DataLoader):  # it must not share persistent workers
+        attributes.update(_iterator=None, persistent_workers=False)
+    elif isinstance(value, torch.optim.Optimizer):  # a scheduler's wrapper holds the original
+        attributes.pop("step", None)
+    elif isinstance(wrapper := attributes.get("_compiled_call_impl"), _WrappedCall):
+        attributes["_compiled_call_impl"] = wrapper.before
+    return attributes
 
 
 def compiled_graphs() -> int:
@@ -152,20 +239,56 @@ def abandon_profiler(profile: torch.profiler.profile) -> None:
         torch.autograd.profiler._set_is_profiler_enabled(False)
 
 
-def disable_profiler() -> None:
-    if profiler_on_this_thread():
-        torch._C._autograd._disable_profiler()
-    torch.autograd.profiler._set_is_profiler_enabled(False)
+def discard_recording(profile: torch.profiler.profile) -> None:
+    """Ends a recording without processing its events, which is what takes memory and time.
+
+    The old profiler's way to end takes the recording off this thread and frees it. An empty
+    recording then brings Kineto back to rest.
+    """
+    autograd: Any = torch._C._autograd
+    autograd._disable_profiler_legacy(autograd._ProfilerDisableOptions(True, False))
+    abandon_profiler(profile)
+    empty = torch.profiler.profile(activities=profile.activities)
+    empty.prepare_trace()
+    empty.start_trace()
+    empty.stop_trace()
+
+
+class CallWatch(Protocol):
+    """Is told of a module's calls. `fail` gets what the other two raise."""
+
+    def enter(self, name: str, args: Any, kwargs: Any) -> Any:
+        """Returns a token for `leave`, or None to pass over this call."""
+
+    def leave(self, token: Any, output: Any) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
 
 
 class _WrappedCall:
     """A copy or a pickle of the module gets what was there before, not the original's call."""
 
-    def __init__(self, call: Callable[..., Any], before: Any) -> None:
-        self.call, self.before = call, before
+    def __init__(self, call: Callable[..., Any], before: Any, name: str, watch: CallWatch) -> None:
+        self.call, self.before, self.name = call, before, name
+        self.watch: CallWatch | None = watch
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.call(*args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        watch, token, output = self.watch, None, None
+        if watch is None or torch.compiler.is_compiling():
+            return self.call(*args, **kwargs)
+        try:
+            token = watch.enter(self.name, args, kwargs)
+        except Exception as error:  # noqa: BLE001  # the boundary
+            watch.fail(error)
+        try:
+            output = self.call(*args, **kwargs)
+        finally:
+            try:
+                if token is not None:
+                    watch.leave(token, output)
+            except Exception as error:  # noqa: BLE001  # the boundary
+                watch.fail(error)
+        return output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.before
@@ -174,7 +297,7 @@ class _WrappedCall:
         return type(None), ()
 
 
-def wrap_call(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> Callable[[], None]:
+def wrap_call(module: torch.nn.Module, name: str, watch: CallWatch) -> Callable[[], None]:
     """Puts a wrapper around a module's call, and returns what takes it off.
 
     Forward hooks will not do: scripted modules refuse them, compiled ones skip them, transformer
@@ -183,10 +306,10 @@ def wrap_call(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> Callable[[
     attributes, slot = vars(module), "_compiled_call_impl"
     had, compiled = slot in attributes, attributes.get(slot)
     plain = compiled or module._call_impl
-    wrapper = attributes[slot] = _WrappedCall(wrap(plain), compiled)
+    wrapper = attributes[slot] = _WrappedCall(plain, compiled, name, watch)
 
     def unwrap() -> None:
-        wrapper.call = plain  # a shallow copy may still have it
+        wrapper.watch = None  # a shallow copy may still have it
         if attributes.get(slot) is wrapper:
             del attributes[slot]
             attributes.update({slot: compiled} if had else {})
@@ -197,11 +320,6 @@ def wrap_call(module: torch.nn.Module, wrap: Callable[[Any], Any]) -> Callable[[
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own mapping, which also takes what is no module."""
     return module._modules
-
-
-def forget_iterator(loader: torch.utils.data.DataLoader[Any]) -> None:
-    """For a copy of a loader, which must not share the original's persistent workers."""
-    vars(loader).update(_iterator=None, persistent_workers=False)
 
 
 def dump_allocator_snapshot(path: str) -> None:

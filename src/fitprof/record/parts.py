@@ -55,7 +55,9 @@ class Steps(Struct, kw_only=True):
     tokens: float | None = None
     host_loader_ms: float | None = None
     hooks_ms: dict[str, float] = {}
-    estimated_step_ms: float | None = None  # of the steps that do the work that was estimated
+    estimated_step_ms: float | None = None  # of the steps whose work is known
+    flops: float | None = None  # of those steps; without these two, their work is the estimate's
+    macs: float | None = None
 
 
 class Totals(Struct, kw_only=True):
@@ -122,13 +124,14 @@ class StepCost(Struct, kw_only=True):
     backward_macs: int
     forward_flops: int
     backward_flops: int
-    activation_bytes: int
-    gradient_bytes: int
+    activation_bytes: int | None
+    gradient_bytes: int | None
     optimizer_bytes: int | None
     peak_bytes: int | None
     peak_parts: dict[str, int] = {}
     backward_passes: int = 1
-    route: str = "shapes"  # shapes, example_input_array or real step
+    route: str = "shapes"  # shapes, trace or real step; in older files also example_input_array
+    macs_error: float | None = None  # against the steps in a trace
     inputs: str = ""
     modules: dict[str, Cost] = {}
     operators: dict[str, Cost] = {}
@@ -196,6 +199,18 @@ class Bar(Struct, array_like=True):
     duration_us: float
 
 
+class StepWork(Struct, kw_only=True):
+    """The work of one real step, counted from the shapes in a trace."""
+
+    step: int
+    forward_macs: int = 0
+    backward_macs: int = 0
+    forward_flops: int = 0
+    backward_flops: int = 0
+    all_gradients: bool = False  # a fused layer's were all counted, though some may be unneeded
+    uncounted: list[str] = []
+
+
 class Trace(Struct, kw_only=True):
     file: str
     rank: int = 0
@@ -208,6 +223,7 @@ class Trace(Struct, kw_only=True):
     top_kernels: list[Kernel] = []
     sync_operators: dict[str, int] = {}
     timeline: list[Bar] = []
+    work: list[StepWork] = []
 
 
 class Benchmark(Struct, kw_only=True):

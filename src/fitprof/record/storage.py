@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import time
 import uuid
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +14,7 @@ from fitprof.record.parts import FORMAT_VERSION, PHASES, Record
 
 PROFILE_FILE = "profile.json"
 STAGES = ("validate", "test", "predict")
+_QUIET_S = 2.0
 
 R = TypeVar("R", bound=Record)
 
@@ -33,6 +35,23 @@ def write_atomically(path: Path, data: bytes) -> None:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_abandoned_files(folder: Path) -> None:
+    """The half-written files that a kill left in a run's folder. A fresh one may be in use."""
+    for pattern in ("**/.*.partial", "traces/.*.raw.tmp", "traces/.*.result"):
+        for file in folder.glob(pattern):
+            if not _changes_soon(file):
+                file.unlink(missing_ok=True)
+
+
+def _changes_soon(file: Path) -> bool:
+    try:
+        written_at = file.stat().st_mtime
+        time.sleep(min(max(0.0, written_at + _QUIET_S - time.time()), _QUIET_S))
+        return file.stat().st_mtime != written_at
+    except FileNotFoundError:
+        return True
 
 
 def write(record: Record, path: Path) -> None:

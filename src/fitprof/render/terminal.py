@@ -105,7 +105,8 @@ def summary(record: Record) -> str:
     if apart := views.apart_from_steps(record):
         figures.append(_line(f"apart from the steps: {_pairs(apart)}"))
     if record.estimate:
-        figures.append(_line(f"estimated: {views.estimate_line(record.estimate)}"))
+        source = "counted in a trace" if record.estimate.route == "trace" else "estimated"
+        figures.append(_line(f"{source}: {views.estimate_line(record.estimate)}"))
     return _blocks(
         [f"fitprof verdict: {views.headline(record, found)}", *_findings(found)],
         figures,
@@ -132,6 +133,11 @@ def estimate_line(cost: StepCost) -> str:
     return _line(
         f"fitprof estimate for {cost.inputs}{route}: {views.estimate_line(cost)}{uncounted}"
     )
+
+
+def no_estimate(obstacle: str | None, traces: bool) -> str:
+    later = " Its work will be counted from a trace of real steps." if traces else ""
+    return _line(f"fitprof has no estimate before the first step: {obstacle}.{later}")
 
 
 def estimate(cost: StepCost) -> str:

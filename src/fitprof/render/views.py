@@ -97,9 +97,10 @@ def phases(steps: Steps) -> Table:
 
 
 def estimate_line(cost: StepCost) -> str:
+    peak = "" if cost.peak_bytes is None else f"; peak memory {size(cost.peak_bytes)}"
     return (
         f"{count(cost.parameters)} parameters; forward {count(cost.forward_flops, 'FLOPs')}, "
-        f"backward {count(cost.backward_flops, 'FLOPs')}; peak memory {size(cost.peak_bytes)}"
+        f"backward {count(cost.backward_flops, 'FLOPs')}{peak}"
     )
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from fitprof.collect import timer
-from fitprof.collect.step_estimate import EXAMPLE_ROUTE
 from fitprof.record.parts import Rank, Record, Totals
+from fitprof.session import step_work
 from fitprof.session.collectors import Collectors
 from fitprof.session.ranks import Report
 from fitprof.settings import Settings
@@ -13,7 +13,8 @@ _MOST_RANKS_WITH_TABLES = 8  # of further ranks' traces, only the figures are ke
 _MOST_NOTES_OF_RANKS = 20
 
 
-def fill(record: Record, collectors: Collectors, wall_s: float) -> None:
+def fill(record: Record, collectors: Collectors, settings: Settings, wall_s: float) -> list[str]:
+    """Returns the notes on the estimate."""
     ledger, loop, apart = collectors.ledger, collectors.loop, collectors.timer.apart
     first_startup = apart[timer.STARTUP] if loop.first_startup_ns is None else loop.first_startup_ns
     record.totals = Totals(
@@ -39,8 +40,8 @@ def fill(record: Record, collectors: Collectors, wall_s: float) -> None:
         record.steps, record.totals.steps = None, loop.steps
         record.totals.samples = record.totals.tokens = None
     record.series = ledger.series()
+    work_notes = collectors.work_guard(step_work.fill, record, collectors, settings) or []
     if collectors.first_step is not None:
-        record.estimate = collectors.first_step.estimator.cost
         record.benchmark = collectors.first_step.benchmark
     record.modules = (
         collectors.modules_guard(collectors.modules.rows, record.steps, record.estimate) or {}
@@ -48,6 +49,7 @@ def fill(record: Record, collectors: Collectors, wall_s: float) -> None:
     record.sections = collectors.sections_guard(lambda: collectors.timings.sections) or {}
     record.traces = list(collectors.tracing.tracer.traces)
     _fill_memory(record, collectors)
+    return work_notes
 
 
 def _fill_memory(record: Record, collectors: Collectors) -> None:
@@ -58,12 +60,12 @@ def _fill_memory(record: Record, collectors: Collectors) -> None:
     elif memory.peak_bytes is None and record.setup.device_type != "cpu":
         traced = (int(trace.figures.get("peak_device_bytes", 0)) for trace in record.traces)
         memory.peak_bytes = max(traced, default=0) or None
-    memory.comparable = not collectors.ledger.shapes_vary and (
-        not cost or cost.route != EXAMPLE_ROUTE
-    )
+    memory.comparable = not (collectors.ledger.shapes_vary or collectors.ledger.work_varies)
 
 
-def notes(record: Record, collectors: Collectors, settings: Settings) -> Iterator[str]:
+def notes(
+    record: Record, collectors: Collectors, settings: Settings, on_work: list[str]
+) -> Iterator[str]:
     tracing, fitting = collectors.tracing, record.stage == "fit"
     if collectors.steps_guard.on:
         yield from collectors.ledger.notes(record.steps, fitting)
@@ -80,8 +82,7 @@ def notes(record: Record, collectors: Collectors, settings: Settings) -> Iterato
         )
         yield f"No trace: {why}."
     yield from tracing.tracer.notes
-    if fitting:
-        yield from _estimate_notes(record, collectors, settings)
+    yield from on_work
     if record.memory.peak_bytes is None:
         yield "There is no measured peak: " + (
             "on the CPU it takes a trace of two or more steps, with profile_memory=True."
@@ -99,29 +100,6 @@ def notes(record: Record, collectors: Collectors, settings: Settings) -> Iterato
         yield "No transform was found in the training set; fitprof.timed times any callable."
     if record.benchmark:
         yield from record.benchmark.notes
-
-
-def _estimate_notes(record: Record, collectors: Collectors, settings: Settings) -> Iterator[str]:
-    cost, first_step = record.estimate, collectors.first_step
-    if cost is None:
-        if first_step is not None and first_step.estimator.notes:
-            yield from first_step.estimator.notes
-        elif not settings.estimate or not record.totals.steps:
-            why = "no step ran" if settings.estimate else "estimate=False"
-            yield f"There is no estimate: {why}."
-        return
-    yield from cost.notes
-    if record.setup.compiled:
-        yield "The estimate is of the eager model. Compiled code often needs less memory."
-    if collectors.ledger.shapes_vary:
-        yield (
-            "Batch shapes, backward passes or frozen layers vary, and the estimate is for the "
-            f"first batch only, {cost.inputs}. So TFLOP/s, MFU and peak_error are absent."
-        )
-    elif record.steps and record.steps.estimated_step_ms is None and cost.route != EXAMPLE_ROUTE:
-        yield f"TFLOP/s and MFU are absent: few steps have the estimate's batch, {cost.inputs}."
-    elif record.setup.peak_flops is None:
-        yield "MFU is absent: this device's peak is unknown. Give peak_flops."
 
 
 def own_figures(record: Record, rank: int) -> Rank:

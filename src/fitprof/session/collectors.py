@@ -16,7 +16,6 @@ from fitprof.collect.clock import clock_for
 from fitprof.collect.loop import Loop
 from fitprof.collect.memory import MemoryWatch
 from fitprof.collect.slowdown import SlowdownWatch
-from fitprof.collect.step_estimate import EXAMPLE_ROUTE
 from fitprof.collect.steps import WARMUP_STEPS, StepLedger
 from fitprof.collect.timer import PROFILER, SlotTimer, Step
 from fitprof.collect.transforms import TransformWatch
@@ -30,6 +29,7 @@ from fitprof.session.tracing import Tracing
 from fitprof.settings import Settings
 
 _BOOK_EVERY_NS = 25_000_000
+_EXCHANGE_EVERY_S = 0.5
 
 
 class Collectors:
@@ -46,23 +46,26 @@ class Collectors:
     ) -> None:
         device, leads = trainer.strategy.root_device, trainer.is_global_zero
         self.on_live: Callable[[Point], None] = lambda point: None
+        self.on_exchange: Callable[[], None] = lambda: None
         self.on_save: Callable[[], None] = lambda: None
         self.on_settled: Callable[[], None] = lambda: None
+        self.model = trainer.lightning_module
         self.timer = SlotTimer(clock_for(device))
         self.loop = Loop(stage, trainer, self.timer, self)
         self.memory = MemoryWatch(device)
         self.memory_guard = Guard("measuring memory", voice)
         self.ledger = StepLedger(self._sample_memory, trainer.log_every_n_steps, self._live)
-        self.modules = ModuleSteps(
-            trainer.lightning_module, clock_for(device), settings.modules and leads
+        self.modules_guard = Guard("module timing", voice, lambda: self.modules.detach())
+        self.modules: ModuleSteps = ModuleSteps(
+            self.model, clock_for(device), settings.modules and leads, self.modules_guard.fail
         )
-        self.modules_guard = Guard("module timing", voice, self.modules.detach)
-        self.modules.timer.guard = self.modules_guard
         self.first_step = FirstStep(settings, trainer, voice) if stage == "fit" and leads else None
         self.timings = sections.Timings()
         self.sections_guard = Guard("timing sections", voice)
+        sections.report_faults(self.timings, self.sections_guard.fail)
         self.transforms: TransformWatch | None = None
         self.steps_guard = Guard("step timing", voice)
+        self.work_guard = Guard("counting the steps' work", voice)
         self.recompiles, self.recompile_ns = 0, 0.0
         self.planned_steps = math.inf
         self.tracing = tracing
@@ -74,7 +77,7 @@ class Collectors:
         self._first_batch: tuple[Any, int] | None = None
         self._graphs = torch_api.compiled_graphs()
         self._save_at = time.monotonic() + min(settings.save_every_s, 1.0)
-        self._save_interval_s = 1.0
+        self._save_interval_s, self._exchange_at = 1.0, 0.0
         self._sections_open = False
         self._busy = True  # False while steps need nothing but their timing
         self._settled = False  # the estimate and the module timing are over
@@ -83,21 +86,21 @@ class Collectors:
         self._span_starts: dict[str, int] = {}
         self.timer.on_clock_error = Guard("the device's clock", voice).fail
 
-    def start(self, compiled: bool) -> None:
+    def start(self, compiled: bool, fail: Callable[[Exception], None]) -> None:
         settings, model = self._settings, self._trainer.lightning_module
         if settings.trace_on_slowdown is not None:
             self.ledger.on_clean = partial(
                 self._watch_slowdown, SlowdownWatch(settings.trace_on_slowdown)
             )
         if self._stage == "fit" and not model.automatic_optimization:
-            for remove in watch_optimizers(self._trainer.optimizers, self.timer):
+            for remove in watch_optimizers(self._trainer.optimizers, self.timer, fail):
                 self.undo.callback(remove)
         if self._trainer.world_size > 1 and not compiled:
-            self.undo.callback(watch_reductions(self._trainer.strategy, self.timer))
+            self.undo.callback(watch_reductions(self._trainer.strategy, self.timer, fail))
         for hook in {hook for ends in (settings.spans or {}).values() for hook in ends}:
             self.loop.watched[hook] = partial(self._span_hook, hook)
-        self.undo.callback(self.modules_guard, self.modules.detach)
-        self.undo.callback(self.sections_guard, self.timings.__exit__)
+        self.undo.callback(self.modules.detach)
+        self.undo.callback(self.timings.__exit__)
         if self.first_step is None or not settings.benchmark:
             self.open_sections()
 
@@ -128,8 +131,8 @@ class Collectors:
 
     def check_frozen(self) -> None:
         """Unfreezing changes a step's work, and not its batch."""
-        if self.ledger.estimated is not None and self._trained() != self._trained_at_first:
-            self.ledger.work_changed()
+        if self._trained_at_first and self._trained() != self._trained_at_first:
+            self.ledger.work_varies = True
 
     def epoch_begins(self) -> bool:
         self.steps_guard(self.check_frozen)
@@ -212,9 +215,8 @@ class Collectors:
             self._instrument(step)
         self.timer.pop(PROFILER)
         cost = self.first_step.estimator.cost
-        if cost is not None and cost.route != EXAMPLE_ROUTE and step.batch is not None:
-            self.ledger.estimated = (step.batch, cost.backward_passes)
-            self._trained_at_first = self._trained()
+        self.ledger.first_batch, self._trained_at_first = step.batch, self._trained()
+        self.ledger.first_passes = cost.backward_passes if cost else 0
 
     def loss_ready(self, loss: torch.Tensor) -> None:
         if self.modules.timing:
@@ -249,6 +251,9 @@ class Collectors:
         if tracer.packer.jobs:
             self.tracing.guard(tracer.poll)
             self._busy |= tracer.packer.busy
+        if time.monotonic() >= self._exchange_at:
+            self._exchange_at = time.monotonic() + _EXCHANGE_EVERY_S
+            self.on_exchange()
         if time.monotonic() >= self._save_at or len(tracer.traces) > analysed:
             self.on_save()
             # Often at first, since a job that dies mostly dies early.
@@ -258,6 +263,9 @@ class Collectors:
     def book_finished(self) -> None:
         for step in self.timer.finished():
             self.ledger.add(step)
+
+    def validation_begins(self) -> None:
+        self.tracing.guard(self.tracing.tracer.pause)
 
     def validation_ended(self) -> None:
         self._graphs = torch_api.compiled_graphs()  # what it compiled is no step's doing

@@ -41,7 +41,9 @@ class FirstStep:
         try:
             for loader in flatten_loaders(self._trainer.train_dataloader):
                 with benchmark.progress("the loader", rounds, self._voice.verbose) as tick:
-                    ms, more = time_loader(loader, benchmark.WARMUP, benchmark.ITERATIONS, tick)
+                    ms, more = time_loader(
+                        loader, benchmark.WARMUP, benchmark.ITERATIONS, tick, self._trainer
+                    )
                 # Loaders with workers run side by side; the others take turns.
                 total_ms = max(total_ms, ms) if getattr(loader, "num_workers", 0) else total_ms + ms
                 notes += more
@@ -65,7 +67,7 @@ class FirstStep:
         estimator = self.estimator
         estimator.run(batch, batch_index)
         if estimator.cost is None:
-            self._voice.say(f"fitprof: {terminal.inert(estimator.notes[-1])}")
+            self._voice.say(terminal.no_estimate(estimator.obstacle, self._settings.trace))
             return
         self._voice.say(terminal.estimate_line(estimator.cost))
         if shortage := estimator.shortage():

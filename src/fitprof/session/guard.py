@@ -1,6 +1,8 @@
 """The failure boundary: a part that fails is switched off, and training goes on."""
 
+import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,6 +44,8 @@ class Voice:
 
 
 class Guard:
+    """Runs one part's work. The first fault switches the part off, and is reported once."""
+
     def __init__(
         self, part: str, voice: Voice, switch_off: Callable[[], object] | None = None
     ) -> None:
@@ -58,6 +62,10 @@ class Guard:
             return None
 
     def fail(self, error: Exception) -> None:
+        if _from_signal_handler(error):
+            raise error
+        if not self.on:
+            return
         self.on = False
         if self._switch_off is not None:
             with suppress(Exception):
@@ -67,3 +75,12 @@ class Guard:
         message = f"{self._part} failed and was switched off: {describe(error)}"
         self._voice.note(f"{message[0].upper()}{message[1:]}.")
         self._voice.warn(f"fitprof: {message}. Training goes on.", describe(error))
+
+
+def _from_signal_handler(error: Exception) -> bool:
+    """A handler runs wherever the main thread happens to be. What it raises is the user's."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
+    functions += [type(function).__call__ for function in functions]
+    codes = {getattr(function, "__code__", None) for function in functions}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fitprof.collect.clock import DeviceClock
-from fitprof.collect.modules import ModuleTimer, annotated, visible_modules, wrap_modules
+from fitprof.collect.modules import ModuleAnnotations, ModuleTimer, visible_modules, wrap_modules
 from fitprof.collect.timer import BACKWARD, FORWARD, Step
 from fitprof.record.parts import Module, StepCost, Steps
 
@@ -13,9 +13,11 @@ _CLEAN_STEPS_FIRST = 2  # the headline figures matter more than this table
 
 
 class ModuleSteps:
-    def __init__(self, model: Any, clock: DeviceClock | None, wanted: bool) -> None:
+    def __init__(
+        self, model: Any, clock: DeviceClock | None, wanted: bool, fail: Callable[[Exception], None]
+    ) -> None:
         self.timing = False
-        self.timer = ModuleTimer(clock)
+        self.timer = ModuleTimer(clock, fail)
         self.steps_left = TIMED_STEPS if wanted else 0
         self._model = model
         self._unwrap: Callable[[], None] | None = None
@@ -24,14 +26,16 @@ class ModuleSteps:
         if not step.index:  # torch.compile would take the wrappers for part of the model
             return
         if step.traced:
-            self._unwrap = wrap_modules(visible_modules(self._model), annotated)
+            self._unwrap = wrap_modules(
+                visible_modules(self._model), ModuleAnnotations(self.timer.fail)
+            )
         elif self.steps_left and not step.instrumented:
             # A run of one-step epochs has no clean steps to wait for.
             ready = clean_steps >= _CLEAN_STEPS_FIRST or step.index >= 4 * _CLEAN_STEPS_FIRST
             if ready or (is_last and not self.timer.steps and (clean_steps or step.index < 2)):
                 step.instrumented = self.timing = True
                 self.timer.begin_step()
-                self._unwrap = wrap_modules(visible_modules(self._model), self.timer.around)
+                self._unwrap = wrap_modules(visible_modules(self._model), self.timer)
 
     def slot_begins(self, slot: str) -> None:
         if slot is FORWARD:

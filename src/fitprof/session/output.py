@@ -8,8 +8,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from fitprof import host
 from fitprof.analysis.metrics import live_metrics
-from fitprof.estimator.snapshot import same_random_state
 from fitprof.record import storage
 from fitprof.record.parts import Point, Record
 from fitprof.record.redact import describe
@@ -21,9 +23,9 @@ from fitprof.session.surroundings import HydraJob, Surroundings
 from fitprof.settings import Settings
 from fitprof.tracking.destination import Destination, configured_run, logger_run
 from fitprof.tracking.sender import Sender
-from fitprof.tracking.writer import RunWriter
 
 _SYNC_EVERY_S = 300.0
+_DERIVED_SIZE = 3  # the report and the tables, in profiles
 
 
 class Output:
@@ -40,8 +42,11 @@ class Output:
 
     @property
     def run_id(self) -> str | None:
-        writer = self._sender.writer if self._sender else None
-        return writer.tracking.run_id if writer else None
+        return self._sender.status.tracking.run_id if self._sender else None
+
+    def wait_for_run(self) -> None:
+        if self._sender is not None and self.run_id is None:
+            self._mlflow(self._sender.wait_until_open, self._voice.say)
 
     def open_folder(self, record: Record, trainer: Any, hydra: HydraJob | None) -> None:
         try:
@@ -95,8 +100,7 @@ class Output:
         settings = self._settings
         # Lightning switches its loggers off under fast_dev_run too.
         if settings.mlflow and not (trainer.fast_dev_run and not settings.tracking_uri):
-            with same_random_state(trainer.strategy.root_device):
-                self._mlflow(self._connect, record, trainer, around)
+            self._mlflow(self._connect, record, trainer, around)
 
     def _connect(self, record: Record, trainer: Any, around: Surroundings) -> None:
         settings = self._settings
@@ -107,48 +111,50 @@ class Output:
             destination = Destination(configured.uri if fit.owned else fit.uri, fit.run_id)
         destination = destination or configured
         below = fit.artifact_path if fit and fit.run_id == destination.run_id else None
-        sender = Sender(RunWriter(destination, record, below))
-        record.tracking = sender.writer.tracking
-        sender.start()
-        self._sender = sender
+        self._sender = Sender(destination, record, below)
 
     def send_params(self, record: Record) -> None:
         if self._sender is not None:
-            self._sender.send_params(record)
+            self._mlflow(self._sender.send_params, record)
 
     def log(self, record: Record, point: Point) -> None:
         if self._sender is not None:
-            self._sender.log(live_metrics(record, point), point.global_step)
+            self._mlflow(self._sender.log, live_metrics(record, point), point.global_step)
+
+    def exchange(self) -> None:
+        """Hands the MLflow process what has been logged, and hears how it is doing."""
+        if self._sender is not None:
+            self._mlflow(self._sender.exchange)
             self._warn_of_mlflow()
 
     def _warn_of_mlflow(self) -> None:
         sender = self._sender
-        if sender is not None and sender.problem and not self._warned_of_mlflow:
+        if sender is not None and sender.status.problem and not self._warned_of_mlflow:
             self._warned_of_mlflow = True
             self._voice.warn(
-                f"fitprof has trouble with MLflow at {sender.writer.tracking.uri}: "
-                f"{sender.problem}. Training goes on. `fitprof upload {self.folder}` sends "
+                f"fitprof has trouble with MLflow at {sender.status.tracking.uri}: "
+                f"{sender.status.problem}. Training goes on. `fitprof upload {self.folder}` sends "
                 "whatever does not arrive."
             )
 
     def save(self, record: Record) -> None:
         if self.folder is not None:
-            self._writing(storage.write, record, self.folder / storage.PROFILE_FILE)
+            self._writing(_write_profile, record, self.folder)
 
     def save_midway(self, record: Record) -> None:
         """A job of days should show its report and traces before it ends."""
+        self.exchange()
         self.save(record)
-        self._warn_of_mlflow()
         if self.folder is not None and time.monotonic() - self._synced_at > _SYNC_EVERY_S:
             self._synced_at = time.monotonic()
-            self._files(self._writing, write_derived, record, self.folder)
+            self._files(self._writing, _write_derived, record, self.folder)
             if self._sender is not None:
-                self._sender.send_files(self.folder)
+                self._mlflow(self._sender.send_files, self.folder)
 
     def write_all(self, record: Record) -> None:
         self.save(record)
         if self.folder is not None:
-            self._files(self._writing, write_derived, record, self.folder)
+            self._files(self._writing, _write_derived, record, self.folder)
 
     def deliver(self, record: Record) -> None:
         """Waits for MLflow, and says where everything is."""
@@ -156,13 +162,15 @@ class Output:
         if self.folder is not None:
             lines.append(terminal.inert(f"Report: {self.folder / 'report.html'}"))
         if sender is not None:
-            known = sender.writer.run is not None
+            self._mlflow(sender.wait_until_open, self._voice.say)
+            self.save(record)  # the profile should name the run that it goes to
+            named = sender.status.tracking.artifact_path is not None
             arrived = self._mlflow(sender.close, record, self.folder, self._voice.say)
             self._warn_of_mlflow()
-            if not known:  # the folder should name the run that it went to
+            if not named:
                 self.save(record)
             if arrived:
-                lines.append(terminal.location(sender.writer.tracking))
+                lines.append(terminal.location(sender.status.tracking))
             else:
                 lines.append(
                     terminal.inert(
@@ -170,6 +178,21 @@ class Output:
                     )
                 )
         self._voice.say("\n".join(["", *lines]))
+
+    def close(self) -> None:
+        if self._sender is not None:
+            self._sender.end()
+
+
+def _write_profile(record: Record, folder: Path) -> None:
+    content = msgspec.json.encode(record)
+    host.require_room(folder, len(content))
+    storage.write_atomically(folder / storage.PROFILE_FILE, content)
+
+
+def _write_derived(record: Record, folder: Path) -> None:
+    host.require_room(folder, _DERIVED_SIZE * len(msgspec.json.encode(record)))
+    write_derived(record, folder)
 
 
 def _write_config(folder: Path, hydra: HydraJob) -> None:

@@ -27,14 +27,6 @@ from fitprof.session.surroundings import Surroundings
 from fitprof.session.tracing import Tracing
 from fitprof.settings import Settings
 
-OPTIONAL_HOOKS = (
-    "on_before_zero_grad",
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "on_train_batch_end",
-)
-
 
 class Session:
     """It attaches in `setup`, and begins later: a Tuner's trials get `setup` but no beginning."""
@@ -59,9 +51,10 @@ class Session:
             around,
         )
         self._undo = ExitStack()
-        self._tap = Tap(trainer.profiler, self._span_for)
+        self._tap = Tap(trainer.profiler, self._span_for, self.guard.fail)
         self._record = Profile(id=uuid.uuid4().hex, stage=stage)
         self._began = 0.0
+        self._work_notes: list[str] = []
         self._link: RankLink | None = None
         self._ranks_guard = Guard("merging the ranks", self.voice)
         self._saving = Guard("saving midway", self.voice)
@@ -84,7 +77,7 @@ class Session:
             self.trainer.profiler = self._tap.inner
 
     def _span_for(self, action: str) -> Span | None:
-        return self.guard(self.collectors.loop.span_for, action) if self.collectors else None
+        return self.collectors.loop.span_for(action) if self.collectors and self.guard.on else None
 
     def _following(self) -> bool:
         return self.guard.on and any(each is self._callback for each in self.trainer.callbacks)
@@ -98,7 +91,7 @@ class Session:
         collectors = Collectors(settings, trainer, self.stage, self.voice, tracing, self._following)
         collectors.timer.switch(PROFILER)
         record.setup.clock = "device" if collectors.timer.clock else "host"
-        collectors.on_settled = partial(self._drop_idle_hooks, collectors)
+        collectors.on_settled = partial(self._settle, collectors)
         collectors.loop.own_name = self._callback.state_key
         self._undo.enter_context(collectors.undo)
         self.collectors = collectors
@@ -106,22 +99,14 @@ class Session:
         if trainer.is_global_zero:
             self._open_output(collectors)
         tracing.check(self._tap.inner, trainer.world_size)
-        collectors.start(bool(record.setup.compiled))
+        collectors.start(bool(record.setup.compiled), self.guard.fail)
         self._tap.forget_actions()
         if record.setup.compiled and not trainer.lightning_module.automatic_optimization:
             self._tap.hide_from_compiler()
         collectors.timer.switch(IDLE)
 
-    def _drop_idle_hooks(self, collectors: Collectors) -> None:
-        """Lightning passes over a hook that is None. Calling these costs a third of the timing."""
-        loop, attributes = collectors.loop, vars(self._callback)
-        for name in OPTIONAL_HOOKS:
-            home = getattr(getattr(self._callback, name), "__module__", "")
-            ours = home == "fitprof.callback" or str(home).endswith("callbacks.callback")
-            if ours and name not in loop.watched and not loop.step_fetches:
-                attributes[name] = None
-                self._undo.callback(attributes.pop, name, None)
-        loop.announces_runs = False
+    def _settle(self, collectors: Collectors) -> None:
+        collectors.loop.announces_runs = False
         self._tap.forget_actions()
 
     def _open_output(self, collectors: Collectors) -> None:
@@ -139,6 +124,7 @@ class Session:
             self._ranks_guard(self._link.publish_folder, output.folder)
         output.open_run(record, self.trainer, around)
         collectors.on_live = partial(output.log, record)
+        collectors.on_exchange = output.exchange
         collectors.on_save = partial(self._saving, self._save_midway)
         output.save(record)
         self._publish(None)
@@ -170,13 +156,14 @@ class Session:
 
     def _fill(self) -> None:
         assert self.collectors is not None
-        assembly.fill(self._record, self.collectors, time.perf_counter() - self._began)
+        wall_s = time.perf_counter() - self._began
+        self._work_notes = assembly.fill(self._record, self.collectors, self._settings, wall_s)
         if not self.guard.on:  # the counts stopped short, and must not pass for the run's
             self._record.totals, self._record.steps = Totals(), None
 
     def _write_notes(self, more: list[str]) -> None:
         assert self.collectors is not None
-        found = assembly.notes(self._record, self.collectors, self._settings)
+        found = assembly.notes(self._record, self.collectors, self._settings, self._work_notes)
         self._record.notes = list(dict.fromkeys([*self.voice.notes, *found, *more]))
 
     def _save_midway(self) -> None:
@@ -185,11 +172,18 @@ class Session:
         self._output.save_midway(self._record)
 
     def _give_up(self) -> None:
-        if self.collectors is not None:
-            self.collectors.timer.observer = None
-            self.collectors.loop.following = False
-            self.collectors.tracing.tracer.abandon()
-        self._undo.close()
+        try:
+            if self.collectors is not None:
+                self.collectors.timer.observer = None
+                self.collectors.loop.following = False
+                self.collectors.tracing.tracer.abandon()
+        finally:
+            self._undo.close()
+
+    def wait_for_run(self) -> str | None:
+        """The MLflow run's id, for a user who asks for it while the run goes on."""
+        self._output.wait_for_run()
+        return self._output.run_id
 
     def finish(self, error: BaseException | None) -> None:
         if error is not None:
@@ -200,9 +194,9 @@ class Session:
                     self._finish, self.collectors, error
                 )
         finally:
-            self._undo.close()
-            if self._link is not None:
-                self._link.leave()
+            for ending in (self._undo.close, self._output.close, self._link and self._link.leave):
+                if ending:
+                    Guard("detaching", self.voice)(ending)
 
     def _finish(self, collectors: Collectors, error: BaseException | None) -> None:
         record, timer, tracing = self._record, collectors.timer, collectors.tracing

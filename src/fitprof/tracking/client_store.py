@@ -3,17 +3,17 @@
 import io
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
+from fitprof import host
 from fitprof.record.redact import describe
+from fitprof.tracking import sqlite_store
 from fitprof.tracking.destination import sqlite_file
 from fitprof.tracking.store import Metric, Run, StoreError
 
-_LOCK_TIMEOUT_S = 120
+_ROW_BYTES = 1000  # with its indexes and its journal
 _PASSING_CODES = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
 
 
@@ -27,21 +27,14 @@ def _translated() -> Iterator[None]:
         raise StoreError(describe(error), passing=passing, code=code) from None
 
 
-def creation_lock(uri: str) -> Any:
-    """Processes that create one SQLite store at once corrupt each other's migrations."""
-    database = sqlite_file(uri)
-    if database is None:
-        return nullcontext()
-    database.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(f"{database}.lock", timeout=_LOCK_TIMEOUT_S)
-
-
 class ClientStore:
     def __init__(self, uri: str) -> None:
-        self._uri = uri
-        with _translated(), creation_lock(uri):
+        self._uri, self._database = uri, sqlite_file(uri)
+        with _translated():
             from mlflow import MlflowClient
 
+            if self._database is not None:
+                sqlite_store.prepare(self._database)
             self._client = MlflowClient(uri)
 
     @_translated()
@@ -52,7 +45,7 @@ class ClientStore:
     @_translated()
     def create_experiment(self, name: str) -> str:
         # The default root is relative to whichever folder is current, which Hydra changes.
-        database, folder = sqlite_file(self._uri), re.sub(r"[^\w-]", "_", name)[:100]
+        database, folder = self._database, re.sub(r"[^\w-]", "_", name)[:100]
         root = str(database.parent / "mlruns" / folder) if database else None
         return str(self._client.create_experiment(name, artifact_location=root))
 
@@ -74,6 +67,8 @@ class ClientStore:
     ) -> None:
         from mlflow import entities
 
+        if self._database is not None:
+            host.require_room(self._database.parent, _ROW_BYTES * max(100, len(metrics)))
         self._client.log_batch(
             run_id,
             [entities.Metric(*metric) for metric in metrics],
@@ -88,6 +83,11 @@ class ClientStore:
 
     @_translated()
     def upload(self, run: Run, file: Path, path: str, progress: Callable[[int], None]) -> None:
+        root = Path(run.artifact_uri.removeprefix("file://"))
+        if root.is_absolute():
+            host.require_room(
+                next(f for f in (root, *root.parents) if f.exists()), file.stat().st_size
+            )
         self._client.log_artifact(run.id, str(file), path.rpartition("/")[0])
 
     @_translated()

@@ -1,134 +1,153 @@
-"""Talks to MLflow from a thread, so that no step waits for it."""
+"""The training process's end of the talking to MLflow, which another process does.
 
-import threading
+This end has no thread, imports no MLflow, and only writes to a pipe that never blocks.
+"""
+
+import os
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from fitprof.analysis.units import size
-from fitprof.record.parts import Record
-from fitprof.record.redact import describe
-from fitprof.tracking.destination import sqlite_file
-from fitprof.tracking.server_store import TIMEOUT_S
-from fitprof.tracking.store import Metric, StoreError, upload_allowance_s
-from fitprof.tracking.writer import MAX_BATCH, RunWriter, now_ms
+import msgspec
+import psutil
 
-_FLUSH_S = 3.0  # one large batch holds the interpreter lock for less time than many small ones
-_LONGEST_RETRY_S = 30.0
-_MAX_QUEUED = 100_000
-_REMOTE_START_S = 3.0
-_LOCAL_START_S = 150.0  # other jobs may be creating the store
-_RETRY_AT_END_S = 5.0
-_STALL_S = 2 * TIMEOUT_S + 2.0
+from fitprof import processes
+from fitprof.record.parts import Record
+from fitprof.tracking import messages, mlflow_internals, sqlite_store
+from fitprof.tracking.destination import Destination
+from fitprof.tracking.messages import Request, Status
+from fitprof.tracking.writer import first_tracking, now_ms
+
+_MOST_WAITING_LINES = 10_000  # for a process that has yet to read them
+_POLL_S = 0.01
+_STARVED = 0.3  # of a core
+_SAY_EVERY_S = 3.0
 
 
 class Sender:
-    def __init__(self, writer: RunWriter) -> None:
-        self.writer = writer
-        self.problem: str | None = None  # the first thing that went wrong
-        self._refused = False
-        self._jobs: deque[Callable[[], None]] = deque([writer.open])
-        self._metrics: deque[Metric] = deque(maxlen=_MAX_QUEUED)
-        self._batch: list[Metric] = []
-        self._wake, self._tried = threading.Event(), threading.Event()
-        self._closing = self._abandoned = False
-        self._progress_at = time.monotonic()
-        self._patience_s = _STALL_S
-        self._uploading = ""
-        self._thread = threading.Thread(target=self._work, name="fitprof-mlflow", daemon=True)
+    def __init__(self, destination: Destination, record: Record, below: str | None) -> None:
+        self.status = Status(first_tracking(destination))
+        self._record = record
+        self._waiting: deque[bytes] = deque()
+        self._unsent = self._answers = b""
+        self._closing = False
+        self._opening = messages.Open(destination, record, below)
+        self._start()
+        record.tracking = self.status.tracking
 
-    def start(self) -> None:
-        """Waits for the run to open: on a thread, that work would distort the first steps."""
-        import mlflow  # noqa: F401  # here, so that no worker is forked in the middle of it
-
-        self._thread.start()
-        local = sqlite_file(self.writer.destination.uri)
-        self._tried.wait(_LOCAL_START_S if local else _REMOTE_START_S)
+    def _start(self) -> None:
+        with ExitStack() as pipes:
+            # Holding its end too keeps a write from raising SIGPIPE when the process is gone.
+            (its_input, self._requests), (self._statuses, its_output) = os.pipe(), os.pipe()
+            for end in (its_input, self._requests, self._statuses, its_output):
+                pipes.callback(os.close, end)
+            for end in (self._requests, self._statuses):
+                processes.never_block(end)
+            self._process = processes.start(
+                "fitprof.tracking.delivery",
+                variables=mlflow_internals.variables_for_child(self._opening.destination.uri),
+                stdin=its_input,
+                stdout=its_output,
+            )
+            self._pipes: ExitStack | None = pipes.pop_all()
+        self._unsent = messages.line(self._opening)
+        self.exchange()
 
     def log(self, values: dict[str, float], step: int) -> None:
-        timestamp = now_ms()
-        self._metrics.extend([Metric(key, value, timestamp, step) for key, value in values.items()])
+        if len(self._waiting) < _MOST_WAITING_LINES:
+            self._waiting.append(messages.line(messages.Log(values, now_ms(), step)))
 
     def send_params(self, record: Record) -> None:
-        self._jobs.append(lambda: self.writer.send_params(record))
+        self._request(messages.SendParams(record))
 
     def send_files(self, folder: Path) -> None:
-        if self._closing or not self._jobs:  # they must not pile up while the server is away
-            self._jobs.append(lambda: self.writer.send_files(folder, self._note_upload))
+        if not self._waiting:
+            self._request(messages.SendFiles(str(folder)))
+
+    def _request(self, request: Request) -> None:
+        self._waiting.append(messages.line(request))
+        self.exchange()
+
+    def exchange(self) -> bool:
+        """Writes what the pipe takes, and reads the answers. Returns whether any came."""
+        if self._pipes is None:
+            return False
+        ended = self._process.poll() is not None
+        with suppress(BlockingIOError):
+            # The rest waits for the run, so that a process that is started again misses nothing.
+            while self._unsent or (self._waiting and self.status.tried):
+                self._unsent = self._unsent or self._waiting.popleft()
+                self._unsent = self._unsent[os.write(self._requests, self._unsent) :]
+        self._answers += processes.read_available(self._statuses)
+        *lines, self._answers = self._answers.split(b"\n")
+        if lines:
+            self.status = msgspec.json.decode(lines[-1], type=Status)
+            self._record.tracking = self.status.tracking
+        if ended and self.status.all_arrived is None:
+            self._give_up("fitprof's process for it ended early")
+        return bool(lines)
+
+    def wait_until_open(self, say: Callable[[str], None]) -> None:
+        """Until the run exists, or the first attempt to create it has failed."""
+        self._wait(lambda: self.status.tried, say)
 
     def close(self, record: Record, folder: Path | None, say: Callable[[str], None]) -> bool:
         """Sends the rest, for as long as that makes progress. Returns whether all arrived."""
-        self.send_params(record)
-        self._jobs.append(lambda: self.writer.send_summary(record))
-        if folder:
-            self._jobs.append(lambda: self.writer.send_files(folder, self._note_upload))
-        self._jobs.append(lambda: self.writer.end(record))
-        self._progress_at = said_at = time.monotonic()
+        self._request(messages.Close(record, str(folder) if folder else None))
         self._closing = True
-        self._wake.set()
+        self._wait(lambda: False, say)
+        return bool(self.status.all_arrived)
+
+    def _wait(self, done: Callable[[], bool], say: Callable[[str], None]) -> None:
+        began = progress_at = said_at = time.monotonic()
+        used_s = used_before_s = self._cpu_seconds()
+        while self._pipes is not None and not done() and self.status.all_arrived is None:
+            time.sleep(_POLL_S)
+            now = time.monotonic()
+            if self.exchange():
+                progress_at = now
+            elif not self.status.tried and (cpu_s := self._cpu_seconds()) > used_s:
+                progress_at, used_s = now, cpu_s  # it is importing MLflow, or creating a store
+            elif now - began > 1 and used_s - used_before_s < _STARVED * (now - began):
+                used_s = 0.0 if self._start_again() else used_s
+            if now - progress_at > self.status.patience_s:
+                self._give_up("it does not answer")
+            elif now - said_at > _SAY_EVERY_S:
+                say(f"fitprof: {self.status.uploading or 'waiting for MLflow'}")
+                said_at = now
+
+    def _start_again(self) -> bool:
+        """If other jobs leave it no core to start on. Only root could raise its priority."""
+        if self.status.connected or not self._opening.gently:
+            return False
+        self._stop_process()
+        self._opening.gently, self._answers = False, b""
+        self._start()
+        return True
+
+    def _cpu_seconds(self) -> float:
         try:
-            while self._thread.is_alive():
-                self._thread.join(0.25)
-                now = time.monotonic()
-                if now - self._progress_at > self._patience_s:
-                    self.problem = self.problem or "it does not answer"
-                    return False
-                if now - said_at > 3 and self._thread.is_alive():
-                    say(f"fitprof: {self._uploading or 'waiting for MLflow'}")
-                    said_at = now
-        finally:
-            self._abandoned = True
-        return not (self._jobs or self._refused)
+            return float(sum(psutil.Process(self._process.pid).cpu_times()[:2]))
+        except psutil.Error:
+            return 0.0
 
-    def _note_upload(self, sent: int, total: int, file_size: int) -> None:
-        self._progress_at = time.monotonic()
-        self._patience_s = max(_STALL_S, upload_allowance_s(file_size) + 1)
-        self._uploading = f"uploading to MLflow: {size(sent)} of {size(total)}"
+    def _give_up(self, problem: str) -> None:
+        self.status.problem, self.status.all_arrived = self.status.problem or problem, False
+        self.end()
 
-    def _work(self) -> None:
-        pause_s = _FLUSH_S
-        while not self._abandoned:
-            closing = self._closing
-            try:
-                self._drain()
-            except StoreError as error:
-                self.problem = self.problem or str(error)
-                stalled = time.monotonic() - self._progress_at > _RETRY_AT_END_S
-                never_answered = closing and self.writer.run is None
-                if not error.passing or never_answered or (self._closing and stalled):
-                    return
-                pause_s = 0.5 if self._closing else min(2 * pause_s, _LONGEST_RETRY_S)
-            else:
-                if closing:
-                    return
-                pause_s = _FLUSH_S
-            finally:
-                self._tried.set()
-            if self._wake.wait(pause_s):
-                self._wake.clear()
+    def end(self) -> None:
+        """After a second Ctrl-C, a process that has all it needs is left to finish."""
+        has_all = self._closing and not (self._waiting or self._unsent)
+        self._stop_process(kill=not has_all or self.status.all_arrived is not None)
+        self._waiting.clear()
 
-    def _drain(self) -> None:
-        while not self._abandoned:
-            if self.writer.run and (self._batch or self._metrics):
-                waiting = min(len(self._metrics), MAX_BATCH - len(self._batch))
-                self._batch += [self._metrics.popleft() for _ in range(waiting)]
-                self._attempt(lambda: self.writer.send_metrics(self._batch))
-                self._batch = []
-                if len(self._metrics) >= MAX_BATCH or self._closing:
-                    continue
-            if not self._jobs:
-                return
-            self._attempt(self._jobs[0])
-            self._jobs.popleft()
-
-    def _attempt(self, job: Callable[[], None]) -> None:
-        """What the store refuses for good is dropped, and the rest still goes."""
-        try:
-            job()
-        except Exception as error:  # noqa: BLE001  # nothing may escape from this thread
-            fault = error if isinstance(error, StoreError) else StoreError(describe(error))
-            if fault.passing or self.writer.run is None:
-                raise fault from None
-            self.problem, self._refused = self.problem or str(fault), True
-        self._progress_at, self._patience_s, self._uploading = time.monotonic(), _STALL_S, ""
+    def _stop_process(self, kill: bool = True) -> None:
+        pipes, self._pipes = self._pipes, None
+        if pipes is not None:
+            pipes.close()
+            if kill:
+                self._process.kill()
+                self._process.wait()
+                sqlite_store.remove_scratch(self._process.pid)

@@ -44,17 +44,22 @@ def now_ms() -> int:
     return int(1000 * time.time())
 
 
+def first_tracking(destination: Destination) -> Tracking:
+    """What is known of a run before its store has been asked."""
+    return Tracking(
+        uri=without_user(absolute(destination.uri)),
+        experiment=destination.experiment,
+        run_id=destination.run_id,
+        owned=destination.run_id is None,
+    )
+
+
 class RunWriter:
     """`below` is the artifact folder of the fit that this record's evaluation followed."""
 
     def __init__(self, destination: Destination, record: Record, below: str | None = None) -> None:
         self.destination = destination
-        self.tracking = Tracking(
-            uri=without_user(absolute(destination.uri)),
-            experiment=destination.experiment,
-            run_id=destination.run_id,
-            owned=destination.run_id is None,
-        )
+        self.tracking = first_tracking(destination)
         self.run: Run | None = None
         self._store: Store | None = None
         self._record = record
@@ -66,9 +71,12 @@ class RunWriter:
         assert self._store is not None and self.run is not None
         return self._store, self.run
 
+    def connect(self) -> Store:
+        self._store = self._store or open_store(self.destination.uri)
+        return self._store
+
     def open(self) -> None:
-        store = self._store = self._store or open_store(self.destination.uri)
-        run_id = self.tracking.run_id
+        store, run_id = self.connect(), self.tracking.run_id
         run = store.get_run(run_id) if run_id else self._own_run(store)
         if run.deleted:
             raise StoreError(f"run {run.id} is deleted", code="RESOURCE_DOES_NOT_EXIST")

@@ -1,13 +1,13 @@
 """A trace's events, sorted by kind into compact columns."""
 
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fitprof.analysis.traces.reader import Event, Id
+from fitprof.analysis.traces.reader import ArgsWithInputs, Event, Id, TraceReader
 
 OPERATOR, ANNOTATION, RUNTIME, KERNEL, COPY, MEMSET, ALLOCATION = range(7)
 # In lower case. The short names are those of 2021.
@@ -28,6 +28,8 @@ _KINDS = {
 HOST_MEMORY, DEVICE_MEMORY = "cpu", "device"
 
 Mask = NDArray[np.bool_]
+Inputs = tuple[bytes, bytes, bytes]  # an operator's shapes, types and scalar values, as JSON
+_NO_INPUTS = (b"", b"", b"")
 
 
 class _Allocator:
@@ -40,14 +42,15 @@ class _Allocator:
     def peak(self) -> int:
         if self.reported is not None:
             return self.reported
-        alive: set[int] = set()
+        alive: dict[int, int] = {}
         now = peak = 0
         for index in np.argsort(np.asarray(self.times), kind="stable").data:
             size, address = self.sizes[index], self.addresses[index]
             if size > 0:
-                alive.add(address)
+                now -= alive.get(address, 0) if address else 0  # freed while recording paused
+                alive[address] = size
             elif address in alive:
-                alive.remove(address)
+                del alive[address]
             elif address:
                 continue  # allocated before the trace began
             now += size
@@ -63,7 +66,9 @@ class _Categories(dict[str | None, int | None]):
 class Events:
     """One row an event. `link` joins device work to its operator; an allocation's is its size."""
 
-    def __init__(self, batches: Iterable[list[Event]]) -> None:
+    def __init__(self, batches: TraceReader) -> None:
+        self.inputs: list[Inputs] = []  # empty unless the reader gives them
+        distinct_inputs, with_inputs = {_NO_INPUTS: _NO_INPUTS}, batches.with_inputs
         self._allocators: dict[tuple[bool, Id], _Allocator] = {}
         kinds, names, threads, links = array("b"), array("i"), array("i"), array("q")
         starts, durations = array("d"), array("d")
@@ -90,6 +95,9 @@ class Events:
                     self._allocate(event)
                 else:
                     continue
+                if with_inputs:
+                    inputs = _inputs(args) if isinstance(args, ArgsWithInputs) else _NO_INPUTS
+                    self.inputs.append(distinct_inputs.setdefault(inputs, inputs))
                 kinds.append(kind)
                 names.append(name_ids.setdefault(name, len(name_ids)))
                 if event.tid != tid or event.pid != pid:  # events come in runs of one thread
@@ -148,6 +156,10 @@ class Events:
     def covered(self, mask: Mask) -> float:
         starts, ends = self.merged(mask)
         return float((ends - starts).sum())
+
+
+def _inputs(args: ArgsWithInputs) -> Inputs:
+    return bytes(args.dims), bytes(args.types), bytes(args.values)
 
 
 def _integer(value: Id) -> int:

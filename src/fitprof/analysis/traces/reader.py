@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from fitprof.record.storage import InputError
 
@@ -56,9 +56,27 @@ class _Document(Struct):
     distributed: Any = field(name="distributedInfo", default=None)
 
 
+class ArgsWithInputs(Args, gc=False):
+    dims: Raw = field(name="Input Dims", default=Raw())
+    types: Raw = field(name="Input type", default=Raw())
+    values: Raw = field(name="Concrete Inputs", default=Raw())
+
+
+class _EventWithInputs(Event, gc=False):
+    args: ArgsWithInputs | None = None
+
+
+class _DocumentWithInputs(_Document):
+    events: list[_EventWithInputs] = field(name="traceEvents")  # type: ignore[assignment]
+
+
 # Not strict, so that numbers written as strings are read too.
 _EVENTS = msgspec.json.Decoder(list[Event], strict=False)
 _DOCUMENT = msgspec.json.Decoder(_Document, strict=False)
+_WITH_INPUTS: tuple[Any, Any] = (
+    msgspec.json.Decoder(list[_EventWithInputs], strict=False),
+    msgspec.json.Decoder(_DocumentWithInputs, strict=False),
+)
 
 
 def repair(data: bytes) -> bytes:
@@ -69,8 +87,13 @@ def repair(data: bytes) -> bytes:
 class TraceReader:
     """Iterates over lists of events. `device` and `rank` are known once that is done."""
 
-    def __init__(self, path: Path, progress: Callable[[int], None] | None = None) -> None:
-        self.path = path
+    def __init__(
+        self, path: Path, progress: Callable[[int], None] | None = None, with_inputs: bool = False
+    ) -> None:
+        self.path, self.with_inputs = path, with_inputs
+        self._of_events: msgspec.json.Decoder[list[Event]]
+        self._of_document: msgspec.json.Decoder[_Document]
+        self._of_events, self._of_document = _WITH_INPUTS if with_inputs else (_EVENTS, _DOCUMENT)
         self.device: dict[str, Any] = {}
         self.rank = 0
         self._progress = progress
@@ -127,9 +150,9 @@ class TraceReader:
             yield events
             pending = self._extend(pending, block)
         if opening == b"[":
-            yield self._decode(_EVENTS, opening + pending)
+            yield self._decode(self._of_events, opening + pending)
             return
-        document = self._decode(_DOCUMENT, opening + pending)
+        document = self._decode(self._of_document, opening + pending)
         if isinstance(document.devices, list) and document.devices:
             self.device = document.devices[0] if isinstance(document.devices[0], dict) else {}
         if isinstance(document.distributed, dict):
@@ -167,7 +190,7 @@ class TraceReader:
         while back <= len(cuts):
             cut = cuts[-back]
             try:
-                events = self._decode(_EVENTS, b"[" + pending[: cut.start() + 1] + b"]")
+                events = self._decode(self._of_events, b"[" + pending[: cut.start() + 1] + b"]")
             except msgspec.DecodeError as error:
                 past_the_events = "trailing" in str(error)
                 if not past_the_events and "truncated" not in str(error):

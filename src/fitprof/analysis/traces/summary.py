@@ -19,6 +19,7 @@ from fitprof.analysis.traces.events import (
     Events,
     Mask,
 )
+from fitprof.analysis.traces.names import RECORDING_ANNOTATION, STEP_ANNOTATION
 from fitprof.analysis.traces.operators import operator_table, parents
 from fitprof.analysis.traces.reader import TraceReader
 from fitprof.analysis.traces.timeline import step_timeline
@@ -44,14 +45,18 @@ _SYNC = re.compile(
 def analyse(path: Path, progress: Callable[[int], None] | None = None) -> Trace:
     reader = TraceReader(path, progress)
     events = Events(reader)
+    return summarise(reader, events, parents(events))
+
+
+def summarise(reader: TraceReader, events: Events, parent: NDArray[Any]) -> Trace:
+    path = reader.path
     if not len(events.kind):
         raise InputError(f"{path} is not a torch.profiler trace: it has no operators or kernels")
     host = events.of_kind(OPERATOR, ANNOTATION)
-    steps = host & events.named(lambda name: name.startswith("ProfilerStep#"))
+    steps = host & events.named(lambda name: name.startswith(STEP_ANNOTATION))
     loader = host & events.named(lambda name: name.startswith("enumerate(DataLoader)"))
     kernels = events.of_kind(KERNEL)
     communication = kernels & events.named(_COMMUNICATION.search)
-    parent = parents(events)
     figures: dict[str, float | None] = {
         "steps": int(steps.sum()),
         "step_us": float(events.duration[steps].sum()),
@@ -85,7 +90,8 @@ def _device_figures(events: Events, communication: Mask, loader: Mask) -> dict[s
     kernels, copies = events.of_kind(KERNEL), events.of_kind(COPY)
     device = events.of_kind(KERNEL, COPY, MEMSET)
     first, last = events.start[device].min(), events.end[device].max()
-    span_us, busy_us = float(last - first), events.covered(device)
+    paused_us = sum(np.ptp(np.clip(pause, first, last)) for pause in _pauses(events))
+    span_us, busy_us = float(last - first - paused_us), events.covered(device)
     kernel_us = float(events.duration[kernels].sum())
     compute_us = events.covered(kernels & ~communication)
     on_tensor_cores = kernels & events.named(_TENSOR_CORES.search)
@@ -114,10 +120,22 @@ def _device_figures(events: Events, communication: Mask, loader: Mask) -> dict[s
     }
 
 
+def _pauses(events: Events) -> list[tuple[float, float]]:
+    """Where a window was paused: from the end of one recording to the start of the next."""
+    marks = events.of_kind(ANNOTATION) & events.named(RECORDING_ANNOTATION.__eq__)
+    resumed = np.sort(events.start[marks])[1:]
+    ends = (events.end[events.start < start].max() for start in resumed)
+    return [(min(float(end), float(start)), float(start)) for end, start in zip(ends, resumed)]
+
+
 def _syncs(events: Events, steps: Mask) -> Mask:
     syncs = events.of_kind(RUNTIME) & events.named(_SYNC.search)
     if steps.any():  # the profiler itself synchronises when it stops
-        syncs &= events.start < events.end[steps].max()
+        starts, ends = events.merged(steps)
+        if not _pauses(events):
+            starts, ends = np.zeros(1), ends[-1:]
+        places = np.searchsorted(starts, events.start, side="right") - 1
+        syncs &= (places >= 0) & (events.start < ends[places])
     return syncs
 
 

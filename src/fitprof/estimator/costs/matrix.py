@@ -7,41 +7,45 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from torch import Tensor
+from fitprof.estimator.costs.operand import Operand
 
 Work = tuple[int, int]
 SOFTMAX_FLOPS = 5
 _LSTM_CELL_FLOPS = 17  # for one hidden unit: 8 additions into gates, 5 activations, 4 to combine
 _GRU_CELL_FLOPS = 14
+# These autograd nodes write the gradients of products with a vector as broadcast multiplications.
+VECTOR_PRODUCTS = ("MvBackward", "AddmvBackward", "DotBackward", "VdotBackward")
 
 
-def _product(a: Tensor, b: Tensor, *_: Any, out: Any, **__: Any) -> Work:
+def _product(a: Operand, b: Operand, *_: Any, out: Any, **__: Any) -> Work:
     return a.numel() * (b.shape[-1] if b.dim() > 1 else 1), 0
 
 
-def _added_product(added: Tensor, a: Tensor, b: Tensor, *_: Any, out: Tensor, **__: Any) -> Work:
+def _added_product(
+    added: Operand, a: Operand, b: Operand, *_: Any, out: Operand, **__: Any
+) -> Work:
     return _product(a, b, out=out)[0], out.numel()
 
 
-def _activated_product(*args: Any, out: Tensor, **__: Any) -> Work:
+def _activated_product(*args: Any, out: Operand, **__: Any) -> Work:
     return _added_product(*args, out=out)[0], 2 * out.numel()
 
 
-def _outer_product(*_: Any, out: Tensor, **__: Any) -> Work:
+def _outer_product(*_: Any, out: Operand, **__: Any) -> Work:
     return out.numel(), out.numel()
 
 
-def _packed_product(a: Tensor, *_: Any, out: Tensor, **__: Any) -> Work:
+def _packed_product(a: Operand, *_: Any, out: Operand, **__: Any) -> Work:
     return a.numel() * out.shape[-1], 0
 
 
-def _grouped_product(a: Tensor, b: Tensor, *_: Any, out: Tensor, **__: Any) -> Work:
+def _grouped_product(a: Operand, b: Operand, *_: Any, out: Operand, **__: Any) -> Work:
     # A row or column of a flat operand belongs to one group only.
     left = prod(a.shape[-2:]) if b.dim() == 2 else a.numel()
     return left * b.shape[-1], 0
 
 
-def _trilinear(*args: Any, out: Tensor, **__: Any) -> Work:
+def _trilinear(*args: Any, out: Operand, **__: Any) -> Work:
     """Two contractions: of the first two operands, and of their result with the third."""
     rank = args[0].dim() + len(args[3])
     first, second, third = (
@@ -53,27 +57,29 @@ def _trilinear(*args: Any, out: Tensor, **__: Any) -> Work:
     return prod(pair.values()) + prod((kept | third).values()), 0
 
 
-def _convolution(x: Tensor, weight: Tensor, bias: Any, *rest: Any, out: Tensor, **__: Any) -> Work:
+def _convolution(
+    x: Operand, weight: Operand, bias: Any, *rest: Any, out: Operand, **__: Any
+) -> Work:
     positions = x if rest[3] else out  # a transposed one applies its kernel at each input
     return positions.numel() * prod(weight.shape[1:]), 0 if bias is None else out.numel()
 
 
-def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any, out: Any) -> Work:
+def _convolution_backward(grad: Operand, x: Operand, weight: Operand, *rest: Any, out: Any) -> Work:
     transposed, (for_input, for_weight, for_bias) = rest[4], rest[7]
     macs = (x if transposed else grad).numel() * prod(weight.shape[1:])
     return macs * (for_input + for_weight), grad.numel() * for_bias
 
 
-def _time_first_convolution(x: Tensor, weight: Tensor, *_: Any, out: Tensor) -> Work:
+def _time_first_convolution(x: Operand, weight: Operand, *_: Any, out: Operand) -> Work:
     return out.numel() * prod(weight.shape[:2]), out.numel()
 
 
-def _scores(query: Tensor, key: Tensor, length_dim: int) -> int:
+def _scores(query: Operand, key: Operand, length_dim: int) -> int:
     return prod(query.shape[:-1]) * key.shape[length_dim]
 
 
 def _attention(length_dim: int) -> Callable[..., Work]:
-    def rule(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Work:
+    def rule(query: Operand, key: Operand, value: Operand, *_: Any, **__: Any) -> Work:
         scores = _scores(query, key, length_dim)
         return scores * (query.shape[-1] + value.shape[-1]), scores * (1 + SOFTMAX_FLOPS)
 
@@ -83,7 +89,9 @@ def _attention(length_dim: int) -> Callable[..., Work]:
 def _attention_backward(length_dim: int) -> Callable[..., Work]:
     """The gradients that are needed. A fused kernel's recomputing of the scores is not counted."""
 
-    def rule(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Work:
+    def rule(
+        grad: Operand, query: Operand, key: Operand, value: Operand, *_: Any, **__: Any
+    ) -> Work:
         scores = _scores(query, key, length_dim)
         through_scores = query.requires_grad + key.requires_grad
         width = query.shape[-1] * through_scores
@@ -94,20 +102,22 @@ def _attention_backward(length_dim: int) -> Callable[..., Work]:
 
 
 def _multi_head(
-    query: Tensor, key: Tensor, _: Tensor, width: int, heads: int, *__: Any, **___: Any
+    query: Operand, key: Operand, _: Operand, width: int, heads: int, *__: Any, **___: Any
 ) -> Work:
     pairs = _scores(query, key, -2)
     projected = 2 * (query.numel() + key.numel())
     return (projected + 2 * pairs) * width, projected + pairs * heads * (1 + SOFTMAX_FLOPS)
 
 
-def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any, **__: Any) -> Work:
+def _encoder_layer(x: Operand, width: int, heads: int, *rest: Any, **__: Any) -> Work:
     macs, flops = _multi_head(x, x, x, width, heads)
     hidden = x.numel() // width * rest[11].shape[0]
     return macs + 2 * hidden * width, flops + 2 * hidden + 13 * x.numel()
 
 
-def _recurrent_layer(x: Tensor, from_input: Tensor, from_state: Tensor, *_: Any, out: Any) -> Work:
+def _recurrent_layer(
+    x: Operand, from_input: Operand, from_state: Operand, *_: Any, out: Any
+) -> Work:
     cells = prod(x.shape[:-1])
     macs = cells * (from_input.numel() + from_state.numel())
     return macs, cells * from_state.shape[1] * _LSTM_CELL_FLOPS
@@ -126,11 +136,11 @@ def _cell(flops: int, gates: int) -> Callable[..., Work]:
     return lambda first, *_, **__: (0, first.numel() // gates * flops)
 
 
-def _distances(a: Tensor, b: Tensor, *_: Any, out: Tensor) -> Work:
+def _distances(a: Operand, b: Operand, *_: Any, out: Operand) -> Work:
     return 0, 3 * out.numel() * a.shape[-1]
 
 
-def _distances_by_product(a: Tensor, b: Tensor, out: Tensor) -> Work:
+def _distances_by_product(a: Operand, b: Operand, out: Operand) -> Work:
     return out.numel() * (a.shape[-1] + 2), 2 * (a.numel() + b.numel() + out.numel())
 
 

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from torch import Tensor
-
-from fitprof.estimator.matrix_costs import SOFTMAX_FLOPS, Work
+from fitprof.estimator.costs.matrix import SOFTMAX_FLOPS, Work
+from fitprof.estimator.costs.operand import Operand, is_operand
 
 _NORM_FLOPS = 5  # the mean 1, the variance 2, scale and shift 2
 _FROZEN_NORM_FLOPS = 2
@@ -16,7 +15,7 @@ _FROZEN_NORM_FLOPS = 2
 def _elements(value: Any) -> int:
     if isinstance(value, list | tuple):
         return _elements(value[0]) if value else 0
-    return value.numel() if isinstance(value, Tensor) else 0
+    return value.numel() if is_operand(value) else 0
 
 
 def free(*_: Any, **__: Any) -> Work:
@@ -31,28 +30,28 @@ def _each_input(flops: int) -> Callable[..., Work]:
     return lambda first, *_, **__: (0, flops * _elements(first))
 
 
-def _each_in_list(tensors: list[Tensor], *_: Any, **__: Any) -> Work:
+def _each_in_list(tensors: list[Operand], *_: Any, **__: Any) -> Work:
     return 0, sum(map(_elements, tensors))
 
 
-def _batch_norm(x: Tensor, *rest: Any, **__: Any) -> Work:
+def _batch_norm(x: Operand, *rest: Any, **__: Any) -> Work:
     training = next((flag for flag in rest if isinstance(flag, bool)), True)
     return 0, x.numel() * (_NORM_FLOPS if training else _FROZEN_NORM_FLOPS)
 
 
 def _pool(dims: int) -> Callable[..., Work]:
-    def rule(x: Tensor, window: list[int], *_: Any, out: Any, **__: Any) -> Work:
+    def rule(x: Operand, window: list[int], *_: Any, out: Any, **__: Any) -> Work:
         return 0, _elements(out) * (window[0] ** dims if len(window) == 1 else prod(window))
 
     return rule
 
 
-def _embedding_bag(weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Work:
+def _embedding_bag(weight: Operand, indices: Operand, *_: Any, **__: Any) -> Work:
     return 0, indices.numel() * weight.shape[-1]
 
 
 def _scattered(*args: Any, **__: Any) -> Work:
-    return 0, _elements([arg for arg in args if isinstance(arg, Tensor)][-1])
+    return 0, _elements([arg for arg in args if is_operand(arg)][-1])
 
 
 def _each_output(flops: int) -> Callable[..., Work]:
@@ -132,7 +131,7 @@ _PATTERNS: list[tuple[str, Callable[..., Work]]] = [
 
 
 def _labels(arguments: tuple[Any, ...]) -> int:
-    return next(a.numel() for a in arguments if isinstance(a, Tensor) and not a.is_floating_point())
+    return next(a.numel() for a in arguments if is_operand(a) and not a.is_floating_point())
 
 
 def rule_by_name(name: str) -> Callable[..., Work] | None:

@@ -3,28 +3,40 @@
 import gzip
 import os
 import shutil
+import threading
+import time
 from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity
 
+from fitprof import host
+from fitprof.analysis.traces.names import RECORDING_ANNOTATION
 from fitprof.collect import annotations
+from fitprof.collect.packer import remove
 from fitprof.private import torch_api
 from fitprof.settings import Settings
 
-_recording_here = False
+# An event, as measured under torch 2.14. Ending the recording then takes eight times its memory.
+_RECORDED_BYTES, _EXPORTED_BYTES, _QUICKEST_S = 400, 500, 2e-6
+_LEAST_EVENTS = 100
 
 
-def _stop_in_child() -> None:
-    """A worker that is forked during a window would go on recording for good."""
-    global _recording_here
-    if _recording_here:
-        _recording_here = False
-        torch_api.disable_profiler()
+class _ThisThread(threading.local):
+    recording: "Recording | None" = None
+
+
+_this_thread = _ThisThread()
+
+
+def _stop_before_fork() -> None:
+    """A worker forked during a recording would record for good, and cannot safely stop that."""
+    if _this_thread.recording is not None:
+        _this_thread.recording.stop()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stop_in_child)
+    os.register_at_fork(before=_stop_before_fork)
 
 
 def another_profiler(ours: torch.profiler.profile | None = None) -> bool:
@@ -45,12 +57,12 @@ def activities(settings: Settings, device: torch.device) -> list[ProfilerActivit
     return [a for a in usable if a != ProfilerActivity.CUDA or torch.cuda.is_available()]
 
 
-class Window:
-    def __init__(
-        self, settings: Settings, device: torch.device, reason: str, first_step: int
-    ) -> None:
-        self.reason, self.first_step = reason, first_step
-        self.steps = 0
+class Recording:
+    """A stretch of a window. It may hold `most_events`, and is dropped whole if it has more."""
+
+    def __init__(self, settings: Settings, device: torch.device, most_events: int) -> None:
+        self.state = "new"  # then running, and at last stopped, dropped or displaced
+        self.events = 0
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it chatters on stderr
         self.profile = torch.profiler.profile(
             activities=activities(settings, device),
@@ -59,14 +71,30 @@ class Window:
             with_stack=settings.with_stack,
             with_flops=settings.with_flops,
         )
+        self._most_events = most_events
         self._profilers = 0
+        self._counted_at, self._heap_bytes = 0.0, 0
 
     def start(self) -> None:
         """Prepares and starts at once: a profiler that is only prepared cannot be seen."""
-        global _recording_here
         self.profile.prepare_trace()
         self.profile.start_trace()
-        _recording_here, self._profilers = True, torch_api.profiler_count()
+        self.state, self._profilers = "running", torch_api.profiler_count()
+        _this_thread.recording = self
+        annotations.end(annotations.begin(RECORDING_ANNOTATION))
+        self._counted_at, self._heap_bytes = time.monotonic(), host.heap_bytes() or 0
+
+    def count_events(self, others_bytes: float = 0) -> int:
+        """Roughly, those since the last count. torch tells no count, so it goes by their memory.
+
+        `others_bytes` is how much else the heap may have gained meanwhile.
+        """
+        now, heap_bytes = time.monotonic(), host.heap_bytes() or 0
+        by_memory = (heap_bytes - self._heap_bytes - others_bytes) / _RECORDED_BYTES
+        new = int(max(0, min(by_memory, (now - self._counted_at) / _QUICKEST_S)))
+        self._counted_at, self._heap_bytes = now, heap_bytes
+        self.events += new
+        return new
 
     def displaced(self, look_closely: bool = False) -> bool:
         if not torch_api.profiler_on_this_thread():
@@ -74,19 +102,26 @@ class Window:
         suspect = look_closely or torch_api.profiler_count() != self._profilers
         return suspect and another_profiler(self.profile)
 
-    def stop(self) -> bool:
-        """Returns whether the trace is still ours to export."""
-        global _recording_here
-        _recording_here = False
+    def stop(self, keep: bool = True) -> None:
+        if self.state != "running":
+            return
+        self.state, _this_thread.recording = "displaced", None
         annotations.end_all()
         if self.displaced(look_closely=True):
             torch_api.abandon_profiler(self.profile)
-            return False
-        self.profile.stop_trace()
-        return True
+        elif keep and self.events <= self._most_events:
+            self.profile.stop_trace()
+            self.state = "stopped"
+        else:
+            torch_api.discard_recording(self.profile)
+            self.state = "dropped"
 
     def export(self, file: Path) -> None:
-        self.profile.export_chrome_trace(str(file))
+        host.require_room(file.parent, max(self.events, _LEAST_EVENTS) * _EXPORTED_BYTES)
+        try:
+            self.profile.export_chrome_trace(str(file))
+        finally:
+            remove([file.with_name(f"{file.name}.tmp")])
         if not file.exists():  # torch says nothing when it cannot write
             raise OSError(f"the trace could not be written to {file.parent}")
 
@@ -97,3 +132,10 @@ class Window:
                 shutil.copyfileobj(source, target)
 
         self.profile.export_chrome_trace = copy  # type: ignore[assignment, method-assign]
+
+    def release(self, handed_out: bool) -> None:
+        """Frees the events now. The profile refers to itself, and would wait for the collector."""
+        if not handed_out:
+            self.profile.profiler = None
+        del self.profile
+        host.trim_heap()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fitprof.estimator import elementwise_costs, matrix_costs
+from fitprof.estimator.costs import elementwise, matrix
 from fitprof.private.torch_api import Operator
 
 # From an operator's arguments and `out=`: its MACs, or (MACs, element-wise FLOPs).
@@ -42,12 +42,12 @@ def rule_for(operator: Operator) -> Rule | None:
     if name in _USERS_RULES:
         return _USERS_RULES[name]
     if operator.namespace in ("profiler", "prim"):
-        return elementwise_costs.free
+        return elementwise.free
     if operator.namespace != "aten":
         return None
     short = name.removeprefix("aten.").removesuffix("_")
-    if rule := matrix_costs.RULES.get(short) or elementwise_costs.rule_by_name(short):
+    if rule := matrix.RULES.get(short) or elementwise.rule_by_name(short):
         return rule
     if operator.is_view or torch.Tag.inplace_view in operator.tags:
-        return elementwise_costs.free
-    return elementwise_costs.each_output if torch.Tag.pointwise in operator.tags else None
+        return elementwise.free
+    return elementwise.each_output if torch.Tag.pointwise in operator.tags else None

@@ -10,7 +10,7 @@ from torch import Tensor
 _PAGE = 4096
 
 
-def _bytes(tensor: Tensor | None) -> int:
+def tensor_bytes(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.numel() * tensor.element_size()
 
 
@@ -23,22 +23,24 @@ def _reorders(x: Tensor, weight: Tensor) -> bool:
 
 def _convolution(x: Tensor, weight: Tensor, *_: Any, out: Tensor, **__: Any) -> int:
     if not _reorders(x, weight):
-        return _bytes(weight)
-    return max(_bytes(x) + _bytes(weight), _bytes(out))
+        return tensor_bytes(weight)
+    return max(tensor_bytes(x) + tensor_bytes(weight), tensor_bytes(out))
 
 
 def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *_: Any, out: Any) -> int:
     dense_grad = _dense_gradient(grad)
     if not _reorders(x, weight):
-        return dense_grad + _bytes(weight)
-    blocked_input = _bytes(x) if x.shape[1] > 3 else 0  # a first layer reads its images as they are
-    return dense_grad + max(_bytes(grad) + blocked_input, _bytes(weight))
+        return dense_grad + tensor_bytes(weight)
+    blocked_input = (
+        tensor_bytes(x) if x.shape[1] > 3 else 0
+    )  # a first layer reads its images as they are
+    return dense_grad + max(tensor_bytes(grad) + blocked_input, tensor_bytes(weight))
 
 
-def _product(*args: Any, **__: Any) -> int:
+def product_copies(*args: Any, **__: Any) -> int:
     """BLAS takes a matrix only if its rows or its columns are contiguous."""
     matrices = [arg for arg in args if isinstance(arg, Tensor)][-2:]
-    return sum(_bytes(m) for m in matrices if 1 not in m.stride() or 0 in m.stride())
+    return sum(tensor_bytes(m) for m in matrices if 1 not in m.stride() or 0 in m.stride())
 
 
 def _padded(width: int) -> int:
@@ -58,31 +60,31 @@ def lstm_workspace(x: Tensor, hidden: int) -> int:
 
 def _lstm(x: Tensor, from_input: Tensor, from_state: Tensor, *_: Any, out: Any) -> int:
     gates = prod(x.shape[:-1]) * _padded(from_state.shape[0]) * x.element_size()
-    return gates + _bytes(from_input) + _bytes(from_state)
+    return gates + tensor_bytes(from_input) + tensor_bytes(from_state)
 
 
 def _lstm_backward(*args: Any, out: Any) -> int:
-    weights, grad = _bytes(args[1]) + _bytes(args[2]), args[10]
-    dense_grad = 0 if grad is None or grad.is_contiguous() else _bytes(grad)
+    weights, grad = tensor_bytes(args[1]) + tensor_bytes(args[2]), args[10]
+    dense_grad = 0 if grad is None or grad.is_contiguous() else tensor_bytes(grad)
     return _lstm(*args, out=out) + weights + dense_grad
 
 
-def _contiguous_copies(*args: Any, **__: Any) -> int:
-    return sum(_bytes(a) for a in args if isinstance(a, Tensor) and not a.is_contiguous())
+def contiguous_copies(*args: Any, **__: Any) -> int:
+    return sum(tensor_bytes(a) for a in args if isinstance(a, Tensor) and not a.is_contiguous())
 
 
 def _dense_gradient(grad: Tensor, *_: Any, **__: Any) -> int:
-    return _bytes(grad) if 0 in grad.stride() else 0
+    return tensor_bytes(grad) if 0 in grad.stride() else 0
 
 
 CPU_SCRATCH: dict[str, Callable[..., int]] = {
     "aten.gelu_backward": _dense_gradient,
-    "aten.native_layer_norm": _contiguous_copies,
-    "aten.native_layer_norm_backward": _contiguous_copies,
-    "aten._softmax_backward_data": _contiguous_copies,
-    "aten._log_softmax_backward_data": _contiguous_copies,
-    "aten.mm": _product,
-    "aten.addmm": _product,
+    "aten.native_layer_norm": contiguous_copies,
+    "aten.native_layer_norm_backward": contiguous_copies,
+    "aten._softmax_backward_data": contiguous_copies,
+    "aten._log_softmax_backward_data": contiguous_copies,
+    "aten.mm": product_copies,
+    "aten.addmm": product_copies,
     "aten.convolution": _convolution,
     "aten.convolution_backward": _convolution_backward,
     "aten.mkldnn_rnn_layer": _lstm,

@@ -1,0 +1,66 @@
+"""Which operators each traced step called in its forward and backward passes, with what inputs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitprof.analysis.traces.events import ANNOTATION, OPERATOR, Events, Inputs, Mask
+from fitprof.analysis.traces.names import PHASE_ANNOTATION, STEP_ANNOTATION
+
+_BACKWARD_NODE = "autograd::engine::evaluate_function: "
+_PASSES = (f"{PHASE_ANNOTATION}forward", f"{PHASE_ANNOTATION}backward")
+
+
+class OperatorCall(NamedTuple):
+    name: str
+    inputs: Inputs
+    node: str | None  # the autograd node that made the call, or None in the forward pass
+
+
+def calls_by_step(
+    events: Events, parent: NDArray[Any], wanted: Callable[[str], bool]
+) -> dict[int, Counter[OperatorCall]]:
+    """The outermost calls of the wanted operators: what those call in turn is their own work."""
+    operators, annotations = events.of_kind(OPERATOR), events.of_kind(ANNOTATION)
+    candidates = operators & events.named(wanted)
+    rows = np.flatnonzero(candidates)
+    # By time, since a device's backward pass runs on a thread of its own.
+    passes = _covering(events, annotations & events.named(_PASSES.__contains__), rows)
+    steps = _covering(events, annotations & events.named(_is_step), rows)
+    nodes = _ancestor(parent, events.named(lambda name: name.startswith(_BACKWARD_NODE)), rows)
+    kept = (passes >= 0) & (steps >= 0) & (_ancestor(parent, candidates, rows) < 0)
+
+    def name(row: int) -> str:
+        return events.names[int(events.name[row])]
+
+    found: defaultdict[int, Counter[OperatorCall]] = defaultdict(Counter)
+    for row, step, node in zip(rows[kept], steps[kept], nodes[kept]):
+        node_name = name(node).removeprefix(_BACKWARD_NODE) if node >= 0 else None
+        call = OperatorCall(name(row), events.inputs[row], node_name)
+        found[int(name(step).removeprefix(STEP_ANNOTATION))][call] += 1
+    return dict(found)
+
+
+def _is_step(name: str) -> bool:
+    return name.startswith(STEP_ANNOTATION) and name.removeprefix(STEP_ANNOTATION).isdecimal()
+
+
+def _covering(events: Events, spans: Mask, rows: NDArray[Any]) -> NDArray[Any]:
+    """For each row, the span in which it starts, or -1. The spans do not overlap."""
+    ordered = np.flatnonzero(spans)[np.argsort(events.start[spans], kind="stable")]
+    if not len(ordered):
+        return np.full(len(rows), -1)
+    places = np.searchsorted(events.start[ordered], events.start[rows], side="right") - 1
+    inside = (places >= 0) & (events.start[rows] <= events.end[ordered[places]])
+    return np.where(inside, ordered[places], -1)
+
+
+def _ancestor(parent: NDArray[Any], kind: Mask, rows: NDArray[Any]) -> NDArray[Any]:
+    """For each row, the nearest event of that kind around it, or -1."""
+    found: NDArray[Any] = parent[rows]
+    while (climbing := (found >= 0) & ~kind[found]).any():
+        found[climbing] = parent[found[climbing]]
+    return found

@@ -1,0 +1,106 @@
+"""Turns a trace as torch exported it into the stored file, and analyses it. It needs no torch.
+
+During a run it is a process of its own, `python -m ... TARGET CUT_STEPS RAW...`, which prints the
+analysis. So it never holds the training process's interpreter lock or memory.
+"""
+
+import gzip
+import os
+import re
+import sys
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from fitprof.analysis.traces.calls import calls_by_step
+from fitprof.analysis.traces.events import Events
+from fitprof.analysis.traces.names import STEP_ANNOTATION
+from fitprof.analysis.traces.operators import parents
+from fitprof.analysis.traces.reader import BLOCK_BYTES, TraceReader
+from fitprof.analysis.traces.summary import summarise
+from fitprof.estimator.costs import traced
+from fitprof.record.parts import Trace
+from fitprof.record.redact import describe
+from fitprof.record.storage import InputError
+
+TRACE_SUFFIX = ".pt.trace.json.gz"
+# TensorBoard's plugin drops annotations, and with them the time spent in the DataLoader.
+_LOADER_CATEGORY = re.compile(rb'"user_annotation"(?=,\s*"name":\s*"enumerate\(DataLoader\))')
+# It also knows launches only by their name of 2021, and without them no kernel has an operator.
+_LAUNCH_CATEGORY = re.compile(rb'"cat":\s*"cuda_(runtime"|driver"(?=,\s*"name":\s*"cuLaunch))')
+_CONTROLS = bytes(set(range(32)) - {10})
+_CONTROLS_TO_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
+_EVENTS_BEGIN = re.compile(rb'"traceEvents"\s*:\s*\[')
+_EVENTS_END = re.compile(rb'\]\s*(,\s*"\w+"\s*:\s*("[^"]*"|[\d.]+)\s*)*\}\s*$')
+_TAIL_BYTES = 1 << 16
+
+
+def pack(raws: list[Path], target: Path, cut_steps: Iterable[int] = ()) -> Trace:
+    """`raws` are one window's parts, and are removed. A cut step loses its name as a step."""
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    cut = [f'"{STEP_ANNOTATION}{step}"'.encode() for step in cut_steps]
+    try:
+        if parts := [raw for raw in raws if raw.exists()]:  # else `fitprof report` has packed them
+            with gzip.open(partial, "wb", compresslevel=4) as packed:
+                for block in _joined(parts):
+                    packed.write(_mended(block, cut))
+            os.replace(partial, target)
+    finally:
+        partial.unlink(missing_ok=True)
+    for raw in raws:
+        raw.unlink(missing_ok=True)
+    return analyse_with_work(target)
+
+
+def analyse_with_work(file: Path) -> Trace:
+    reader = TraceReader(file, with_inputs=True)
+    events = Events(reader)
+    parent = parents(events)
+    trace = summarise(reader, events, parent)
+    if any(dims for dims, _, _ in events.inputs):
+        calls = calls_by_step(events, parent, traced.does_work)
+        trace.work = [traced.step_work(step, calls[step]) for step in sorted(calls)]
+    return trace
+
+
+def _joined(raws: list[Path]) -> Iterator[bytes]:
+    """The first part's opening, every part's events, and the last part's ending."""
+    for position, raw in enumerate(raws, 1):
+        with raw.open("rb") as source:
+            tail_at = source.seek(max(0, raw.stat().st_size - _TAIL_BYTES))
+            ending = _EVENTS_END.search(source.read())
+            source.seek(0)
+            opening = _EVENTS_BEGIN.search(source.read(BLOCK_BYTES))
+            if ending is None or opening is None:
+                raise InputError(f"{raw} was cut short")
+            source.seek(0 if position == 1 else opening.end())
+            while (left := tail_at + ending.start() - source.tell()) > 0:
+                block = source.read(BLOCK_BYTES)
+                # Read on to the end of an object, so that no category is parted from its name.
+                block += source.readline()
+                while not block.rstrip().endswith((b"}", b"},")) and (line := source.readline()):
+                    block += line
+                yield block[:left]
+            yield ending[0] if position == len(raws) else b","
+
+
+def _mended(block: bytes, cut_steps: list[bytes]) -> bytes:
+    block = block.translate(_CONTROLS_TO_SPACES).decode(errors="replace").encode()
+    for name in cut_steps:
+        block = block.replace(name, b'"[a step that a fork cut short]"')
+    return _LAUNCH_CATEGORY.sub(b'"cat": "Runtime"', _LOADER_CATEGORY.sub(b'"cpu_op"', block))
+
+
+def main(target: str, cut_steps: str, *raws: str) -> None:
+    answer: Trace | str
+    try:
+        answer = pack(list(map(Path, raws)), Path(target), map(int, cut_steps.split()))
+    except Exception as error:  # noqa: BLE001  # the training process reports it
+        answer = describe(error)
+    sys.stdout.buffer.write(msgspec.json.encode(answer))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""What each operator costs. Only `registry` needs torch."""

@@ -1,0 +1,1 @@
+"""What a device does differently, modelled without touching one."""

@@ -1,0 +1,215 @@
+"""The process that talks to MLflow. It reads requests from its input, and prints its status.
+
+It ends when it has delivered a closed run, or soon after the training process has gone.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from fitprof import processes
+from fitprof.analysis.units import size
+from fitprof.record.redact import describe
+from fitprof.tracking import messages
+from fitprof.tracking.destination import sqlite_file
+from fitprof.tracking.messages import STALL_S, Request, Status
+from fitprof.tracking.store import Metric, StoreError, upload_allowance_s
+from fitprof.tracking.writer import MAX_BATCH, RunWriter
+
+_FLUSH_S = 3.0  # one large batch costs the store less than many small ones
+_LONGEST_RETRY_S = 30.0
+_RETRY_AT_END_S = 5.0
+_REPORT_UPLOAD_EVERY_S = 0.25
+_NICEST = 19
+
+
+class Delivery:
+    """A bounded queue of what is to be sent, and the retrying of it."""
+
+    def __init__(self, writer: RunWriter, report: Callable[[Status], None]) -> None:
+        self._writer, self._report = writer, report
+        self._status = Status(writer.tracking)
+        self._jobs: deque[Callable[[], object]] = deque([writer.connect, self._open])
+        self._metrics: deque[Metric] = deque(maxlen=messages.MOST_QUEUED_VALUES)
+        self._batch: list[Metric] = []
+        self._wake = threading.Event()
+        self._closing = self._refused = self._input_ended = False
+        self._progress_at = time.monotonic()
+        self._parent = os.getppid()
+
+    def receive(self, requests: Iterable[Request]) -> None:
+        """Runs on a thread, so that the training's pipe stays empty while a call hangs."""
+        try:
+            for request in requests:
+                self._queue(request)
+        finally:
+            self._input_ended = True
+            self._wake.set()
+
+    def _queue(self, request: Request) -> None:
+        writer = self._writer
+        match request:
+            case messages.Log(values, timestamp_ms, step):
+                self._metrics.extend([Metric(*pair, timestamp_ms, step) for pair in values.items()])
+            case messages.SendParams(record):
+                self._jobs.append(lambda: writer.send_params(record))
+                self._wake.set()
+            case messages.SendFiles(folder) if not self._jobs:  # they must not pile up
+                self._jobs.append(lambda: writer.send_files(Path(folder), self._uploading))
+            case messages.Close(record, last_folder):
+                self._jobs.append(lambda: writer.send_params(record))
+                self._jobs.append(lambda: writer.send_summary(record))
+                if last_folder is not None:
+                    self._jobs.append(lambda: writer.send_files(Path(last_folder), self._uploading))
+                self._jobs.append(lambda: writer.end(record))
+                self._progress_at, self._closing = time.monotonic(), True
+                self._wake.set()
+
+    def connect_gently(self) -> None:
+        """Spends the seconds of importing MLflow at the lowest priority, so no step is slowed.
+
+        It takes a thread of its own: a starved one must not later hold a lock on the store.
+        """
+        processes.give_way(threading.get_native_id(), _NICEST)
+        with suppress(Exception):  # the first job meets the same fault, and reports it
+            import mlflow  # noqa: F401
+
+            # This thread may be killed, so it must not start a migration in the store itself.
+            database = sqlite_file(self._writer.destination.uri)
+            if database is not None and (not database.exists() or database.stat().st_size):
+                self._writer.connect()
+
+    def _orphaned(self) -> bool:
+        """The training's forked workers may keep the pipe open."""
+        return not self._closing and (self._input_ended or os.getppid() != self._parent)
+
+    def _open(self) -> None:
+        if self._orphaned():  # `fitprof upload` may be creating this run by now
+            raise StoreError("the training process has ended")
+        self._writer.open()
+        self._status.tried = True
+
+    def run(self) -> None:
+        self._status.connected = True
+        self._report(self._status)
+        pause_s = _FLUSH_S
+        while True:
+            last = self._closing or self._orphaned()
+            try:
+                self._drain()
+            except StoreError as error:
+                self._failed(error)
+                stalled = time.monotonic() - self._progress_at > _RETRY_AT_END_S
+                never_answered = last and self._writer.run is None
+                if not error.passing or never_answered or self._orphaned():
+                    break
+                if self._closing and stalled:
+                    break
+                pause_s = 0.5 if self._closing else min(2 * pause_s, _LONGEST_RETRY_S)
+            else:
+                if last:
+                    break
+                pause_s = _FLUSH_S
+            if self._wake.wait(pause_s):
+                self._wake.clear()
+        self._status.all_arrived = self._closing and not (self._jobs or self._refused)
+        self._report(self._status)
+
+    def _drain(self) -> None:
+        while True:
+            if self._writer.run and (self._batch or self._metrics):
+                waiting = min(len(self._metrics), MAX_BATCH - len(self._batch))
+                self._batch += [self._metrics.popleft() for _ in range(waiting)]
+                self._attempt(lambda: self._writer.send_metrics(self._batch))
+                self._batch = []
+                if len(self._metrics) >= MAX_BATCH or self._closing:
+                    continue
+            if not self._jobs:
+                return
+            self._attempt(self._jobs[0])
+            self._jobs.popleft()
+
+    def _attempt(self, job: Callable[[], object]) -> None:
+        """What the store refuses for good is dropped, and the rest still goes."""
+        try:
+            job()
+        except Exception as error:  # noqa: BLE001  # the training process reports it
+            fault = error if isinstance(error, StoreError) else StoreError(describe(error))
+            if fault.passing or self._writer.run is None:
+                raise fault from None
+            self._refused = True
+            self._failed(fault)
+        self._progressed("", STALL_S)
+
+    def _failed(self, error: StoreError) -> None:
+        if self._status.problem is None:
+            self._status.problem, self._status.tried = str(error), True
+            self._report(self._status)
+
+    def _uploading(self, sent: int, total: int, file_size: int) -> None:
+        patience_s = max(STALL_S, upload_allowance_s(file_size) + 1)
+        due = time.monotonic() - self._progress_at > _REPORT_UPLOAD_EVERY_S
+        if due or patience_s != self._status.patience_s or not self._status.uploading:
+            self._progressed(f"uploading to MLflow: {size(sent)} of {size(total)}", patience_s)
+
+    def _progressed(self, uploading: str, patience_s: float) -> None:
+        self._progress_at = time.monotonic()
+        self._status.uploading, self._status.patience_s = uploading, patience_s
+        self._report(self._status)
+
+
+def _printer(output: BinaryIO) -> Callable[[Status], None]:
+    """It prints from a thread: in a long step nobody reads, and only the latest status matters."""
+    latest: deque[tuple[bytes, bool]] = deque(maxlen=1)
+    ready = threading.Event()
+
+    def print_latest() -> None:
+        is_last = False
+        with suppress(OSError):
+            while not is_last and ready.wait():
+                ready.clear()
+                while latest and not is_last:
+                    text, is_last = latest.pop()
+                    output.write(text)
+
+    thread = threading.Thread(target=print_latest, daemon=True)
+    thread.start()
+
+    def report(status: Status) -> None:
+        latest.append((messages.line(status), status.all_arrived is not None))
+        ready.set()
+        if status.all_arrived is not None:
+            thread.join(STALL_S)
+
+    return report
+
+
+def main() -> None:
+    output = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # MLflow prints too
+    decoder = msgspec.json.Decoder(Request)
+    requests = (decoder.decode(text) for text in sys.stdin.buffer if text.endswith(b"\n"))
+    first = next(requests, None)
+    if isinstance(first, messages.Open):
+        delivery = Delivery(
+            RunWriter(first.destination, first.record, first.below), _printer(output)
+        )
+        threading.Thread(target=delivery.receive, args=(requests,), daemon=True).start()
+        if first.gently and sys.platform == "linux":
+            starter = threading.Thread(target=delivery.connect_gently)
+            starter.start()
+            starter.join()
+        delivery.run()
+    os._exit(0)  # no library's exit handler may keep it alive
+
+
+if __name__ == "__main__":
+    main()

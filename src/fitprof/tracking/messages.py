@@ -1,0 +1,56 @@
+"""What the training process and its MLflow process tell each other, as one line of JSON each."""
+
+import msgspec
+from msgspec import Struct
+
+from fitprof.record.parts import Record, Tracking
+from fitprof.tracking.destination import Destination
+from fitprof.tracking.server_store import TIMEOUT_S
+
+STALL_S = 2 * TIMEOUT_S + 2.0
+MOST_QUEUED_VALUES = 100_000
+
+
+class Open(Struct, tag=True):
+    destination: Destination
+    record: Record
+    below: str | None  # the artifact folder of the fit that this evaluation follows
+    gently: bool = True  # import MLflow at the lowest priority
+
+
+class Log(Struct, tag=True):
+    values: dict[str, float]
+    timestamp_ms: int
+    step: int
+
+
+class SendParams(Struct, tag=True):
+    record: Record
+
+
+class SendFiles(Struct, tag=True):
+    folder: str
+
+
+class Close(Struct, tag=True):
+    record: Record
+    folder: str | None
+
+
+Request = Open | Log | SendParams | SendFiles | Close
+
+
+class Status(Struct):
+    """The answer. Each one that comes is a sign of progress."""
+
+    tracking: Tracking
+    connected: bool = False  # MLflow is imported, and a new store has been created
+    tried: bool = False  # to open the run
+    problem: str | None = None  # the first thing that went wrong
+    uploading: str = ""
+    patience_s: float = STALL_S  # how long the next sign may take
+    all_arrived: bool | None = None  # None until it has ended
+
+
+def line(message: Request | Status) -> bytes:
+    return msgspec.json.encode(message) + b"\n"

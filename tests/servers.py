@@ -72,7 +72,7 @@ class Gateway(ThreadingHTTPServer):
     def __init__(self, upstream, fault=None):
         super().__init__(("127.0.0.1", 0), _Forward)
         self.upstream, self.fault = upstream.removeprefix("http://"), fault
-        self.upload_delay_s, self.authorizations = 0, set()
+        self.upload_delay_s, self.authorizations, self.faults = 0, set(), 0
         self.uri = f"http://127.0.0.1:{self.server_port}"
         self.closed = threading.Event()
 
@@ -91,6 +91,7 @@ class _Forward(BaseHTTPRequestHandler):
         gateway, fault = self.server, self.server.fault
         gateway.authorizations.add(self.headers.get("Authorization"))
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        gateway.faults += bool(fault)
         if fault in ("silent", "drop"):
             gateway.closed.wait(600 * (fault == "silent"))
             return

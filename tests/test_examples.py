@@ -93,7 +93,7 @@ def test_language_model(example):
     profile = example("language_model.py")
     assert profile.estimate.route == "shapes"
     assert profile.metrics()["profile/throughput/tokens_per_s"] > 0
-    assert "profile/throughput/tflops_per_s" not in profile.metrics()
+    assert profile.metrics()["profile/throughput/tflops_per_s"] > 0
 
 
 def test_without_a_trainer(example, capsys):

@@ -70,6 +70,23 @@ def test_a_users_hydra_app_gets_our_profiler_and_none_of_our_other_groups(tmp_pa
     assert instantiate(config.profiler)._settings == Settings(wait=1, activities=["cpu"])
 
 
+@pytest.mark.parametrize("override", ["profiler=simple", "++profiler=simple", "~profiler"])
+def test_another_hydra_app_keeps_its_plain_key_named_profiler(override, tmp_path):
+    (tmp_path / "app.yaml").write_text("profiler: advanced\nwidth: 1\n")
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        config = compose("app", [override])
+    assert config == ({"width": 1} if "~" in override else {"profiler": "simple", "width": 1})
+
+
+def test_a_hydra_app_with_a_profiler_group_of_its_own_can_also_choose_ours(tmp_path):
+    (tmp_path / "profiler").mkdir()
+    (tmp_path / "profiler/theirs.yaml").write_text("name: theirs\n")
+    (tmp_path / "app.yaml").write_text("defaults:\n  - profiler: theirs\n")
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert compose("app").profiler == {"name": "theirs"}
+        assert compose("app", ["profiler=fitprof", "profiler.wait=1"]).profiler.wait == 1
+
+
 def test_lightning_cli_from_yaml_and_the_command_line(monkeypatch):
     monkeypatch.setattr("sys.argv", ["train.py"])
     Path("cli.yaml").write_text(

@@ -12,6 +12,7 @@ import torchvision
 import transformers
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
 from tests.training import profiler, trainer
@@ -141,19 +142,20 @@ CASES = {
 }
 
 
-def fit(name, accelerator, **settings):
-    """The profile of four steps, and on CUDA the allocator's own peak."""
+def fit(name, accelerator, small=False):
+    """The profile of three steps, and on CUDA the allocator's own peak."""
     model, batch, precision = CASES[name]()
+    batch = tree_map(lambda tensor: tensor[:2], batch) if small else batch
     on_cuda = accelerator == "cuda"
     if on_cuda:
         gc.collect()
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    callback = profiler(**{"wait": 2, "warmup": 0, "active": 1, "modules": False} | settings)
+    callback = profiler(wait=2, warmup=0, active=1, modules=False)
     fitter = trainer(callback, accelerator=accelerator, devices=1, precision=precision)
     with torch.backends.cudnn.flags(enabled=name not in ("lstm", "gru")):
-        fitter.fit(model, DataLoader([batch] * 4, None, collate_fn=lambda item: item))
+        fitter.fit(model, DataLoader([batch] * 3, None, collate_fn=lambda item: item))
     return callback.profile, torch.cuda.max_memory_allocated() if on_cuda else None
 
 

@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
-# A terminal or a scheduler sends these to a whole job, and the training then still needs its helper.
+# A terminal or a scheduler sends these to a whole job, whose training still needs its helper.
 _SIGNALS_FOR_THE_TRAINING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 

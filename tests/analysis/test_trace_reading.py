@@ -7,13 +7,13 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from fitprof.analysis.traces.packing import pack
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fitprof.analysis.findings import trace_findings
 from fitprof.analysis.traces import reader
 from fitprof.analysis.traces.summary import analyse
+from fitprof.collect.packing import pack
 from fitprof.record.storage import InputError
 
 
@@ -125,7 +125,7 @@ def test_a_packed_gpu_trace_keeps_its_figures_and_tensorboard_finds_its_kernels(
         tmp_path / "packed.json.gz",
     )
     raw.write_bytes(gzip.decompress(source.read_bytes()))
-    pack(raw, packed, tmp_path / "result")
+    pack([raw], packed)
     figures = analyse(source).figures
     assert analyse(packed).figures == figures
     operators = RunProfileData.parse("worker", "1", str(packed), str(tmp_path)).op_list_groupby_name

@@ -1,5 +1,8 @@
+import math
+import os
 import time
 
+import mlflow
 import pytest
 import torch
 import torchmetrics
@@ -122,36 +125,82 @@ def test_manual_optimization_counts_both_backward_passes():
     assert "profile/throughput/mfu" in profile.metrics()
 
 
-class ReadsLoss(Tiny):
-    def training_step(self, batch):
-        loss = self.loss(batch)
-        self.log("loss", loss.item())
-        return loss
+def check(ok):
+    if not ok:
+        raise ValueError("diverged")
 
 
-def test_the_fallbacks_name_their_routes():
-    real = fit(ReadsLoss()).profile
-    assert real.estimate.forward_macs == MACS
-    assert has_note(real, "route is a real step")
-    model = ReadsLoss()
-    model.example_input_array = torch.zeros(3, 8)
-    example = fit(model, peak_flops=1e9).profile
-    assert example.estimate.forward_macs == 3 * 160
-    assert has_note(example, "example_input_array")
-    assert not {"profile/throughput/mfu", "profile/estimate/peak_error"} & example.metrics().keys()
+def write_to_a_file(model, loss):
+    with open("losses", "a") as file:
+        print(f"{loss:.3f}", loss.item(), loss.tolist(), file=file)
 
 
-def test_a_step_with_its_own_iterator_loses_no_item_and_has_no_estimate():
+READS = {
+    "logged": lambda model, loss: model.log("loss", loss.item()),
+    "written": write_to_a_file,
+    "kept": lambda model, loss: model.seen.append(loss.detach().cpu().numpy()),
+    "NaN": lambda model, loss: check(not (loss.isnan().any() | torch.isinf(loss).any())),
+    "finite": lambda model, loss: check(torch.isfinite(loss) and math.isfinite(float(loss))),
+    "bounded": lambda model, loss: (check(loss < 100), check(not loss < 0)),
+    "not small": lambda model, loss: check(loss.item() > 0.501 or model.global_step),
+    "best so far": lambda model, loss: loss.item() < 1 and model.seen.append(1),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_value_that_is_only_logged_or_checked_does_not_cost_the_estimate(read):
+    class Reading(Tiny):
+        seen = []
+
+        def training_step(self, batch):
+            READS[read](self, loss := self.loss(batch))
+            return loss
+
+    torch.manual_seed(0)
+    cost = fit(Reading(), loader(2), trace=False).profile.estimate
+    assert (cost.route, cost.forward_macs, cost.backward_macs) == ("shapes", MACS, 4 * 192)
+
+
+def test_logging_to_mlflow_from_the_step_costs_neither_the_estimate_nor_an_extra_value(store):
+    class Logging(Tiny):
+        def training_step(self, batch):
+            mlflow.log_metric("loss", (loss := self.loss(batch)).item(), step=self.global_step)
+            return loss
+
+    mlflow.set_tracking_uri(store)
+    with mlflow.start_run(experiment_id="0") as run:
+        assert fit(Logging(), loader(3), trace=False).profile.estimate.route == "shapes"
+    assert len(mlflow.MlflowClient(store).get_metric_history(run.info.run_id, "loss")) == 3
+
+
+NEEDS = {
+    "a branch": lambda model, batch, loss: loss + model.loss(batch) if loss > 0 else loss,
+    "a number": lambda model, batch, loss: loss + model.loss(batch) if loss.item() < 99 else loss,
+    "a mask": lambda model, batch, loss: loss + model.loss(batch)[None][loss[None] > 0].sum(),
+    "a process": lambda model, batch, loss: loss + model.loss(batch) + os.system("true"),
+}
+
+
+@pytest.mark.parametrize("need", NEEDS)
+def test_a_step_that_needs_values_or_a_resource_is_counted_from_a_trace(need):
+    class Needy(Tiny):
+        def training_step(self, batch):
+            return NEEDS[need](self, batch, self.loss(batch))
+
+    profile = fit(Needy(), loader(10)).profile
+    assert (profile.estimate.route, profile.estimate.forward_macs) == ("trace", 2 * MACS)
+    assert has_note(profile, "counted from the shapes in a trace")
+
+
+def test_a_step_with_its_own_iterator_loses_no_item():
     class Drawing(Tiny):
         def training_step(self, batch):
             return self.loss(batch) * next(self.numbers)
 
     model = Drawing()
     model.numbers = iter(range(100))
-    profile = fit(model).profile
+    assert fit(model, trace=False).profile.estimate.forward_macs == MACS
     assert next(model.numbers) == 20
-    assert not [key for key in profile.metrics() if "estimate/" in key]
-    assert has_note(profile, "There is no estimate: the step draws from an iterator")
 
 
 def test_the_time_limit():
@@ -169,7 +218,7 @@ def test_lazy_modules_are_estimated_once_they_have_shapes():
     assert fit(model).profile.estimate.forward_macs == MACS
 
 
-def test_varying_shapes_name_the_batch_and_give_no_mfu():
+def test_varying_shapes_name_the_batch():
     class Text(Tiny):
         def loss(self, batch):
             return self.net(self.embed(batch["input_ids"])).sum()
@@ -179,8 +228,7 @@ def test_varying_shapes_name_the_batch_and_give_no_mfu():
     batches = [{"input_ids": torch.zeros(4, 5 + n % 3, dtype=torch.long)} for n in range(21)]
     profile = fit(model, DataLoader(batches, None), peak_flops=1e9).profile
     metrics = profile.metrics()
-    assert not {"profile/throughput/mfu", "profile/throughput/tflops_per_s"} & metrics.keys()
-    assert has_note(profile, "first batch only, (4, 5)")
+    assert has_note(profile, "The estimate is for (4, 5)")
     assert (metrics["profile/run/tokens"], metrics["profile/run/samples"]) == (21 * 4 * 6, 84)
     assert metrics["profile/throughput/tokens_per_s"] > 0
 

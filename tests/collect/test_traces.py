@@ -141,9 +141,8 @@ def test_a_lasting_slowdown_is_traced_and_marked(clock):
     assert "started by a slowdown" in str(callback.profile)
 
 
-def test_a_long_run_analyses_its_trace_in_another_process(monkeypatch):
+def test_a_long_run_has_its_trace_analysed_while_it_goes_on(monkeypatch):
     monkeypatch.setattr("fitprof.collect.packer._DELAY_S", 0)
-    monkeypatch.setattr("fitprof.analysis.traces.packing.pack", None)  # this process must not
     callback, fitter = profiler(), trainer(max_epochs=-1)
 
     class Waiting(Tiny):

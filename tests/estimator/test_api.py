@@ -30,7 +30,7 @@ class Restless(nn.Module):
         self.last, type(self).calls = y, self.calls + 1
         HISTORY.append(y)
         print("a step")
-        return nn.functional.dropout(y) * (y.sum().item() if branch else 1)
+        return nn.functional.dropout(y[y > -1e9] if branch else y)
 
 
 @pytest.mark.parametrize("branch", [False, True])
@@ -50,32 +50,36 @@ def test_the_model_and_its_surroundings_are_left_as_they_were(branch, capsys):
     assert state() == before
     assert capsys.readouterr().out == ""
     assert result.modules["layer"].forward_macs >= 48
-    assert ("real step" in " ".join(result.notes)) == branch
+    assert result.route == ("real step" if branch else "shapes")
 
 
 @pytest.mark.parametrize(
-    "use",
+    ("use", "route"),
     [
-        lambda y: y if y.mean() < 1e9 else y @ y,
-        lambda y: y[y > -1e9],
-        lambda y: y * float(y.detach().numpy().sum()),
-        lambda y: y * len(y.tolist()),
+        (lambda y: y if y.mean() < 1e9 else y @ y.T, "real step"),
+        (lambda y: y[y > -1e9], "real step"),
+        (lambda y: y * float(y.detach().numpy().sum()), "shapes"),
+        (lambda y: y * len(y.tolist()), "shapes"),
     ],
 )
-def test_a_step_that_needs_values_gets_right_counts_by_a_named_route(use):
+def test_a_step_that_reads_values_gets_right_counts_by_a_named_route(use, route):
     layer = nn.Linear(16, 32)
     result = estimate(lambda x: use(layer(x)), torch.randn(8, 16))
     assert (result.forward_macs, result.backward_macs, result.parameters) == (4096, 4096, 544)
-    assert "real step" in result.notes[0]
+    assert result.route == route
+    assert ("made those up" if route == "shapes" else "route is a real step") in result.notes[0]
     assert layer.weight.grad is None
 
 
-def test_meta_tensors_cannot_give_values():
+def test_meta_tensors_cannot_give_values_that_decide_the_work():
+    x = torch.empty(3, 3, device="meta")
+    assert estimate(lambda x: x @ x * x.sum().item(), x).forward_macs == 27
     with pytest.raises(ValueError, match=r"\.item\(\)"):
-        estimate(lambda x: x * x.sum().item(), torch.empty(3, device="meta"))
+        estimate(lambda x: x @ x if x.sum().item() > 0 else x, x)
 
 
-def test_no_activation_is_allocated_and_no_weight_copied():
+def test_no_activation_is_allocated_and_no_weight_copied(monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "riscv64")  # so that this process does it
     model, x = nn.Sequential(nn.Linear(1024, 1024), nn.BatchNorm1d(1024)), torch.randn(4096, 1024)
     assert allocator_peak(lambda: estimate(model, x, optimizer=torch.optim.Adam)) < 1 << 16
 

@@ -1,6 +1,8 @@
 """Each private name that fitprof relies on, and the behaviour that it relies on."""
 
 import copy
+import sqlite3
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +11,7 @@ from lightning.pytorch.profilers import SimpleProfiler
 from torch import nn
 
 from fitprof.private import lightning_api, torch_api
+from fitprof.tracking import mlflow_internals
 from tests.training import At, Tiny, loader, trainer
 
 
@@ -99,3 +102,44 @@ def test_signatures_tell_writes_and_views():
 @pytest.mark.parametrize("name", ["_dump_snapshot", "memory_stats_as_nested_dict"])
 def test_names_that_only_a_gpu_can_call_exist(name):
     assert callable(getattr(torch.cuda.memory, name))
+
+
+def test_a_discarded_recording_leaves_the_profiler_usable():
+    dropped = torch.profiler.profile(profile_memory=True)
+    dropped.prepare_trace()
+    dropped.start_trace()
+    torch.ones(1).cosh()
+    torch_api.discard_recording(dropped)
+    assert not (torch_api.profiler_recording() or torch_api.profiler_on_this_thread())
+    with torch.profiler.profile() as later:
+        torch.ones(1).sinh()
+    assert {"aten::cosh", "aten::sinh"} & {event.name for event in later.events()} == {"aten::sinh"}
+
+
+def test_a_copy_of_a_loader_or_an_optimizer_is_cut_off_from_the_original():
+    data, optimizer = (
+        loader(2, num_workers=1, persistent_workers=True),
+        Tiny().configure_optimizers(),
+    )
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    next(iter(data))
+    assert vars(data)["_iterator"] and "step" in vars(optimizer)
+    assert torch_api.own_attributes(data)["_iterator"] is None
+    assert "step" not in torch_api.own_attributes(optimizer)
+    assert set(torch_api.TENSOR_TABLES) <= vars(nn.Identity()).keys()
+
+
+def test_a_module_knows_its_trainer():
+    model, fitter = Tiny(), trainer()
+    assert lightning_api.trainer_of(model) is None
+    model.trainer = fitter
+    assert lightning_api.trainer_of(model) is fitter
+
+
+def test_mlflows_schema_revision_and_its_variables_for_databricks(empty_store, monkeypatch):
+    with closing(sqlite3.connect(empty_store)) as store:
+        ((revision,),) = store.execute("SELECT version_num FROM alembic_version")
+    assert mlflow_internals.latest_schema_revision() == revision
+    monkeypatch.setenv("DATABRICKS_HOST", "http://127.0.0.1:1")
+    monkeypatch.setenv("DATABRICKS_TOKEN", "made-up")
+    assert mlflow_internals.variables_for_child("databricks")["DATABRICKS_TOKEN"] == "made-up"

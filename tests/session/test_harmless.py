@@ -109,7 +109,7 @@ def broken(*_, **__):
 @pytest.mark.parametrize(
     "part",
     [
-        "collect.window.Window.export",
+        "collect.recording.Recording.export",
         "collect.modules.ModuleTimer.claim",
         "collect.modules.ModuleTimer.note_inputs",
         "collect.batches.BatchReader.read",

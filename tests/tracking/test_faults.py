@@ -1,14 +1,15 @@
 import base64
 import random
-import threading
+import signal
 import time
 
+import psutil
 import pytest
 from mlflow import MlflowClient
 
 import fitprof
-from tests.servers import Gateway, free_port
-from tests.training import At, fit, loader, ours, run
+from tests.servers import Gateway, free_port, wait_for
+from tests.training import At, Tiny, fit, loader, ours, profiler, run, trainer
 
 LIVE = "profile/live/process_memory_bytes"
 
@@ -22,19 +23,23 @@ def runs_of(server, experiment):
     return client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
 
 
-@pytest.fixture(autouse=True)
-def _impatient(monkeypatch):
-    monkeypatch.setattr("fitprof.tracking.server_store.TIMEOUT_S", 3)
-    monkeypatch.setattr("fitprof.tracking.sender._FLUSH_S", 0.05)
+def senders():
+    children = psutil.Process().children()
+    return [child for child in children if "fitprof.tracking.delivery" in child.cmdline()]
 
 
-@pytest.mark.parametrize("fault", ["refusing", "silent", 500, 429, 403])
+def opened(callback):
+    """Waits in the third batch until the run exists. Reading its id does that."""
+    return At(2, lambda: callback.run_id)
+
+
+@pytest.mark.parametrize("fault", ["refusing", "silent", 500, 403])
 def test_a_server_that_never_works_costs_one_warning(server, fault, recwarn, capsys):
     state = random.getstate()
     with Gateway(server, fault) as gateway:
         uri = f"http://127.0.0.1:{free_port()}" if fault == "refusing" else gateway.uri
         callback = fit(tracking_uri=uri, verbose=True, options={"log_every_n_steps": 1})
-        assert not [thread for thread in threading.enumerate() if "fitprof" in thread.name]
+        assert not senders()
     assert len(ours(recwarn)) == 1
     assert random.getstate() == state
     assert callback.run_id is None
@@ -45,22 +50,22 @@ def test_a_server_that_never_works_costs_one_warning(server, fault, recwarn, cap
 
 def test_a_server_that_dies_and_comes_back_gets_everything_once(server, recwarn):
     with Gateway(server) as gateway:
-        events = [At(3, lambda: setattr(gateway, "fault", "drop")), At(12, lambda: time.sleep(1))]
+        callback = profiler(tracking_uri=gateway.uri)
+        events = [At(3, lambda: setattr(gateway, "fault", "drop")), At(8, lambda: time.sleep(1))]
+        events.append(At(12, lambda: wait_for(lambda: gateway.faults)))
         events.append(At(15, lambda: setattr(gateway, "fault", None)))
-        callback = fit(tracking_uri=gateway.uri, others=events, options={"log_every_n_steps": 1})
+        trainer(callback, opened(callback), *events, log_every_n_steps=1).fit(Tiny(), loader())
     assert len(ours(recwarn)) == 1
     assert sorted(history(server, callback.run_id, LIVE)) == list(range(20))
     assert fitprof.load(callback.run_id, server).metrics() == callback.profile.metrics()
 
 
-def test_upload_completes_a_run_and_doubles_nothing(server, monkeypatch):
-    monkeypatch.setattr("fitprof.tracking.sender._RETRY_AT_END_S", 0)
+def test_upload_completes_a_run_and_doubles_nothing(server):
     with Gateway(server) as gateway, pytest.warns(UserWarning, match="trouble with MLflow"):
-        events = [At(9, lambda: time.sleep(1)), At(10, lambda: setattr(gateway, "fault", 503))]
-        options = {"log_every_n_steps": 1}
-        callback = fit(
-            tracking_uri=gateway.uri, experiment="broken off", others=events, options=options
-        )
+        callback = profiler(tracking_uri=gateway.uri, experiment="broken off")
+        events = [At(5, lambda: time.sleep(1)), At(10, lambda: setattr(gateway, "fault", 429))]
+        events.append(At(9, lambda: wait_for(lambda: history(server, callback.run_id, LIVE))))
+        trainer(callback, opened(callback), *events, log_every_n_steps=1).fit(Tiny(), loader())
         gateway.fault = None
         for _ in range(2):
             run("fitprof", "upload", callback.run_dir)
@@ -74,9 +79,10 @@ def test_upload_completes_a_run_and_doubles_nothing(server, monkeypatch):
 
 def test_a_deleted_run_costs_one_warning_and_upload_makes_a_new_one(server, recwarn):
     def delete():
-        MlflowClient(server).delete_run(runs_of(server, "deleted")[0].info.run_id)
+        MlflowClient(server).delete_run(callback.run_id)
 
-    callback = fit(tracking_uri=server, experiment="deleted", others=[At(5, delete)])
+    callback = profiler(tracking_uri=server, experiment="deleted")
+    trainer(callback, At(5, delete)).fit(Tiny(), loader())
     assert len(ours(recwarn)) == 1
     run("fitprof", "upload", callback.run_dir)
     (only,) = runs_of(server, "deleted")
@@ -104,3 +110,24 @@ def test_credentials_reach_the_server_and_nothing_else(server, fault, recwarn, c
     ]
     texts += [file.read_text() for file in callback.run_dir.glob("*.*")]
     assert "hunter2" not in " ".join(texts)
+
+
+def test_a_sender_that_is_killed_costs_one_warning_even_when_sigpipe_is_fatal(store, recwarn):
+    earlier = signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        callback = profiler(tracking_uri=store)
+        kill = At(3, lambda: senders()[0].kill())
+        trainer(callback, opened(callback), kill, log_every_n_steps=1).fit(Tiny(), loader())
+    finally:
+        signal.signal(signal.SIGPIPE, earlier)
+    assert callback.profile.totals.steps == 20
+    assert ["ended early" in warning for warning in ours(recwarn)] == [True]
+
+
+def test_a_sender_that_gets_no_core_holds_up_no_step_and_is_started_again(store, recwarn):
+    stop = At(0, lambda: senders()[0].suspend())
+    options = {"log_every_n_steps": 1}
+    callback = fit(data=loader(600), tracking_uri=store, others=[stop], options=options)
+    assert not ours(recwarn)
+    assert sorted(history(store, callback.run_id, LIVE)) == list(range(600))
+    assert not senders()

@@ -17,8 +17,8 @@ from fitprof.collect.packer import remove
 from fitprof.private import torch_api
 from fitprof.settings import Settings
 
-# An event, as measured under torch 2.14. Ending the recording then takes eight times its memory.
-_RECORDED_BYTES, _EXPORTED_BYTES, _QUICKEST_S = 400, 500, 2e-6
+# A mean event, as measured under torch 2.14. Ending the recording then takes up to 4 KB for each.
+_RECORDED_BYTES, _EXPORTED_BYTES, _QUICKEST_S = 330, 500, 2e-6
 _LEAST_EVENTS = 100
 
 
@@ -79,8 +79,8 @@ class Recording:
         """Prepares and starts at once: a profiler that is only prepared cannot be seen."""
         self.profile.prepare_trace()
         self.profile.start_trace()
-        self.state, self._profilers = "running", torch_api.profiler_count()
-        _this_thread.recording = self
+        self.state, _this_thread.recording = "running", self
+        self._profilers = torch_api.profiler_count()
         annotations.end(annotations.begin(RECORDING_ANNOTATION))
         self._counted_at, self._heap_bytes = time.monotonic(), host.heap_bytes() or 0
 
@@ -105,16 +105,20 @@ class Recording:
     def stop(self, keep: bool = True) -> None:
         if self.state != "running":
             return
-        self.state, _this_thread.recording = "displaced", None
-        annotations.end_all()
-        if self.displaced(look_closely=True):
-            torch_api.abandon_profiler(self.profile)
-        elif keep and self.events <= self._most_events:
-            self.profile.stop_trace()
-            self.state = "stopped"
-        else:
-            torch_api.discard_recording(self.profile)
-            self.state = "dropped"
+        _this_thread.recording, displaced = None, False
+        try:
+            annotations.end_all()
+            displaced = self.displaced(look_closely=True)
+        finally:  # whatever has failed, no recording may stay on
+            if displaced:
+                self.state = "displaced"
+                torch_api.abandon_profiler(self.profile)
+            elif keep and self.events <= self._most_events:
+                self.state = "stopped"
+                self.profile.stop_trace()
+            else:
+                torch_api.discard_recording(self.profile)
+                self.state = "dropped"
 
     def export(self, file: Path) -> None:
         host.require_room(file.parent, max(self.events, _LEAST_EVENTS) * _EXPORTED_BYTES)

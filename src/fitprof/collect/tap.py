@@ -78,6 +78,7 @@ class Tap:
 
     inner: Any
     _span: Any
+    _fail: Fail
     _delegates: bool
 
     def __init__(self, inner: Any, span_for: Callable[[str], Span | None], fail: Fail) -> None:
@@ -93,7 +94,7 @@ class Tap:
 
         # Lightning's default does nothing, but slowly. Skipping it pays for the timing.
         delegates = type(inner) not in (PassThroughProfiler, OlderPassThroughProfiler)
-        vars(self).update(inner=inner, _span=span, _delegates=delegates)
+        vars(self).update(inner=inner, _span=span, _fail=fail, _delegates=delegates)
         if not delegates:
             vars(self)["profile"] = span
 
@@ -105,10 +106,16 @@ class Tap:
     def start(self, action_name: str) -> None:
         if self._delegates:
             self.inner.start(action_name)
-        self._span(action_name).__enter__()
+        try:
+            self._span(action_name).__enter__()
+        except Exception as error:  # noqa: BLE001  # the boundary
+            self._fail(error)
 
     def stop(self, action_name: str) -> None:
-        self._span(action_name).__exit__(*sys.exc_info())
+        try:
+            self._span(action_name).__exit__(*sys.exc_info())
+        except Exception as error:  # noqa: BLE001  # the boundary
+            self._fail(error)
         if self._delegates:
             self.inner.stop(action_name)
 

@@ -26,6 +26,7 @@ from fitprof.private import torch_api
 Resize = Callable[[Tensor], Tensor]
 
 _ONLY_LOOKS = (Tensor.size, Tensor.__len__, Tensor.dim)  # as at the length of a data set
+_WHERE_IT_IS = tuple(getattr(Tensor, name).__get__ for name in ("device", "is_cuda", "is_meta"))
 _WHEN_FINITE = {
     getattr(owner, name): name == "isfinite"
     for owner in (torch, Tensor)
@@ -254,6 +255,8 @@ class Sandbox(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _ONLY_LOOKS and id(args[0]) not in self._shadows:
             return func(*args, **kwargs or {})
+        if func in _WHERE_IT_IS and self.machine.gpu is not None:
+            return func(*args)  # of a real tensor; a shadow answers for itself
         if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple):
             args = (torch_api.tree_map_only(Shadow, Shadow.item, args[0]), *args[1:])
         args = self._swap(args)

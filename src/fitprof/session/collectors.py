@@ -49,7 +49,7 @@ class Collectors:
         self.on_exchange: Callable[[], None] = lambda: None
         self.on_save: Callable[[], None] = lambda: None
         self.on_settled: Callable[[], None] = lambda: None
-        self.model = trainer.lightning_module
+        self.model, self.sharded = trainer.lightning_module, setup.is_sharded(trainer)
         self.timer = SlotTimer(clock_for(device))
         self.loop = Loop(stage, trainer, self.timer, self)
         self.memory = MemoryWatch(device)

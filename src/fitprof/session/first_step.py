@@ -67,7 +67,9 @@ class FirstStep:
         estimator = self.estimator
         estimator.run(batch, batch_index)
         if estimator.cost is None:
-            self._voice.say(terminal.no_estimate(estimator.obstacle, self._settings.trace))
+            settings = self._settings
+            counts = settings.trace and settings.record_shapes and not is_sharded(self._trainer)
+            self._voice.say(terminal.no_estimate(estimator.obstacle, counts))
             return
         self._voice.say(terminal.estimate_line(estimator.cost))
         if shortage := estimator.shortage():

@@ -62,7 +62,7 @@ class Guard:
             return None
 
     def fail(self, error: Exception) -> None:
-        if _from_signal_handler(error):
+        if _from_signal_handler(error) or (self._voice.strict and not self.on):
             raise error
         if not self.on:
             return

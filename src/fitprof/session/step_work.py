@@ -20,6 +20,8 @@ def fill(record: Record, collectors: Collectors, settings: Settings) -> list[str
     if not settings.estimate:
         return ["There is no estimate: estimate=False."]
     cost, obstacle = first_step.estimator.cost, first_step.estimator.obstacle
+    if collectors.sharded:  # its trace mixes the whole model's shapes with one rank's
+        return [f"There is no estimate: {obstacle}."] if obstacle else []
     traced = [
         Counted(step.batch, counts)
         for trace in tracer.traces

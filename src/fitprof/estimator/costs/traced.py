@@ -153,8 +153,8 @@ def _result(name: str, args: list[Any]) -> _Tensor | None:
         kept = tensors[0][: -int(match[2])]
         sides = _slid(tensors[0][len(kept) :], args[1], args[2] or args[1], args[3], dilation)
         return _Tensor((*kept, *sides))
-    if re.fullmatch(r"_?upsample_\w+\dd(_aa)?", name) and args[1]:
-        return _Tensor((*tensors[0][:2], *args[1]))
+    if re.fullmatch(r"_?upsample_\w+\dd(_aa)?", name):  # by a size, or else by factors
+        return _Tensor((*tensors[0][:2], *(args[1] or np.multiply(tensors[0][2:], args[-1]))))
     if name.endswith(("pool2d_backward", "pool3d_backward")):
         return _Tensor(tensors[1])
     try:

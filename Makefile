@@ -23,7 +23,8 @@ ui: .venv/.base
 	$(BIN)/mlflow ui
 
 benchmarks: .venv/.bench
-	for name in overhead long_run estimator_speed estimator_accuracy trace_speed advice; do \
+	for name in overhead first_step trace_memory long_run estimator_speed estimator_accuracy \
+		trace_speed advice; do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; done
 
 $(BIN)/python:

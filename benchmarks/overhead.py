@@ -1,85 +1,90 @@
-"""What fitprof adds to an empty step, beside Lightning's own profilers."""
+"""What fitprof adds to an empty step, beside Lightning's own profilers.
 
-import random
+A shared machine's speed drifts by more than these costs. So the fits run side by side, each on a
+thread, and take turns of a few steps: all of them meet the same drift.
+"""
+
+import sys
 import tempfile
+import threading
 import time
 import timeit
 
+import lightning
 import numpy as np
 import torch
-from lightning.pytorch.profilers import PyTorchProfiler, SimpleProfiler
+from lightning.pytorch.profilers import SimpleProfiler
 
 import fitprof
 from benchmarks.common import judge, show
-from benchmarks.empty_step import Empty, Stopwatch, batches, trainer
+from benchmarks.empty_step import Empty, batches, trainer
 
-FITS, SHORT, LONG, SETTLED = 20, 400, 30_000, 20
+KINDS = ["bare", "bare (control)", "fitprof", "SimpleProfiler"]
+TURN, SETTLED = 50, 50
 
 
-def fit(kind, folder, steps, **settings):
-    """The microseconds of each step, and the seconds before the first and after the last."""
-    watch, options = Stopwatch(), {}
-    callbacks = [watch]
+class Turns(lightning.Callback):
+    """Times each step, and lets the next fit run after every few."""
+
+    def __init__(self, own, following):
+        self.own, self.following = own, following
+        self.steps_us, self.began = [], None
+
+    def on_train_batch_start(self, fitter, module, batch, index):
+        now = time.perf_counter()
+        if index > SETTLED:
+            self.steps_us.append(1e6 * (now - self.began))
+        if index % TURN == TURN - 1:
+            self.following.release()
+            self.own.acquire()
+        self.began = time.perf_counter()
+
+
+def fit(kind, folder, steps, turns):
+    callbacks = [turns]
     if kind == "fitprof":
         uri = f"sqlite:///{folder}/mlflow.db"
-        callbacks.append(
-            fitprof.ProfilingCallback(tracking_uri=uri, verbose=False, strict=True, **settings)
-        )
-    elif kind.endswith("Profiler"):
-        options["profiler"] = {
-            "SimpleProfiler": SimpleProfiler,
-            "PyTorchProfiler": PyTorchProfiler,
-        }[kind](folder, "p")
-    began = time.perf_counter()
-    trainer(folder, steps, callbacks, **options).fit(Empty(), batches(steps))
-    return (
-        1e6 * np.diff(watch.starts),
-        watch.starts[0] - began,
-        time.perf_counter() - watch.starts[-1],
+        callbacks.append(fitprof.ProfilingCallback(tracking_uri=uri, verbose=False, strict=True))
+    profiler = SimpleProfiler(folder, "p") if kind == "SimpleProfiler" else None
+    turns.own.acquire()
+    try:
+        trainer(folder, steps, callbacks, profiler=profiler).fit(Empty(), batches(steps))
+    finally:
+        turns.following.release()
+
+
+def side_by_side(folder, steps):
+    """The microseconds of each step of each kind of fit."""
+    batons = [threading.Semaphore(not position) for position in range(len(KINDS))]
+    turns = dict(zip(KINDS, map(Turns, batons, batons[1:] + batons[:1])))
+    threads = [threading.Thread(target=fit, args=(k, folder, steps, turns[k])) for k in KINDS]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return {kind: np.array(each.steps_us) for kind, each in turns.items()}
+
+
+def steps_beside_peers(folder, steps):
+    times = side_by_side(folder, steps)
+    medians, means = ({k: pick(us) for k, us in times.items()} for pick in (np.median, np.mean))
+    rows = [
+        [
+            kind,
+            *(
+                f
+                for of in (medians, means)
+                for f in (f"{of[kind]:.0f}", f"{of[kind] / of['bare']:.3f}")
+            ),
+        ]
+        for kind in KINDS
+    ]
+    show(f"{steps:,} steps each", ["", "median µs", "ratio", "mean µs", "ratio"], rows)
+    cheaper = medians["fitprof"] <= medians["SimpleProfiler"]
+    judge("a clean step costs no more than under SimpleProfiler", cheaper)
+    judge(
+        "the mean step is at most 1.03 times a bare one", means["fitprof"] <= 1.03 * means["bare"]
     )
-
-
-def one_off_costs(folder):
-    first = fit("fitprof", folder, 40)
-    bare, steps = (
-        np.median([np.hstack(fit(kind, folder, 40)) for _ in range(5)], axis=0)
-        for kind in ("bare", "fitprof")
-    )
-    extra = steps - bare
-    rows = [
-        ["first start: importing MLflow, creating a store", f"{first[1] - bare[-2]:.2f} s"],
-        ["a later start", f"{1000 * extra[-2]:.0f} ms"],
-        ["the estimate", f"{extra[0] / 1000:.0f} ms"],
-        ["a trace of three steps", f"{extra[4:12].sum() / 1000:.0f} ms"],
-        ["the end: analysis, report, MLflow", f"{1000 * extra[-1]:.0f} ms"],
-    ]
-    show("One-off costs", ["part", "added"], rows)
-
-
-def clean_step(folder):
-    kinds = ["bare", "bare (control)", "fitprof", "SimpleProfiler", "PyTorchProfiler"]
-    best, order = dict.fromkeys(kinds, np.inf), random.Random(0)
-    for _ in range(FITS):
-        for kind in order.sample(kinds, len(kinds)):
-            best[kind] = min(best[kind], np.percentile(fit(kind, folder, SHORT)[0][SETTLED:], 10))
-    bare = best["bare"]
-    rows = [
-        [kind, f"{us:.0f}", f"{us - bare:+.0f}", f"{us / bare:.3f}"] for kind, us in best.items()
-    ]
-    show(f"10th percentile of the quietest of {FITS} fits", ["", "µs", "added", "ratio"], rows)
-    judge("a clean step takes at most 1.03 times a bare one", best["fitprof"] <= 1.03 * bare)
-
-
-def long_fit(folder):
-    means = {"bare": [], "fitprof": []}
-    for _ in range(3):
-        for kind, found in means.items():
-            found.append(fit(kind, folder, LONG)[0][SETTLED:].mean())
-    rows = [
-        [kind, f"{min(us):.0f}", f"{min(us) / min(means['bare']):.3f}"]
-        for kind, us in means.items()
-    ]
-    show(f"Mean of {LONG:,} steps, logging included, best of 3", ["", "µs", "ratio"], rows)
 
 
 def idle_section():
@@ -95,6 +100,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     idle_section()
     with tempfile.TemporaryDirectory() as scratch:
-        fit("bare", scratch, 40)
-        for measure in (one_off_costs, clean_step, long_fit):
-            measure(scratch)
+        steps_beside_peers(scratch, int(sys.argv[1]) if sys.argv[1:] else 30_000)

@@ -29,8 +29,7 @@ def _guarded(hook: Hook) -> Hook:
         try:
             hook(self, *args, **kwargs)
         except Exception as error:  # noqa: BLE001
-            voice = Voice(verbose=False, strict=self._settings.strict)
-            (self._session.guard if self._session else Guard("profiling", voice)).fail(error)
+            self._fail(error)
 
     return cast(Hook, guarded)
 
@@ -221,12 +220,14 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
         if collectors := self._collectors(trainer, "fit"):
             collectors.validation_ended()
 
-    @_guarded
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        if collectors := self._collectors(trainer, "fit"):
-            collectors.batch_arrives(batch, batch_idx, 0)
+        try:
+            if collectors := self._collectors(trainer, "fit"):
+                collectors.batch_arrives(batch, batch_idx, 0)
+        except Exception as error:  # noqa: BLE001  # the boundary, written out to spare a call
+            self._fail(error)
 
     @_guarded
     def on_validation_batch_start(
@@ -249,17 +250,32 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
         if collectors := self._collectors(trainer, "predict"):
             collectors.batch_arrives(batch, batch_idx, dataloader_idx)
 
-    @_guarded
+    # Most steps need neither of these two hooks, and return from them at once.
+
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if collectors := self._collectors(trainer, "fit"):
-            collectors.batch_done(batch)
+        if self._session is not None and self._session.follows_closely:
+            self._tell(trainer, Collectors.batch_done, batch)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+        session = None if torch.compiler.is_compiling() else self._session
+        if session is not None and session.follows_closely:
+            self._tell(trainer, Collectors.loss_ready, loss)
 
     @_guarded
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
-        if not torch.compiler.is_compiling() and (collectors := self._collectors(trainer, "fit")):
-            collectors.loss_ready(loss)
+    def _tell(self, trainer: Any, event: Callable[[Collectors, Any], None], value: Any) -> None:
+        if collectors := self._collectors(trainer, "fit"):
+            event(collectors, value)
+
+    def _fail(self, error: Exception) -> None:
+        voice = Voice(verbose=False, strict=self._settings.strict)
+        (self._session.guard if self._session else Guard("profiling", voice)).fail(error)
+
+    @functools.cached_property
+    def state_key(self) -> str:
+        """As Lightning's, which it asks for at every hook."""
+        return type(self).__qualname__
 
 
 def _check_hooks(spans: Mapping[str, Sequence[str]]) -> None:

@@ -13,10 +13,13 @@ from fitprof.collect.timer import Step
 def test_totals_are_exact_and_the_series_is_bounded(seed, steps):
     times = np.random.default_rng(seed).lognormal(15, 1, steps)
     ledger = StepLedger(lambda force: (None, None), 0, print)
+    waiting = []
     for index, ns in enumerate(times):
-        step = Step(index)
-        step.spent = {"forward": ns}
-        ledger.add(step)
+        waiting.append(Step(index))
+        waiting[-1].spent = {"forward": ns}
+        if int(ns) % 9 == 0 or index + 1 == steps:  # in lots of uneven size
+            ledger.add(*waiting)
+            waiting.clear()
     clean_ms, result, series = times[WARMUP_STEPS:] / 1e6, ledger.result(False), ledger.series()
     assert result.total_ms == pytest.approx(clean_ms.mean())
     assert result.p95_ms == pytest.approx(

@@ -95,14 +95,14 @@ def test_a_window_pauses_for_validation_and_the_epochs_hooks():
             torch.ones(1).sinh()
 
     options = {"max_epochs": 2, "val_check_interval": 4}
-    callback = fit(
-        Validating(), loader(8, 4096), loader(5), options=options, wait=3, warmup=0, active=7
-    )
+    model = Validating()
+    model.net[0], model.net[2] = torch.nn.Linear(8, 4096), torch.nn.Linear(4096, 2)
+    callback = fit(model, loader(8), loader(5), options=options, wait=3, warmup=0, active=7)
     (file,) = trace_files(callback)
     names = Counter(event.get("name") for event in events(file))
     assert traced_steps(file) == list(range(3, 10))
     assert (names["aten::addmm"], names["aten::cosh"], names["aten::sinh"]) == (14, 0, 0)
-    assert [work.forward_macs for work in callback.profile.traces[0].work] == [4096 * 160] * 7
+    assert [work.forward_macs for work in callback.profile.traces[0].work] == [4 * 4096 * 10] * 7
     assert abs(callback.profile.metrics()["profile/estimate/peak_error"]) < 0.1
 
 

@@ -15,7 +15,7 @@ from tests.training import At, Tiny, fit, loader, ours, profiler, trainer
 SOURCE = str(Path(fitprof.__file__).parent)
 # Where others' code calls ours. These hold the `try`, or only pass a call on to one that does.
 ENTRIES = {
-    "callback.py": {"guarded"},
+    "callback.py": {"guarded", "on_train_batch_start", "on_train_batch_end", "on_before_backward"},
     "tap.py": {"span", "start", "stop", "_Timed.__enter__", "_Timed.__exit__", "__class__"},
     "torch_api.py": {"__call__"},
     "modules.py": {"_in_hook"},

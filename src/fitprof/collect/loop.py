@@ -64,58 +64,15 @@ def _overrides(owner: Any, hook: str) -> bool:
 
 
 class _Phase:
-    __slots__ = ("_slot", "_timer")
+    """A span whose time goes to one slot. `enter` is for one that does more as it begins."""
 
-    def __init__(self, timer: SlotTimer, slot: str) -> None:
-        self._timer, self._slot = timer, slot
+    __slots__ = ("__enter__", "__exit__")
 
-    def __enter__(self) -> None:
-        timer = self._timer
-        if timer.step is not None:
-            timer.stack.append((self._slot, timer.slot))
-            timer.switch(self._slot)
-
-    def __exit__(self, kind: Any = None, error: Any = None, traceback: Any = None) -> None:
-        timer = self._timer
-        if timer.stack and timer.stack[-1][0] is self._slot:
-            timer.switch(timer.stack.pop()[1])
-        else:
-            timer.pop(self._slot)
-
-
-class _Backward(_Phase):
-    __slots__ = ()
-
-    def __enter__(self) -> None:
-        timer = self._timer
-        if timer.step is not None:
-            timer.step.backward_passes += 1
-            timer.stack.append((BACKWARD, timer.slot))
-            timer.switch(BACKWARD)
-
-
-class _Update(_Phase):
-    __slots__ = ()
-
-    def __enter__(self) -> None:
-        timer = self._timer
-        if timer.step is not None:
-            timer.step.stepped = True
-            timer.stack.append((OPTIMIZER, timer.slot))
-            timer.switch(OPTIMIZER)
-
-
-class _Logging(_Phase):
-    """After the last hook, what is left of a step is the logger's."""
-
-    __slots__ = ()
-
-    def __enter__(self) -> None:
-        if self._timer.step is not None:
-            self._timer.switch(LOGGING)
-
-    def __exit__(self, kind: Any = None, error: Any = None, traceback: Any = None) -> None:
-        return None
+    def __init__(
+        self, timer: SlotTimer, slot: str, enter: Callable[[], None] | None = None
+    ) -> None:
+        self.__enter__: Any = enter or partial(timer.enter_phase, slot)
+        self.__exit__: Any = partial(timer.leave_phase, slot)
 
 
 class _Epoch:
@@ -180,14 +137,14 @@ class Loop:
 
     def _strategy_span(self, hook: str) -> Span | None:
         if hook == "backward":
-            return _Backward(self.timer, BACKWARD)
+            return _Phase(self.timer, BACKWARD, self._backward_begins)
         slot = {"batch_to_device": TRANSFER, _STEP_METHOD[self._stage]: FORWARD}.get(hook)
         return _Phase(self.timer, slot) if slot else None
 
     def _module_span(self, hook: str) -> Span | None:
         module = self._trainer.lightning_module
         if hook == "optimizer_step":
-            return _Update(self.timer, OPTIMIZER)
+            return _Phase(self.timer, OPTIMIZER, self._update_begins)
         if hook == "optimizer_zero_grad" and self._trainer.accumulate_grad_batches > 1:
             return _Phase(self.timer, OPTIMIZER)
         if hook == "on_before_batch_transfer" and _overrides(module, hook):
@@ -196,11 +153,10 @@ class Loop:
             return Calls(self._validation_begins, None) if not hook.endswith("train") else None
         own = self._hook_span(module, hook)
         if hook == f"on_{HOOK_WORD[self._stage]}_batch_end":
-            logging = _Logging(self.timer, LOGGING)
-            return _Then(own, logging.__enter__) if own else logging
+            return _Then(own, self._logging_begins) if own else Calls(self._logging_begins, None)
         if not module.automatic_optimization:  # these hooks are all that shows of its backward
             if hook == "on_before_backward":
-                return _Then(own, _Backward(self.timer, BACKWARD).__enter__)
+                return _Then(own, self._backward_begins)
             if hook == "on_after_backward":
                 return _Then(own, partial(self.timer.pop, BACKWARD))
         return own
@@ -211,6 +167,21 @@ class Loop:
             return None
         name = f"{type(owner).__name__}.{hook}"
         return _Phase(self.timer, name) if owner is not None and _overrides(owner, hook) else None
+
+    def _backward_begins(self) -> None:
+        if self.timer.step is not None:
+            self.timer.step.backward_passes += 1
+            self.timer.enter_phase(BACKWARD)
+
+    def _update_begins(self) -> None:
+        if self.timer.step is not None:
+            self.timer.step.stepped = True
+            self.timer.enter_phase(OPTIMIZER)
+
+    def _logging_begins(self) -> None:
+        """After the last hook, what is left of a step is the logger's."""
+        if self.timer.step is not None:
+            self.timer.switch(LOGGING)
 
     def loader_starts(self) -> None:
         self._fresh = True
@@ -253,9 +224,7 @@ class Loop:
             self._begin_step()
         if self._fresh and timer.step is not None:
             timer.step.edge = True
-        slot = STARTUP if self._fresh else LOADER
-        timer.stack.append((slot, timer.slot))
-        timer.switch(slot)
+        timer.enter_phase(STARTUP if self._fresh else LOADER)
 
     def __exit__(self, kind: Any = None, error: Any = None, traceback: Any = None) -> None:
         timer, step = self.timer, self.timer.step

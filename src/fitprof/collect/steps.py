@@ -3,7 +3,9 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from itertools import compress, groupby
+from operator import attrgetter, methodcaller
+from typing import Any, NamedTuple
 
 from fitprof.collect.batches import Batch
 from fitprof.collect.timer import BACKWARD, FORWARD, LOADER, OPTIMIZER, TRANSFER, Step
@@ -14,6 +16,7 @@ MAX_POINTS = 512
 _MOST_LAYOUTS = 1024
 _BINS_PER_E = 400  # percentiles are right to an eighth of a percent
 _NAMED = (LOADER, TRANSFER, FORWARD, BACKWARD, OPTIMIZER)
+_LIKENESS = attrgetter("batch", "stepped", "edge", "instrumented", "traced", "backward_passes")
 
 Sampler = Callable[[bool], tuple[int | None, int | None]]
 
@@ -77,7 +80,7 @@ class _Kind(Sums):
         self.host_loader_ns = 0.0
         self.sizes = [0.0, 0.0, 0.0]
         self.layouts: dict[int, list[float]] = {}  # their steps, and those steps' nanoseconds
-        self.slots: dict[str, float] = {}
+        self.slots: Any = Counter()  # nanoseconds by slot
 
 
 class _Population:
@@ -96,6 +99,10 @@ class _Population:
             if seen >= wanted:
                 break
         return math.exp((index + 0.5) / _BINS_PER_E) / 1e6
+
+
+def _plus(total: int | None, each: int | None, count: int) -> int | None:
+    return None if total is None or each is None else total + count * each
 
 
 class StepLedger:
@@ -120,58 +127,72 @@ class StepLedger:
     def clean_steps(self) -> int:
         return self._clean.count
 
-    def add(self, step: Step) -> None:
-        spent, batch = step.spent, step.batch
+    def add(self, *steps: Step) -> None:
+        """Many at once cost a fraction of each alone: steps that are alike are summed together."""
+        first, every = 0, self._every
+        for end, step in enumerate(steps, 1):
+            stretch_ends = self._stretch.steps + end - first >= self._stride
+            logs = every and (step.logging_step + 1) % every == 0
+            if stretch_ends or logs or end == len(steps) or step.index < WARMUP_STEPS:
+                for _, alike in groupby(steps[first:end], _LIKENESS):
+                    self._add_alike(list(alike))
+                first = end
+                if stretch_ends:
+                    self._end_stretch()
+                if logs:
+                    self._end_live(step, step.stepped)
+
+    def _add_alike(self, steps: list[Step]) -> None:
+        step, count, batch = steps[-1], len(steps), steps[-1].batch
         samples, tokens = (batch.samples, batch.tokens) if batch else (None, None)
-        self.steps += 1
-        self.samples = None if samples is None or self.samples is None else self.samples + samples
-        self.tokens = None if tokens is None or self.tokens is None else self.tokens + tokens
-        stepped = step.stepped
-        self._clean.kinds[stepped].all_steps += 1
-        self._edges.kinds[stepped].all_steps += 1
-        stretch, live = self._stretch, self._live
-        total = sum(spent.values())
-        if step.index >= WARMUP_STEPS and not step.instrumented and total > 0:
-            phases = [spent.get(name, 0.0) for name in _NAMED]
-            phases.append(max(0.0, total - sum(phases)))
-            self._count(self._edges if step.edge else self._clean, step, stepped, phases, total)
-            if not step.edge:
-                stretch.add(phases, samples or 0)
-                live.add(phases, samples or 0)
-                if self.on_clean is not None:
-                    self.on_clean(total)
-        stretch.steps += 1
+        self.steps += count
+        self.samples = _plus(self.samples, samples, count)
+        self.tokens = _plus(self.tokens, tokens, count)
+        self._clean.kinds[step.stepped].all_steps += count
+        self._edges.kinds[step.stepped].all_steps += count
+        stretch = self._stretch
+        stretch.steps += count
         stretch.logging_step = step.logging_step
         stretch.traced |= step.traced
-        if stretch.steps >= self._stride:
-            self._end_stretch()
-        if self._every and (step.logging_step + 1) % self._every == 0:
-            self._end_live(step, stepped)
+        if step.index >= WARMUP_STEPS and not step.instrumented:
+            spent = [each.spent for each in steps]
+            totals = list(map(sum, map(dict.values, spent)))
+            if any(totals):
+                self._count(steps, list(compress(spent, totals)), list(filter(None, totals)))
 
-    def _count(
-        self, population: _Population, step: Step, stepped: bool, phases: list[float], total: float
-    ) -> None:
-        kind, batch = population.kinds[stepped], step.batch
-        kind.add(phases, (batch and batch.samples) or 0)
-        kind.tokens += (batch and batch.tokens) or 0
-        kind.host_loader_ns += step.host_loader_ns or 0.0
-        slots = kind.slots
-        for slot, ns in step.spent.items():
-            slots[slot] = slots.get(slot, 0.0) + ns
-        population.bins[math.floor(_BINS_PER_E * math.log(total))] += 1
+    def _count(self, steps: list[Step], spent: list[dict[str, float]], totals: list[float]) -> None:
+        step, count, total = steps[-1], len(totals), sum(totals)
+        population, batch = self._edges if step.edge else self._clean, step.batch
+        kind, samples = population.kinds[step.stepped], count * ((batch and batch.samples) or 0)
+        slots = {s: sum(map(methodcaller("get", s, 0.0), spent)) for s in set().union(*spent)}
+        phases = [slots.get(name, 0.0) for name in _NAMED]
+        phases.append(max(0.0, total - sum(phases)))
+        for sums in (kind,) if step.edge else (kind, self._stretch, self._live):
+            sums.add(phases, samples, count)
+        kind.slots.update(slots)
+        kind.tokens += count * ((batch and batch.tokens) or 0)
+        if step.host_loader_ns is not None:
+            kind.host_loader_ns += sum(each.host_loader_ns or 0.0 for each in steps)
+        population.bins.update([math.floor(_BINS_PER_E * math.log(ns)) for ns in totals])
+        if self.on_clean is not None and not step.edge:
+            for ns in totals:
+                self.on_clean(ns)
         if batch is not None:
-            kind.sizes = [a + b for a, b in zip(kind.sizes, batch.sizes)]
-            if layout := kind.layouts.get(batch.layout):
-                layout[0] += 1
-                layout[1] += total
-            else:
-                if len(kind.layouts) < _MOST_LAYOUTS:
-                    kind.layouts[batch.layout] = [1, total]
-                first = self.first_batch
-                self.shapes_vary |= first is not None and batch.sample_shapes != first.sample_shapes
+            self._count_layout(kind, batch, count, total)
         if step.backward_passes != self.first_passes and step.backward_passes:
             self.work_varies |= bool(self.first_passes)
             self.first_passes = self.first_passes or step.backward_passes
+
+    def _count_layout(self, kind: _Kind, batch: Batch, count: int, total_ns: float) -> None:
+        kind.sizes = [a + count * b for a, b in zip(kind.sizes, batch.sizes)]
+        if layout := kind.layouts.get(batch.layout):
+            layout[0] += count
+            layout[1] += total_ns
+            return
+        if len(kind.layouts) < _MOST_LAYOUTS:
+            kind.layouts[batch.layout] = [count, total_ns]
+        first = self.first_batch
+        self.shapes_vary |= first is not None and batch.sample_shapes != first.sample_shapes
 
     def _end_stretch(self) -> None:
         self._stretch.memory = self._sample_memory(False)

@@ -25,28 +25,24 @@ class Span(Protocol):
     def __exit__(self, *error: Any) -> None: ...
 
 
+_IGNORE = "".format  # a built-in function that takes any arguments, and gives something false
+
+
 class Calls:
     """A span made of two functions."""
 
-    __slots__ = ("_enter", "_leave")
+    __slots__ = ("__enter__", "__exit__")
 
     def __init__(self, enter: Callable[[], None] | None, leave: Callable[[], None] | None) -> None:
-        self._enter, self._leave = enter, leave
-
-    def __enter__(self) -> None:
-        if self._enter is not None:
-            self._enter()
-
-    def __exit__(self, *error: Any) -> None:
-        if self._leave is not None:
-            self._leave()
+        self.__enter__: Any = enter or _IGNORE
+        self.__exit__: Any = (lambda *_: leave()) if leave else _IGNORE
 
 
 class _Untimed(ContextDecorator):
     """Some thirty actions a step get this. Built-in functions spare each two Python calls."""
 
     __slots__ = ("__enter__",)
-    __exit__ = staticmethod("".format)  # takes any arguments, and gives something false
+    __exit__ = enter = leave = staticmethod(_IGNORE)
 
     def __init__(self, action: str) -> None:
         self.__enter__: Any = repeat(action).__next__
@@ -57,18 +53,18 @@ class _Timed(ContextDecorator):
 
     def __init__(self, action: str, span: Span, fail: Fail) -> None:
         self._action, self._fail = action, fail
-        self._enter, self._leave = span.__enter__, span.__exit__
+        self.enter, self.leave = span.__enter__, span.__exit__
 
     def __enter__(self) -> str:
         try:
-            self._enter()
+            self.enter()
         except Exception as error:  # noqa: BLE001  # the boundary
             self._fail(error)
         return self._action
 
     def __exit__(self, kind: Any, value: Any, traceback: Any) -> None:
         try:
-            self._leave(kind, value, traceback)
+            self.leave(kind, value, traceback)
         except Exception as error:  # noqa: BLE001  # the boundary
             self._fail(error)
 
@@ -107,13 +103,13 @@ class Tap:
         if self._delegates:
             self.inner.start(action_name)
         try:
-            self._span(action_name).__enter__()
+            self._span(action_name).enter()
         except Exception as error:  # noqa: BLE001  # the boundary
             self._fail(error)
 
     def stop(self, action_name: str) -> None:
         try:
-            self._span(action_name).__exit__(*sys.exc_info())
+            self._span(action_name).leave(*sys.exc_info())
         except Exception as error:  # noqa: BLE001  # the boundary
             self._fail(error)
         if self._delegates:

@@ -57,6 +57,30 @@ class SlotTimer:
         if self.observer is not None:
             self.observer(slot)
 
+    # These two run a dozen times a step. Where only the host's clock is read, they do the work of
+    # `switch` themselves: a call costs more than that work.
+
+    def enter_phase(self, slot: str) -> None:
+        """`push`, if a step is open."""
+        if self.step is not None:
+            self.stack.append((slot, self.slot))
+            if self._marks is None and self.observer is None:
+                now = self._now()
+                self._spent[self.slot] += now - self.since
+                self.since, self.slot = now, slot
+            else:
+                self.switch(slot)
+
+    def leave_phase(self, slot: str, *_: object) -> None:
+        """`pop`, with the arguments of `__exit__`."""
+        stack = self.stack
+        if stack and stack[-1][0] is slot and self._marks is None and self.observer is None:
+            now = self._now()
+            self._spent[self.slot] += now - self.since
+            self.since, self.slot = now, stack.pop()[1]
+        else:
+            self.pop(slot)
+
     def _mark(self) -> None:
         assert self.clock is not None and self._marks is not None
         try:

@@ -178,7 +178,10 @@ class Collectors:
             self.modules_guard(self.modules.timer.note_inputs, "", batch)
         if not self.loop.step_fetches:
             reader = self._readers.get(loader_index) or self._new_reader(loader_index)
-            step.batch = self._batches_guard(reader.read, batch)
+            try:  # as `_batches_guard` would, without its call
+                step.batch = reader.read(batch) if self._batches_guard.on else None
+            except Exception as error:  # noqa: BLE001
+                self._batches_guard.fail(error)
 
     def batch_done(self, batch: Any) -> None:
         """A step that takes `dataloader_iter` shows its batch only now, and only its last."""
@@ -261,8 +264,7 @@ class Collectors:
             self._save_at = time.monotonic() + self._save_interval_s
 
     def book_finished(self) -> None:
-        for step in self.timer.finished():
-            self.ledger.add(step)
+        self.ledger.add(*self.timer.finished())
 
     def validation_begins(self) -> None:
         self.tracing.guard(self.tracing.tracer.pause)

@@ -42,6 +42,7 @@ class Session:
     ) -> None:
         self.trainer, self.stage = trainer, stage
         self.collectors: Collectors | None = None
+        self.follows_closely = True  # it needs each loss, or each batch at the step's end
         self.voice = Voice(settings.verbose and trainer.is_global_zero, settings.strict)
         self.guard = Guard("profiling", self.voice, self._give_up)
         self._callback, self._settings, self._mailbox, self._around = (
@@ -106,7 +107,7 @@ class Session:
         collectors.timer.switch(IDLE)
 
     def _settle(self, collectors: Collectors) -> None:
-        collectors.loop.announces_runs = False
+        collectors.loop.announces_runs, self.follows_closely = False, collectors.loop.step_fetches
         self._tap.forget_actions()
 
     def _open_output(self, collectors: Collectors) -> None:

@@ -150,7 +150,7 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
 
     def _pass_requests(self) -> None:
         while self._requests and self._session and self._session.collectors:
-            self._session.collectors.tracing.tracer.request("request", self._requests.pop(0))
+            self._session.collectors.request_trace(self._requests.pop(0))
 
     def __getstate__(self) -> dict[str, Any]:
         self._mailbox.get()
@@ -259,7 +259,7 @@ class ProfilingCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):
             self._tell(trainer, Collectors.batch_done, batch)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
-        session = None if torch.compiler.is_compiling() else self._session
+        session = None if torch.compiler.is_dynamo_compiling() else self._session
         if session is not None and session.follows_closely:
             self._tell(trainer, Collectors.loss_ready, loss)
 

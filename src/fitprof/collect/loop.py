@@ -67,6 +67,7 @@ class _Phase:
     """A span whose time goes to one slot. `enter` is for one that does more as it begins."""
 
     __slots__ = ("__enter__", "__exit__")
+    can_wait = True
 
     def __init__(
         self, timer: SlotTimer, slot: str, enter: Callable[[], None] | None = None
@@ -76,6 +77,8 @@ class _Phase:
 
 
 class _Epoch:
+    can_wait = False
+
     def __init__(self, loop: "Loop") -> None:
         self._loop = loop
 
@@ -91,6 +94,8 @@ class _Epoch:
 
 
 class Loop:
+    can_wait = True  # as the span of a fetch
+
     def __init__(self, stage: str, trainer: Any, timer: SlotTimer, listener: Listener) -> None:
         self.timer = timer
         self.steps = self.epochs = self.validations = self.checkpoints = 0
@@ -153,7 +158,11 @@ class Loop:
             return Calls(self._validation_begins, None) if not hook.endswith("train") else None
         own = self._hook_span(module, hook)
         if hook == f"on_{HOOK_WORD[self._stage]}_batch_end":
-            return _Then(own, self._logging_begins) if own else Calls(self._logging_begins, None)
+            return (
+                _Then(own, self._logging_begins)
+                if own
+                else Calls(self._logging_begins, None, can_wait=True)
+            )
         if not module.automatic_optimization:  # these hooks are all that shows of its backward
             if hook == "on_before_backward":
                 return _Then(own, self._backward_begins)
@@ -294,6 +303,7 @@ class _Then:
     """A span, and something to do after it."""
 
     __slots__ = ("_after", "_span")
+    can_wait = True
 
     def __init__(self, span: Span | None, after: Callable[[], None]) -> None:
         self._span, self._after = span, after

@@ -14,12 +14,17 @@ import torch
 from lightning.pytorch.profilers import PassThroughProfiler
 from pytorch_lightning.profilers import PassThroughProfiler as OlderPassThroughProfiler
 
+from fitprof.collect.backlog import Backlog
+
 _MOST_ACTIONS = 2000  # a user's own action names may be endless
+_NO_ERROR = (None, None, None)
 
 Fail = Callable[[Exception], None]
 
 
 class Span(Protocol):
+    can_wait: bool  # it only moves the timer, so it may go through the backlog
+
     def __enter__(self) -> object: ...
 
     def __exit__(self, *error: Any) -> None: ...
@@ -31,9 +36,15 @@ _IGNORE = "".format  # a built-in function that takes any arguments, and gives s
 class Calls:
     """A span made of two functions."""
 
-    __slots__ = ("__enter__", "__exit__")
+    __slots__ = ("__enter__", "__exit__", "can_wait")
 
-    def __init__(self, enter: Callable[[], None] | None, leave: Callable[[], None] | None) -> None:
+    def __init__(
+        self,
+        enter: Callable[[], None] | None,
+        leave: Callable[[], None] | None,
+        can_wait: bool = False,
+    ) -> None:
+        self.can_wait = can_wait
         self.__enter__: Any = enter or _IGNORE
         self.__exit__: Any = (lambda *_: leave()) if leave else _IGNORE
 
@@ -42,7 +53,7 @@ class _Untimed(ContextDecorator):
     """Some thirty actions a step get this. Built-in functions spare each two Python calls."""
 
     __slots__ = ("__enter__",)
-    __exit__ = enter = leave = staticmethod(_IGNORE)
+    __exit__ = staticmethod(_IGNORE)
 
     def __init__(self, action: str) -> None:
         self.__enter__: Any = repeat(action).__next__
@@ -51,20 +62,32 @@ class _Untimed(ContextDecorator):
 class _Timed(ContextDecorator):
     """A span inside the failure boundary."""
 
-    def __init__(self, action: str, span: Span, fail: Fail) -> None:
-        self._action, self._fail = action, fail
-        self.enter, self.leave = span.__enter__, span.__exit__
+    def __init__(self, action: str, span: Span, backlog: Backlog, fail: Fail) -> None:
+        self._action, self._backlog, self._fail = action, backlog, fail
+        self._enter, self._leave, self._can_wait = span.__enter__, span.__exit__, span.can_wait
 
     def __enter__(self) -> str:
         try:
-            self.enter()
+            backlog = self._backlog
+            if self._can_wait and (now := backlog.now()) < backlog.until_ns:
+                backlog.events.append((now, self._enter, ()))
+            else:
+                backlog.replay()
+                self._enter()
         except Exception as error:  # noqa: BLE001  # the boundary
             self._fail(error)
         return self._action
 
     def __exit__(self, kind: Any, value: Any, traceback: Any) -> None:
+        if self._leave is _IGNORE:
+            return
         try:
-            self.leave(kind, value, traceback)
+            backlog = self._backlog
+            if kind is None and self._can_wait and (now := backlog.now()) < backlog.until_ns:
+                backlog.events.append((now, self._leave, _NO_ERROR))
+            else:
+                backlog.replay()
+                self._leave(kind, value, traceback)
         except Exception as error:  # noqa: BLE001  # the boundary
             self._fail(error)
 
@@ -77,12 +100,14 @@ class Tap:
     _fail: Fail
     _delegates: bool
 
-    def __init__(self, inner: Any, span_for: Callable[[str], Span | None], fail: Fail) -> None:
+    def __init__(
+        self, inner: Any, span_for: Callable[[str], tuple[Span, Backlog] | None], fail: Fail
+    ) -> None:
         @lru_cache(_MOST_ACTIONS)
         def span(action_name: str) -> Any:
             try:
                 if (found := span_for(action_name)) is not None:
-                    return _Timed(action_name, found, fail)
+                    return _Timed(action_name, *found, fail)
                 return _Untimed(action_name)
             except Exception as error:  # noqa: BLE001  # the boundary
                 fail(error)
@@ -103,13 +128,13 @@ class Tap:
         if self._delegates:
             self.inner.start(action_name)
         try:
-            self._span(action_name).enter()
+            self._span(action_name).__enter__()
         except Exception as error:  # noqa: BLE001  # the boundary
             self._fail(error)
 
     def stop(self, action_name: str) -> None:
         try:
-            self._span(action_name).leave(*sys.exc_info())
+            self._span(action_name).__exit__(*sys.exc_info())
         except Exception as error:  # noqa: BLE001  # the boundary
             self._fail(error)
         if self._delegates:

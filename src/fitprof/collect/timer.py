@@ -41,14 +41,14 @@ class SlotTimer:
         self.observer: Callable[[str], None] | None = None  # told of each slot, in traced steps
         self.stack: list[tuple[str, str]] = []  # each entered slot, and the one that it interrupted
         self.on_clock_error: Callable[[Exception], None] = lambda error: None
-        self._now = time.perf_counter_ns
-        self.since = self._now()
+        self.now = time.perf_counter_ns
+        self.since = self.now()
         self._spent: defaultdict[str, float] = self.apart
         self._marks: list[tuple[str, Any]] | None = None
         self.pending: deque[Step] = deque()  # closed, and not yet booked
 
     def switch(self, slot: str) -> None:
-        now = self._now()
+        now = self.now()
         self._spent[self.slot] += now - self.since
         self.since = now
         if self._marks is not None and slot != self.slot:
@@ -57,25 +57,27 @@ class SlotTimer:
         if self.observer is not None:
             self.observer(slot)
 
-    # These two run a dozen times a step. Where only the host's clock is read, they do the work of
-    # `switch` themselves: a call costs more than that work.
+    # These two are most of a step's events. Where only the host's clock is read, they do the work
+    # of `switch` themselves: a call costs more than that work.
 
     def enter_phase(self, slot: str) -> None:
         """`push`, if a step is open."""
         if self.step is not None:
             self.stack.append((slot, self.slot))
             if self._marks is None and self.observer is None:
-                now = self._now()
+                now = self.now()
                 self._spent[self.slot] += now - self.since
                 self.since, self.slot = now, slot
             else:
                 self.switch(slot)
 
-    def leave_phase(self, slot: str, *_: object) -> None:
+    def leave_phase(
+        self, slot: str, kind: Any = None, error: Any = None, trace: Any = None
+    ) -> None:
         """`pop`, with the arguments of `__exit__`."""
         stack = self.stack
         if stack and stack[-1][0] is slot and self._marks is None and self.observer is None:
-            now = self._now()
+            now = self.now()
             self._spent[self.slot] += now - self.since
             self.since, self.slot = now, stack.pop()[1]
         else:

@@ -11,7 +11,14 @@ import torch
 from torch import nn
 
 from fitprof.collect import sections, setup
-from fitprof.collect.batches import BatchReader, CombinedReader, batch_size_of, flatten_loaders
+from fitprof.collect.backlog import Backlog
+from fitprof.collect.batches import (
+    Batch,
+    BatchReader,
+    CombinedReader,
+    batch_size_of,
+    flatten_loaders,
+)
 from fitprof.collect.clock import clock_for
 from fitprof.collect.loop import Loop
 from fitprof.collect.memory import MemoryWatch
@@ -28,7 +35,7 @@ from fitprof.session.module_steps import ModuleSteps
 from fitprof.session.tracing import Tracing
 from fitprof.settings import Settings
 
-_BOOK_EVERY_NS = 25_000_000
+_BOOK_EVERY_NS = 100_000_000
 _EXCHANGE_EVERY_S = 0.5
 
 
@@ -52,6 +59,15 @@ class Collectors:
         self.model, self.sharded = trainer.lightning_module, setup.is_sharded(trainer)
         self.timer = SlotTimer(clock_for(device))
         self.loop = Loop(stage, trainer, self.timer, self)
+        self.backlog = Backlog(self.timer)
+        # Elsewhere a device's events, or hooks on optimizers and reductions, need a timer on time.
+        self._may_put_off = (
+            stage == "fit"
+            and self.timer.clock is None
+            and trainer.world_size == 1
+            and self.model.automatic_optimization
+            and not self.loop.step_fetches
+        )
         self.memory = MemoryWatch(device)
         self.memory_guard = Guard("measuring memory", voice)
         self.ledger = StepLedger(self._sample_memory, trainer.log_every_n_steps, self._live)
@@ -141,9 +157,16 @@ class Collectors:
     def epoch_ended(self) -> None:
         self.tracing.guard(self.tracing.tracer.epoch_ended, self.loop.epochs - 1)
 
+    def request_trace(self, steps: int) -> None:
+        self.tracing.tracer.request("request", steps)
+        self.backlog.until_ns = 0
+
     def step_begins(self, step: Step) -> None:
-        # Else the trace would hold the estimate. It starts in `batch_runs`, after that.
-        if (self._busy or self.tracing.tracer.requests) and not self._first_due():
+        if self.backlog.replaying:
+            return
+        if not (self._busy or self.tracing.tracer.requests):
+            self.backlog.until_ns = self._book_at * self._may_put_off
+        elif not self._first_due():  # else the trace would hold the estimate: see `batch_runs`
             self._instrument(step)
 
     def _first_due(self) -> bool:
@@ -167,21 +190,30 @@ class Collectors:
         self._busy = step.instrumented or bool(modules.steps_left) or not tracer_idle
 
     def batch_arrives(self, batch: Any, batch_index: int, loader_index: int) -> None:
-        step = self.loop.batch_arrives(loader_index)
-        if step is None:
+        loop, backlog, read = self.loop, self.backlog, None
+        if not loop.following:
             return
-        if self._stage == "fit":
-            step.logging_step = lightning_api.logging_step(self._trainer)
+        if self._batches_guard.on and not loop.step_fetches:
+            try:  # as `_batches_guard` would, without its call
+                reader = self._readers.get(loader_index) or self._new_reader(loader_index)
+                read = reader.read(batch)
+            except Exception as error:  # noqa: BLE001
+                self._batches_guard.fail(error)
+        logging_step = lightning_api.logging_step(self._trainer) if self._stage == "fit" else None
+        if (now := backlog.now()) < backlog.until_ns:
+            backlog.events.append((now, self._batch_read, (read, logging_step, loader_index)))
+            return
+        backlog.replay()
+        self._batch_read(read, logging_step, loader_index)
         if self._busy and self._first_due():
             self._first_batch = (batch, batch_index)
         elif self.modules.timing:
             self.modules_guard(self.modules.timer.note_inputs, "", batch)
-        if not self.loop.step_fetches:
-            reader = self._readers.get(loader_index) or self._new_reader(loader_index)
-            try:  # as `_batches_guard` would, without its call
-                step.batch = reader.read(batch) if self._batches_guard.on else None
-            except Exception as error:  # noqa: BLE001
-                self._batches_guard.fail(error)
+
+    def _batch_read(self, batch: Batch | None, logging_step: int | None, loader_index: int) -> None:
+        if (step := self.loop.batch_arrives(loader_index)) is not None:
+            step.batch = batch
+            step.logging_step = step.index if logging_step is None else logging_step
 
     def batch_done(self, batch: Any) -> None:
         """A step that takes `dataloader_iter` shows its batch only now, and only its last."""
@@ -231,7 +263,11 @@ class Collectors:
             self.modules_guard(self.modules.detach, ran and not step.cut_short)
             self.tracing.guard(self.tracing.tracer.step_ended, step, ran, self.loop.epochs - 1)
         if ran and not step.cut_short:
-            if (graphs := torch_api.compiled_graphs()) != self._graphs:
+            # Compiling is slow, so the step that did it is the first to end after the backlog.
+            if (
+                not self.backlog.replaying
+                and (graphs := torch_api.compiled_graphs()) != self._graphs
+            ):
                 self._note_compilation(step, graphs)
             self.timer.pending.append(step)
         # Booking many quick steps at once costs a fraction of booking each.

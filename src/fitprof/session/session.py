@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fitprof.collect import setup
+from fitprof.collect.backlog import Backlog
 from fitprof.collect.tap import Span, Tap
 from fitprof.collect.timer import IDLE, PROFILER
 from fitprof.private import lightning_api, torch_api
@@ -77,8 +78,10 @@ class Session:
         if self.trainer.profiler is self._tap:
             self.trainer.profiler = self._tap.inner
 
-    def _span_for(self, action: str) -> Span | None:
-        return self.collectors.loop.span_for(action) if self.collectors and self.guard.on else None
+    def _span_for(self, action: str) -> tuple[Span, Backlog] | None:
+        collectors = self.collectors if self.guard.on else None
+        span = collectors.loop.span_for(action) if collectors else None
+        return (span, collectors.backlog) if collectors and span else None
 
     def _following(self) -> bool:
         return self.guard.on and any(each is self._callback for each in self.trainer.callbacks)
@@ -202,6 +205,7 @@ class Session:
     def _finish(self, collectors: Collectors, error: BaseException | None) -> None:
         record, timer, tracing = self._record, collectors.timer, collectors.tracing
         record.status = _status(error)
+        self.guard(collectors.backlog.replay)
         collectors.loop.stop()
         timer.switch(PROFILER)
         if error is None and timer.clock is not None:

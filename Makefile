@@ -11,7 +11,7 @@ run: .venv/.base
 	$(BIN)/fitprof-train $(ARGS)
 
 test: .venv/.test
-	$(BIN)/pytest -n 2 -q $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -q $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -18,6 +19,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # each search for other profilers would go through all that is imported
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -32,6 +37,12 @@ def _own_folder_and_environment(tmp_path, monkeypatch):
         sys.modules["mlflow"].set_tracking_uri(None)
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture
+def no_child(monkeypatch):
+    """As on a system where the estimator cannot fork."""
+    monkeypatch.setattr("platform.machine", lambda: "riscv64")
 
 
 @pytest.fixture

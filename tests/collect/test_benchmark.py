@@ -1,14 +1,19 @@
+import gc
+import os
 import random
+import sqlite3
+import tempfile
 import time
 
+import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 from torchmetrics import MeanMetric
 
 import fitprof
 from tests.fake_time import InBackward
-from tests.training import Tiny, dataset, fit, has_note, loader
+from tests.training import Tiny, dataset, fit, has_note, loader, profiler, trainer
 
 
 class Slow(Dataset):
@@ -134,3 +139,57 @@ def test_an_open_file_and_tensors_changed_in_place_are_as_before(tmp_path):
         data.count = torch.zeros(1)
         fitprof.benchmark(torch.nn.Linear(8, 1), DataLoader(data), warmup=0, iterations=1)
         assert (data.file.read(), data.count.item()) == ("a\nb\n", 0)
+
+
+class Rows(Dataset):
+    """It owns a database and a temporary file, and passes other attributes on."""
+
+    def __init__(self):
+        self.rows, self.database = dataset(48), sqlite3.connect(":memory:")
+        self.scratch = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.mapped = np.memmap("mapped", np.uint8, "w+", shape=8)
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        assert self.database.execute("select 1") and os.path.exists(self.scratch.name)
+        assert isinstance(self.mapped, np.memmap) and self.mapped.filename
+        return self.rows[index]
+
+    def __getattr__(self, name):
+        return getattr(self.rows, name)
+
+    def __del__(self):
+        self.database.close()
+
+
+class Hooked(Tiny):
+    def __init__(self):
+        super().__init__()
+        self.net.insert(1, torch.nn.BatchNorm1d(16))
+        self.features = features = {"all": []}
+        self.net[0].register_forward_hook(lambda *call: features["all"].append(call[2]))
+
+    def training_step(self, batch):
+        return self.loss(batch) + self.features["all"].pop().square().mean()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_closures_finalizers_and_compiling_do_not_lead_back_to_the_original(compiled):
+    def trained(*callbacks):
+        torch.manual_seed(0)
+        model, noise = Hooked(), torch.Generator()
+
+        def collate(rows):
+            x, y = default_collate(rows)
+            return x + torch.rand(8, generator=noise), y
+
+        given = torch.compile(model, backend="eager") if compiled else model
+        trainer(*callbacks).fit(given, DataLoader(Rows(), 4, collate_fn=collate))
+        gc.collect()
+        return [value.tolist() for value in model.state_dict().values()]
+
+    callback = profiler(benchmark=True, trace=False)
+    assert trained(callback) == trained()
+    assert callback.profile.benchmark.loader_overhead is not None

@@ -161,6 +161,19 @@ def test_a_value_that_is_only_logged_or_checked_does_not_cost_the_estimate(read)
     assert (cost.route, cost.forward_macs, cost.backward_macs) == ("shapes", MACS, 4 * 192)
 
 
+@pytest.mark.parametrize("metric", ["AUROC", "F1Score"])
+def test_a_metric_that_needs_values_does_not_cost_the_estimate(metric):
+    class Measured(Tiny):
+        def training_step(self, batch):
+            self.log("now", self.metric(self(batch[0]), batch[1]))
+            self.log("so far", self.metric.compute())
+            return self.loss(batch)
+
+    model = Measured()
+    model.metric = getattr(torchmetrics, metric)("multiclass", num_classes=2)
+    assert fit(model, loader(2), trace=False).profile.estimate.forward_macs == 2 * MACS
+
+
 def test_logging_to_mlflow_from_the_step_costs_neither_the_estimate_nor_an_extra_value(store):
     class Logging(Tiny):
         def training_step(self, batch):

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import textwrap
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -65,6 +66,21 @@ def test_a_step_past_the_budget_is_not_traced_and_later_traces_work(gradients):
     trainer(callback, At(12, shrink)).fit(model, loader())
     assert [traced_steps(file) for file in trace_files(callback)] == [[13, 14]]
     assert has_note(callback.profile, "A step was not traced")
+
+
+@pytest.mark.parametrize("grows_by", ["a cache", "the optimizer's state"])
+def test_other_growth_of_the_heap_is_not_taken_for_events(grows_by):
+    class Growing(Tiny):
+        def on_train_batch_end(self, *_):
+            time.sleep(0.1)
+            cache.extend(bytearray(50_000) for _ in range(200 * (grows_by == "a cache")))
+
+    model, cache = Growing(), []
+    model.extra = torch.nn.ParameterList(torch.ones(20_000) for _ in range(50))
+    model.loss = lambda batch: Tiny.loss(model, batch) + torch.stack(list(model.extra)).sum()
+    options = {"accumulate_grad_batches": 8}
+    callback = fit(model, loader(10), options=options, max_trace_events=20_000, estimate=False)
+    assert [traced_steps(file) for file in trace_files(callback)] == [[7, 8, 9]]
 
 
 def test_a_step_of_200_000_operators_takes_little_memory_and_gives_it_back():

@@ -6,16 +6,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from fitprof import estimate
 from tests import zoo
 from tests.training import Tiny, fit, has_note, loader
-
-
-@pytest.fixture
-def no_child(monkeypatch):
-    monkeypatch.setattr("platform.machine", lambda: "riscv64")
 
 
 def test_on_another_system_the_trace_gives_the_counts_and_says_so(no_child, capsys):
@@ -72,6 +68,16 @@ def test_a_trace_gives_what_the_run_on_shapes_does(name, no_child):
 def test_ordinary_models_are_estimated_first_and_pass_the_audit(name):
     profile, _ = zoo.fit(name, "cpu", small=True)
     assert (profile.estimate.route, profile.estimate.macs_error) == ("shapes", 0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_passes_the_audit(reentrant):
+    class Checkpointed(Tiny):
+        def forward(self, x):
+            return checkpoint(self.net, x.requires_grad_(), use_reentrant=reentrant)
+
+    cost = fit(Checkpointed(), loader(10)).profile.estimate
+    assert (cost.backward_macs, cost.macs_error) == (4 * (320 + 128 + 32 * reentrant), 0)
 
 
 def test_the_audit_finds_later_steps_that_do_more_than_the_first():

@@ -58,6 +58,7 @@ def test_the_model_and_its_surroundings_are_left_as_they_were(branch, capsys):
     [
         (lambda y: y if y.mean() < 1e9 else y @ y.T, "real step"),
         (lambda y: y[y > -1e9], "real step"),
+        (lambda y: y.exp().exp() if 1 < y.abs().sum().item() < 1000 else y, "real step"),
         (lambda y: y * float(y.detach().numpy().sum()), "shapes"),
         (lambda y: y * len(y.tolist()), "shapes"),
     ],
@@ -78,8 +79,7 @@ def test_meta_tensors_cannot_give_values_that_decide_the_work():
         estimate(lambda x: x @ x if x.sum().item() > 0 else x, x)
 
 
-def test_no_activation_is_allocated_and_no_weight_copied(monkeypatch):
-    monkeypatch.setattr("platform.machine", lambda: "riscv64")  # so that this process does it
+def test_no_activation_is_allocated_and_no_weight_copied(no_child):
     model, x = nn.Sequential(nn.Linear(1024, 1024), nn.BatchNorm1d(1024)), torch.randn(4096, 1024)
     assert allocator_peak(lambda: estimate(model, x, optimizer=torch.optim.Adam)) < 1 << 16
 

@@ -12,11 +12,7 @@ from fitprof.estimator.copying import Copier
 from fitprof.estimator.shadow import Obstacle, Shadow
 
 OUTSIDE = nn.BatchNorm1d(4)
-
-
-@pytest.fixture(autouse=True)
-def _another_system(monkeypatch):
-    monkeypatch.setattr("platform.machine", lambda: "riscv64")
+pytestmark = pytest.mark.usefixtures("no_child")
 
 
 class Stateful(nn.Module):

@@ -18,6 +18,14 @@ from fitprof import estimate
 size, flag = st.integers(2, 6), st.booleans()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _on_copies():
+    """The rules are the same in a child, and hundreds of forks would take a minute."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("platform.machine", lambda: "riscv64")
+        yield
+
+
 def x(*shape, grad=False):
     return torch.empty(shape, device="meta", requires_grad=grad)
 

@@ -44,8 +44,10 @@ def test_ordinary_models_are_estimated_first_and_within_three_percent(on_drygpu)
 
 def test_autocast_and_the_allocator_are_torchs(on_drygpu):
     script = """
-        import random, torch, fitprof
+        import random, torch
+        from fitprof.estimator.api import model_job
         from torch.nn import functional as F
+        from torch.utils.checkpoint import checkpoint
         from fitprof.estimator.devices.allocator import CachingAllocator
 
         sizes, model, held = random.Random(0), CachingAllocator(), []
@@ -65,6 +67,10 @@ def test_autocast_and_the_allocator_are_torchs(on_drygpu):
             lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None]),
             lambda x: F.interpolate((x @ x)[None], scale_factor=2), lambda x: F.conv1d(x, x),
             lambda x: x.new_tensor([1, 2]).half() * torch.ones(2, device=x.device).to("cuda:0"),
+            lambda x: x * torch.ones(8).type(x.type()) * torch.distributions.Beta(1.0, 1).sample(),
+            lambda x: checkpoint(lambda y: y.exp() * y.new_tensor([2]), x, use_reentrant=False),
+            lambda x: x * torch.rand(8, device=x.device, generator=torch.Generator(x.device)),
+            lambda x: x * torch.cuda.max_memory_allocated(),
         ]
         for call in calls:
             cast = torch.autocast("cuda", torch.float16)(call)
@@ -72,11 +78,10 @@ def test_autocast_and_the_allocator_are_torchs(on_drygpu):
 
             def checked(x):
                 out = cast(x)
-                assert (out.dtype, out.shape, out.device) == (real.dtype, real.shape, real.device), (
-                    calls.index(call), out.dtype, out.device)
+                assert (out.dtype, out.shape, out.device) == (real.dtype, real.shape, real.device)
                 return out
 
-            assert fitprof.estimate(checked, x).route == "shapes"
+            assert model_job(checked, ((x,), {}), None, None).estimate()  # in the child alone
         print("same")
     """
     assert "same" in on_drygpu("-c", textwrap.dedent(script))
@@ -105,6 +110,24 @@ def test_a_step_that_is_too_large_for_the_gpu_names_a_batch_that_fits(on_drygpu,
     monkeypatch.setenv("DRYGPU_MIB", "1000")
     size = int(on_drygpu("-c", textwrap.dedent(script)).split()[-1])
     assert 1000 * MIB / 3 < size * 16 * 4096 * 4 < 1000 * MIB / 2  # two or three such tensors
+
+
+def test_a_paused_window_does_not_count_the_pause_as_the_devices_idling(on_drygpu):
+    script = """
+        import time
+        from tests.training import *
+
+        class Slow(Tiny):
+            def validation_step(self, batch):
+                time.sleep(1)
+
+        options = {"accelerator": "cuda", "devices": 1, "max_epochs": 2}
+        figures = fit(Slow(), loader(8), loader(1), options=options).profile.traces[0].figures
+        print(figures["steps"], figures["syncs"], figures["device_span_us"] / figures["step_us"])
+    """
+    steps, syncs, span = map(float, on_drygpu("-c", textwrap.dedent(script)).split())
+    assert (steps, syncs) == (3, 0)
+    assert 0.3 < span < 1.1
 
 
 def test_torch_lists_what_cuda_autocasts():

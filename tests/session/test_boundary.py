@@ -80,9 +80,8 @@ def watched(kind, on_call):
 
 
 @pytest.fixture(autouse=True)
-def _quick(monkeypatch):
+def _quick(monkeypatch, no_child):
     """Other processes, and searching the heap for other profilers, would take most of the time."""
-    monkeypatch.setattr("platform.machine", lambda: "riscv64")
     monkeypatch.setattr("fitprof.collect.packer.Packer.drain", lambda self: self.abandon() or ())
     monkeypatch.setattr("gc.get_referrers", lambda *_: [])
 

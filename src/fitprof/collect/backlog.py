@@ -6,7 +6,6 @@ work. So an event is only noted with its time, and later replayed on a clock tha
 
 from collections.abc import Callable
 from functools import partial
-from operator import getitem
 from typing import Any
 
 from fitprof.collect.timer import PROFILER, SlotTimer
@@ -32,7 +31,7 @@ class Backlog:
         timer, began = self._timer, self.now()
         events, self.events, self.replaying = self.events, [], True
         try:
-            timer.now = partial(getitem, moment := [0], 0)
+            timer.now = partial((moment := [0]).__getitem__, 0)  # type: ignore[assignment]
             for moment[0], event, arguments in events:
                 event(*arguments)
             moment[0] = began

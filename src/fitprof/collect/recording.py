@@ -11,7 +11,6 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from fitprof import host
-from fitprof.analysis.traces.names import RECORDING_ANNOTATION
 from fitprof.collect import annotations
 from fitprof.collect.packer import remove
 from fitprof.private import torch_api
@@ -81,7 +80,6 @@ class Recording:
         self.profile.start_trace()
         self.state, _this_thread.recording = "running", self
         self._profilers = torch_api.profiler_count()
-        annotations.end(annotations.begin(RECORDING_ANNOTATION))
         self._counted_at, self._heap_bytes = time.monotonic(), host.heap_bytes() or 0
 
     def count_events(self, others_bytes: float = 0) -> int:

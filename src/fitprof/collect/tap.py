@@ -30,7 +30,7 @@ class Span(Protocol):
     def __exit__(self, *error: Any) -> None: ...
 
 
-_IGNORE = "".format  # a built-in function that takes any arguments, and gives something false
+_IGNORE: Any = "".format  # a built-in function that takes any arguments, and gives something false
 
 
 class Calls:

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 
 import torch
 
-from fitprof.analysis.traces.names import PHASE_ANNOTATION, STEP_ANNOTATION
+from fitprof import host
+from fitprof.analysis.traces.names import PHASE_ANNOTATION, RECORDING_ANNOTATION, STEP_ANNOTATION
 from fitprof.collect import annotations, schedule
 from fitprof.collect.memory import StandingMemory
 from fitprof.collect.packer import Job, Packer, remove
@@ -45,7 +46,8 @@ class Window:
     standing: StandingMemory | None
     recording: Recording | None = None
     recorded: list[Step] = field(default_factory=list)  # by the recording that is not yet exported
-    exported_steps: int = 0
+    unbroken_steps: int = 0  # since it began, or since a validation freed memory unseen
+    most_unbroken_steps: int = 0
     exported_events: int = 0
     raws: list[Path] = field(default_factory=list)
     cut_steps: list[int] = field(default_factory=list)
@@ -70,6 +72,8 @@ class Tracer:
             None  # a step, and autograd's count as it began
         )
         self._budget, self._over_budget = f"max_trace_events={settings.max_trace_events}", False
+        self._heap_before: tuple[int, int] | None = None  # likewise, with the heap's bytes
+        self._usual_growth = self._optimizer_states = 0
         self._exported: dict[str, tuple[Window, int | None]] = {}
         self._step_range: Any = None
         self._phase_range: Any = None
@@ -95,6 +99,9 @@ class Tracer:
             step.instrumented = True
             self._warm_up()
         least_events = _LEAST_EVENTS_A_NODE * self._nodes_of_last_step(step)
+        if self.window is None and action is not schedule.WAIT:
+            self._note_heap_growth(step)
+        self._optimizer_states = self._count_optimizer_states()
         recording = self.window and self.window.recording
         if recording and recording.displaced():
             self._close()
@@ -113,6 +120,27 @@ class Tracer:
         if self.window is not None:
             step.instrumented = step.traced = True
             self._step_range = annotations.begin(f"{STEP_ANNOTATION}{step.index}")
+
+    def _note_heap_growth(self, step: Step) -> None:
+        """What an untraced step adds, as a data set that caches does."""
+        before, self._heap_before = self._heap_before, (step.index, host.heap_bytes() or 0)
+        follows = before is not None and before[0] == step.index - 1
+        self._usual_growth = max(0, self._heap_before[1] - before[1]) if before and follows else 0
+
+    def _count_optimizer_states(self) -> int:
+        return sum(len(getattr(each, "state", ())) for each in self._trainer.optimizers)
+
+    def _others_growth(self, step: Step) -> float:
+        """How many bytes the heap may have gained in this step besides the recording."""
+        if not step.index:
+            return math.inf  # gradients, and whatever libraries load
+        growth: float = self._usual_growth
+        if step.edge and step.batch:  # no earlier batch was freed
+            growth += 4 * step.batch.sizes[1]
+        if self._count_optimizer_states() > self._optimizer_states:
+            model, optimizers = self._trainer.lightning_module, self._trainer.optimizers
+            growth += StandingMemory(model, optimizers).bytes_left()
+        return growth
 
     def _nodes_of_last_step(self, step: Step) -> int:
         """The size of its autograd graph, which is known for free. 0 if it was not watched."""
@@ -159,7 +187,7 @@ class Tracer:
         window.recorded += [step] * ran
         window.steps_left -= ran
         if recording.state == "running":
-            events = recording.count_events(_others_growth(step))
+            events = recording.count_events(self._others_growth(step))
         else:
             events = 0
             window.cut_steps += [step.index] * ran
@@ -237,6 +265,8 @@ class Tracer:
                 self._settings, self._device, self._settings.max_trace_events
             )
             window.recording.start()
+            if not window.unbroken_steps:
+                annotations.end(annotations.begin(RECORDING_ANNOTATION))
 
     def pause(self) -> None:
         """Ends the open window's recording. The window's next step starts another."""
@@ -254,7 +284,8 @@ class Tracer:
                 raw = f".{self._stem(window)}.{len(window.raws):04d}.raw"
                 window.raws.append(self._host.trace_folder() / raw)
                 recording.export(window.raws[-1])
-                window.exported_steps += len(steps)
+                window.unbroken_steps += len(steps)
+                window.most_unbroken_steps = max(window.most_unbroken_steps, window.unbroken_steps)
                 window.exported_events += recording.events
                 whole = (s for s in steps if not (s.cut_short or s.index in window.cut_steps))
                 self.whole_steps |= {step.index: step for step in whole}
@@ -266,6 +297,11 @@ class Tracer:
         finally:
             recording.release(handed_out)
 
+    def validation_begins(self) -> None:
+        self.pause()
+        if self.window is not None:
+            self.window.unbroken_steps = 0
+
     def _stem(self, window: Window) -> str:
         return f"rank{self._trainer.global_rank}.{window.first_step:09d}"
 
@@ -276,7 +312,7 @@ class Tracer:
             target = window.raws[0].with_name(f"{self._stem(window)}.pt.trace.json.gz")
             self.packer.jobs.append(Job(window.raws, target, window.cut_steps, time.monotonic()))
             # Gradients from before the trace are freed unseen, so its first step is not whole.
-            whole = window.exported_steps > 1 and not window.cut_steps
+            whole = window.most_unbroken_steps > 1 and not window.cut_steps
             standing = window.standing.bytes_left() if window.standing and whole else None
             self._exported[target.name] = (window, standing)
 
@@ -320,10 +356,3 @@ class Tracer:
             return f"the steps pass {self._budget}"
         short = schedule.shortfall(settings, epochs if settings.by_epoch else steps)
         return short or "its window held no whole step"
-
-
-def _others_growth(step: Step) -> float:
-    """How many bytes the heap may gain in this step besides the recording."""
-    if not step.index:
-        return math.inf  # gradients, the optimizer's state and whatever libraries load
-    return 4 * step.batch.sizes[1] if step.edge and step.batch else 0  # no earlier batch was freed

@@ -14,11 +14,13 @@ from fitprof.estimator import optimizers
 from fitprof.estimator.devices.gpu import Gpu, copy_to_host
 from fitprof.estimator.isolation.child import ChildFailed, NoChild
 from fitprof.estimator.result import Estimate
-from fitprof.estimator.routes import Job, StepFailed
+from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP, Job, StepFailed, same_work
 from fitprof.estimator.sandbox import is_constant
 from fitprof.estimator.shadow import NeedsValues, Obstacle
 from fitprof.estimator.trial import Trial, tensors_in
 from fitprof.private import torch_api
+
+_MOST_AUDITED_FLOPS, _MOST_AUDITED_BYTES = 5e10, 1 << 30
 
 
 def estimate(
@@ -54,13 +56,27 @@ def estimate(
 
 
 def _by_any_route(job: Job) -> Estimate:
+    real_step = job.real_step(in_child=job.device.type == "cpu")
     try:
-        return _in_child_or_on_copy(job)
+        on_shapes = _in_child_or_on_copy(job)
     except NeedsValues as obstacle:
-        reason = str(obstacle)
-    result = _in_child_or_on_copy(job.real_step(in_child=job.device.type == "cpu"))
+        reason, result = str(obstacle), _in_child_or_on_copy(real_step)
+    else:
+        if MADE_UP not in on_shapes.notes or not _is_cheap(on_shapes):
+            return on_shapes
+        try:  # no trace audits this estimate, so a real step does
+            reason, result = DEPENDS_ON_VALUES, _in_child_or_on_copy(real_step)
+        except NeedsValues:  # its tensors are on the meta device
+            return on_shapes
+        if same_work(on_shapes, result):
+            return on_shapes
     result.notes.insert(0, f"The estimate's route is a real step, run on a copy, since {reason}.")
     return result
+
+
+def _is_cheap(cost: Estimate) -> bool:
+    flops = cost.forward_flops + cost.backward_flops
+    return flops <= _MOST_AUDITED_FLOPS and (cost.peak_bytes or 0) <= _MOST_AUDITED_BYTES
 
 
 def _in_child_or_on_copy(job: Job) -> Estimate:

@@ -7,10 +7,12 @@ files, and leaves closures pointing at the original.
 import io
 import os
 import pickle
+import sys
 import types
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -23,9 +25,13 @@ from fitprof.estimator.shadow import Obstacle
 from fitprof.private import torch_api
 
 MOST_COPIED_BYTES = 1 << 30  # of arrays, and of tensors that are data
-_PLAIN = frozenset((str, bytes, int, float, bool, type(None), list, tuple, dict, set))
+_MOST_OBJECTS = 20_000_000
+_LONGEST_COPIED_TEXT = 1024
+_PLAIN = frozenset((int, float, bool, type(None), list, tuple, dict, set))
 _CODE = (type, types.ModuleType, types.CodeType, weakref.ref)
-_SHARED_PACKAGES = ("threading", "multiprocessing", "concurrent", "logging", "asyncio")
+# Their objects belong to the process, or never change.
+_SHARED_PACKAGES = ("threading.", "multiprocessing.", "concurrent.", "logging.", "asyncio.")
+_SHARED_PACKAGES += ("tempfile.", "pyarrow.", "torch._dynamo.", "torch._inductor.")  # type: ignore[assignment]
 _MODEL_PARTS = (nn.Module, Tensor, Optimizer)
 
 
@@ -57,7 +63,8 @@ class Copier(pickle.Pickler):
     """Call it to copy. An object that several calls reach is copied once.
 
     `tensor` gives each tensor's counterpart, and `replaced` has others' by their id. What cannot
-    be copied, such as a lock or a database, is shared. Closing it closes the files it opened.
+    be copied, such as a lock or a database, is shared. Closing it closes the files that it opened,
+    and keeps the copies' finalizers from closing what they share with the originals.
     """
 
     def __init__(self, tensor: Callable[[Tensor], Any]) -> None:
@@ -65,9 +72,9 @@ class Copier(pickle.Pickler):
         super().__init__(self._buffer, protocol=4)
         self.replaced: dict[int, Any] = {}
         self.bytes_left = MOST_COPIED_BYTES
-        self._tensor = tensor
+        self._tensor, self._objects_left = tensor, _MOST_OBJECTS
         self._originals: list[Any] = []  # alive, so that their ids stay theirs
-        self._files = ExitStack()
+        self._closing = ExitStack()
         self._loader = _Loader(self._buffer, self.replaced)
 
     def __call__(self, value: Any) -> Any:
@@ -78,10 +85,14 @@ class Copier(pickle.Pickler):
         return self._loader.load()
 
     def close(self) -> None:
-        self._files.close()
+        self._closing.close()
 
     def persistent_id(self, value: Any) -> int | None:
-        if type(value) in _PLAIN:
+        self._objects_left -= 1
+        if self._objects_left < 0:
+            raise Obstacle("it holds too many objects to be copied")
+        kind = type(value)
+        if kind in _PLAIN or (kind in (str, bytes) and len(value) <= _LONGEST_COPIED_TEXT):
             return None
         if id(value) not in self.replaced:
             if (counterpart := self._counterpart(value)) is None:
@@ -97,7 +108,7 @@ class Copier(pickle.Pickler):
             return value  # type: ignore[no-any-return]
         if issubclass(kind, Tensor):
             return _Kept(self._tensor(value))
-        if kind is np.ndarray:
+        if issubclass(kind, np.ndarray):
             return _Kept(self._array(value))
         if issubclass(kind, torch.jit.ScriptModule):
             return _Kept(value)  # its tensors are swapped, and put back, by whoever runs it
@@ -106,12 +117,13 @@ class Copier(pickle.Pickler):
         if hasattr(kind, "get_nowait") or hasattr(kind, "recv"):
             return _Kept(Stream(value))
         if kind is types.FunctionType:
-            return None if _model_parts(value) else _Kept(value)
-        shared = str(kind.__module__).partition(".")[0] in _SHARED_PACKAGES
-        return _Kept(value) if shared or issubclass(kind, _CODE) else None
+            return None if _is_local(value) or _named_globals(value) else _Kept(value)
+        shared = any(f"{base.__module__}.".startswith(_SHARED_PACKAGES) for base in kind.__mro__)
+        shared = shared and not issubclass(kind, nn.Module)  # as what torch.compile returns
+        return _Kept(value) if shared or issubclass(kind, (str, bytes, *_CODE)) else None
 
     def _array(self, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        if array.nbytes <= self.bytes_left:
+        if array.nbytes <= self.bytes_left and not isinstance(array, np.memmap):
             self.bytes_left -= array.nbytes
             return array.copy(order="K")
         view = array.view()
@@ -124,7 +136,7 @@ class Copier(pickle.Pickler):
         encoding = getattr(file, "encoding", None)
 
         def opened(path: str, mode: str) -> Any:
-            return self._files.enter_context(
+            return self._closing.enter_context(
                 open(path, mode + "b" * (not encoding), encoding=encoding)
             )
 
@@ -138,17 +150,48 @@ class Copier(pickle.Pickler):
         return Stream(file)
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is types.FunctionType:
-            return _new_function, (_Kept(value),), _model_parts(value), None, None, _fill_function
-        if isinstance(value, nn.Module | Optimizer | DataLoader):
-            # Their own ways of pickling refuse, or leave attributes out.
-            state = torch_api.own_attributes(value)
-            return _new_object, (type(value),), state, None, None, _fill_object
-        with suppress(Exception):  # each type refuses in a way of its own
-            if not isinstance(reduced := value.__reduce_ex__(4), str):
-                return reduced
-        streams = hasattr(type(value), "__next__")
-        return _same, (_Kept(Stream(value) if streams else value),)
+        kind = type(value)
+        if kind is types.FunctionType:
+            state: Any = (
+                _named_globals(value),
+                value.__defaults__,
+                value.__kwdefaults__,
+                vars(value),
+            )
+            return (
+                _new_function,
+                (_Kept(value), value.__closure__),
+                state,
+                None,
+                None,
+                _fill_function,
+            )
+        if kind is types.CellType:
+            with suppress(ValueError):  # it is empty
+                return kind, (), (value.cell_contents,), None, None, _fill_cell
+            return kind, ()
+        if kind is types.MethodType:  # by its name, a copy might give another or none yet
+            return kind, (value.__func__, value.__self__)
+        reduced = _reduced(value)
+        if reduced is None:
+            return _same, (_Kept(Stream(value) if hasattr(kind, "__next__") else value),)
+        make, arguments, state, items, entries, fill = (*reduced, None, None, None, None)[:6]
+        if fill is None and not hasattr(kind, "__setstate__"):
+            fill = _fill_object  # pickle would ask the empty object, and meet its `__getattr__`
+        if isinstance(getattr(kind, "__del__", None), types.FunctionType):
+            make, arguments = _made_for, (_Kept(self._closing), make, arguments)
+        return make, arguments, state, items, entries, fill
+
+
+def _reduced(value: Any) -> tuple[Any, ...] | None:
+    if isinstance(value, nn.Module | Optimizer | DataLoader):
+        # Their own ways of pickling refuse, or leave attributes out.
+        state = torch_api.own_attributes(value)
+        return _new_object, (type(value),), state, None, None, _fill_object
+    with suppress(Exception):  # each type refuses in a way of its own
+        if isinstance(reduced := value.__reduce_ex__(4), tuple):
+            return reduced
+    return None
 
 
 class _Loader(pickle.Unpickler):
@@ -168,52 +211,56 @@ def _new_object(kind: type) -> Any:
     return object.__new__(kind)
 
 
-def _fill_object(value: Any, attributes: dict[str, Any]) -> None:
-    vars(value).update(attributes)
+def _fill_object(value: Any, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    if attributes:
+        vars(value).update(attributes)
+    for name, item in (slots or {}).items():
+        object.__setattr__(value, name, item)
 
 
-def _model_parts(function: types.FunctionType, depth: int = 4) -> dict[int | str, Any]:
-    """The modules and tensors that a function holds: by a cell's position, or a global's name."""
-
-    def leads_to_model(value: Any) -> bool:
-        if type(value) is types.FunctionType:
-            return depth > 0 and bool(_model_parts(value, depth - 1))
-        if type(value) in (list, tuple):
-            return any(issubclass(type(item), _MODEL_PARTS) for item in value[:10])
-        owner = value.__self__ if type(value) is types.MethodType else value
-        return issubclass(type(owner), _MODEL_PARTS)
-
-    scope = function.__globals__
-    held: dict[int | str, Any] = {
-        name: scope[name]
-        for name in function.__code__.co_names
-        if issubclass(type(scope.get(name)), _MODEL_PARTS)
-    }
-    for position, cell in enumerate(function.__closure__ or ()):
-        with suppress(ValueError):  # an empty cell
-            if leads_to_model(cell.cell_contents):
-                held[position] = cell.cell_contents
-    return held
-
-
-def _new_function(function: types.FunctionType) -> types.FunctionType:
-    parts = _model_parts(function)
-    cells = enumerate(function.__closure__ or ())
-    twin = types.FunctionType(
-        function.__code__,
-        dict(function.__globals__) if str in map(type, parts) else function.__globals__,
-        function.__name__,
-        function.__defaults__,
-        tuple(types.CellType() if position in parts else cell for position, cell in cells),
-    )
-    twin.__kwdefaults__ = function.__kwdefaults__
-    vars(twin).update(vars(function))
+def _made_for(closing: ExitStack, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    twin = make(*arguments)
+    closing.callback(object.__setattr__, twin, "__class__", _without_finalizer(twin.__class__))
     return twin
 
 
-def _fill_function(function: Any, parts: dict[int | str, Any]) -> None:
-    for place, value in parts.items():
-        if isinstance(place, str):
-            function.__globals__[place] = value
-        else:
-            function.__closure__[place].cell_contents = value
+@cache
+def _without_finalizer(kind: type) -> type:
+    return type(kind)(kind.__name__, (kind,), {"__slots__": (), "__del__": lambda self: None})
+
+
+def _is_local(function: types.FunctionType) -> bool:
+    """Whether it was made on the spot, as a closure or a lambda is, and so may hold state."""
+    owner: Any = sys.modules.get(function.__module__ or "")
+    for name in function.__qualname__.split("."):
+        owner = getattr(owner, "__dict__", {}).get(name)
+    if getattr(owner, "__func__", owner) is function:
+        return False
+    return bool(function.__closure__ or function.__defaults__ or function.__name__ == "<lambda>")
+
+
+def _named_globals(function: types.FunctionType) -> dict[str, Any]:
+    """The globals that go into the copy: modules and tensors, and whatever a lambda names."""
+    scope, is_lambda = function.__globals__, function.__name__ == "<lambda>"
+    named = {name: scope[name] for name in function.__code__.co_names if name in scope}
+    return {
+        name: value
+        for name, value in named.items()
+        if issubclass(type(value), _MODEL_PARTS) or (is_lambda and not isinstance(value, _CODE))
+    }
+
+
+def _new_function(function: types.FunctionType, cells: Any) -> types.FunctionType:
+    scope = dict(function.__globals__) if _named_globals(function) else function.__globals__
+    return types.FunctionType(function.__code__, scope, function.__name__, None, cells)
+
+
+def _fill_function(function: types.FunctionType, state: tuple[Any, ...]) -> None:
+    named, function.__defaults__, function.__kwdefaults__, attributes = state
+    function.__globals__.update(named)
+    vars(function).update(attributes)
+
+
+def _fill_cell(cell: types.CellType, state: tuple[Any]) -> None:
+    (cell.cell_contents,) = state

@@ -9,6 +9,7 @@ from math import prod
 from typing import Any, NoReturn
 
 import torch
+from torch import Generator
 
 from fitprof.estimator import shapes
 from fitprof.estimator.devices.autocast import Autocast
@@ -138,7 +139,7 @@ class Machine(torch_api.TorchDispatchMode):
                 key.append(len(value))
                 value = self._scan(value, tensors, key)
             else:
-                value = None if isinstance(value, torch.Generator) else value  # it must not advance
+                value = None if isinstance(value, Generator) else value  # it must not advance
                 key += (type(value), value)
             scanned.append(value)
         return scanned
@@ -167,7 +168,12 @@ class Machine(torch_api.TorchDispatchMode):
             if key not in self._results:
                 if known and self.compute and not self.optimizing and not operator.is_view:
                     return self._execute(operator, facts, args, kwargs, tensors)
-                self._results[key] = shapes.infer(operator, facts, args, kwargs, device)
+                try:
+                    self._results[key] = shapes.infer(operator, facts, args, kwargs, device)
+                except NeedsValues:
+                    if not known:
+                        raise
+                    return self._execute(operator, facts, args, kwargs, tensors)
             results = self._results[key]
             specs = [result.spec for result in _flat(results)]
         to_meta = self.gpu is None and str(kwargs.get("device")) == "meta"

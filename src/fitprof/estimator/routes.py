@@ -27,6 +27,7 @@ from fitprof.record.redact import describe
 _MODELS_ERRORS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError)
 _MOST_REPEATED_INTEGERS = 1 << 22
 _SAME_FLOPS = 0.01  # a check may do a little arithmetic of its own
+DEPENDS_ON_VALUES = "the step's work depends on a tensor's value"
 MADE_UP = (
     "The step reads computed values, as with .item(). Without a real step, the estimate made "
     "those up: other values gave the same work, or failed the step's own checks."
@@ -96,9 +97,9 @@ class Job:
         except ChildFailed:
             return
         if outcome.failure == NeedsValues.__name__ or (
-            outcome.cost is not None and not _same_work(cost, outcome.cost)
+            outcome.cost is not None and not same_work(cost, outcome.cost)
         ):
-            raise NeedsValues("the step's work depends on a tensor's value")
+            raise NeedsValues(DEPENDS_ON_VALUES)
 
     def _failure(self, outcome: _Outcome) -> BaseException:
         error, self._error = self._error, None
@@ -171,7 +172,7 @@ class Job:
         raise self._failure(outcome)
 
 
-def _same_work(a: StepCost, b: StepCost) -> bool:
+def same_work(a: StepCost, b: StepCost) -> bool:
     flops = [cost.forward_flops + cost.backward_flops for cost in (a, b)]
     same_macs = (a.forward_macs, a.backward_macs) == (b.forward_macs, b.backward_macs)
     return same_macs and math.isclose(*flops, rel_tol=_SAME_FLOPS, abs_tol=16)

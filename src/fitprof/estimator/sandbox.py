@@ -32,6 +32,8 @@ _WHEN_FINITE = {
     for owner in (torch, Tensor)
     for name in ("isnan", "isinf", "isfinite")
 }
+_redispatch = getattr(torch.overrides, "redispatch_function", None)  # older versions lack it
+_SKIPPED = "fitprof_skipped"
 FAILED_IN = "fitprof_module"  # the attribute of an error that names where it was raised
 TRIAL_THREADS: set[int] = set()  # what these threads run is no real work, so nothing may time it
 
@@ -79,7 +81,7 @@ class Sandbox(TorchFunctionMode):
         self._undo = ExitStack()
         self._thread = threading.get_ident()
         self._inputs: list[Any] = []
-        self._recomputing_at: int | None = None
+        self._in_backward = False
         machine.adopt = self.adopt
 
     @contextmanager
@@ -206,18 +208,22 @@ class Sandbox(TorchFunctionMode):
             torch.backends.cudnn.enabled = self.machine.device.type != "cuda"
         elif any(kind.__module__ == "torchmetrics.metric" for kind in type(module).__mro__):
             for name in ("forward", "update", "compute"):
-                vars(module)[name] = partial(self._tolerate, getattr(module, name))
+                vars(module)[name] = partial(self._tolerate, module, getattr(module, name))
 
-    def _tolerate(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _tolerate(
+        self, metric: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         """A metric reads values, but its result is only logged, so that need not end the run."""
         machine = self.machine
         earlier, in_metric, machine.in_metric = machine.obstacle, machine.in_metric, True
         try:
+            if vars(metric).get(_SKIPPED):  # it has no state to compute from
+                return torch.empty((), device="meta")
             return method(*args, **kwargs)
         except Obstacle:
-            if earlier:
+            if earlier or in_metric:  # the outer call must not go on without this one's result
                 raise
-            machine.obstacle = None
+            machine.obstacle, vars(metric)[_SKIPPED] = None, True
             return torch.empty((), device="meta")
         finally:
             machine.in_metric = in_metric
@@ -232,9 +238,6 @@ class Sandbox(TorchFunctionMode):
                 name += f"_{len(self.names)}"
             with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
                 self.add_model(module, name)
-        if self._recomputing_at is None and torch_api.running_node() is not None:
-            self._recomputing_at = len(self._inputs)  # a function mode is off during backward
-            self.__enter__()  # type: ignore[no-untyped-call]
         self.machine.tally.tree.enter(self.names[module])
         self._inputs.append([tuple(arg.spec.shape) for arg in args if isinstance(arg, Shadow)])
 
@@ -248,9 +251,6 @@ class Sandbox(TorchFunctionMode):
             where = f"{name} ({type(module).__name__}), input shapes {inputs}"
             vars(error).setdefault(FAILED_IN, where)
         self.machine.tally.tree.leave()
-        if self._recomputing_at == len(self._inputs):
-            self._recomputing_at = None
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _ONLY_LOOKS and id(args[0]) not in self._shadows:
@@ -262,7 +262,10 @@ class Sandbox(TorchFunctionMode):
         args = self._swap(args)
         kwargs = dict(zip(kwargs, self._swap(tuple(kwargs.values())))) if kwargs else {}
         if func is Tensor.backward or func is torch.autograd.backward:
-            self.on_backward()
+            if not self._in_backward:  # `Tensor.backward` calls the other one
+                self.on_backward()
+            if self.machine.gpu is not None and _redispatch is not None:
+                return self._backward_in_mode(func, types, args, kwargs)
         elif func is Tensor.data_ptr:
             self.machine.stop(NeedsValues("the step hands a tensor's address to other code"))
         self.machine.plain_integers = func is torch_api.PAD_PACKED_SEQUENCE
@@ -270,6 +273,16 @@ class Sandbox(TorchFunctionMode):
         if func in _WHEN_FINITE and isinstance(out, Shadow):
             out.block.expected = _WHEN_FINITE[func]
         return out
+
+    def _backward_in_mode(self, *call: Any) -> Any:
+        """A mode is off inside a call, and activation checkpointing runs the user's code there."""
+        assert _redispatch is not None
+        earlier, self._in_backward = self._in_backward, True
+        try:
+            with self:
+                return _redispatch(*call)
+        finally:
+            self._in_backward = earlier
 
     def _swap(self, value: Any) -> Any:
         if type(value) in (list, tuple):

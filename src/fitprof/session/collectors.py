@@ -303,7 +303,7 @@ class Collectors:
         self.ledger.add(*self.timer.finished())
 
     def validation_begins(self) -> None:
-        self.tracing.guard(self.tracing.tracer.pause)
+        self.tracing.guard(self.tracing.tracer.validation_begins)
 
     def validation_ended(self) -> None:
         self._graphs = torch_api.compiled_graphs()  # what it compiled is no step's doing

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from fitprof.collect import work
 from fitprof.collect.work import TRACE_ROUTE, Counted
-from fitprof.estimator.routes import MADE_UP
+from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP
 from fitprof.record.parts import Record, StepCost
 from fitprof.session.collectors import Collectors
 from fitprof.settings import Settings
@@ -36,7 +36,7 @@ def fill(record: Record, collectors: Collectors, settings: Settings) -> list[str
             others = (step for step in traced if step.batch.shapes != first.shapes)
             counted = [Counted(first, cost), *(traced if _varies(traced) else others)]
         elif MADE_UP in cost.notes:
-            cost, obstacle = None, "the step's work depends on a tensor's value"
+            cost, obstacle = None, DEPENDS_ON_VALUES
         else:
             notes.append(
                 f"The estimate's MACs differ by {error:+.0%} from those of the traced steps, so "

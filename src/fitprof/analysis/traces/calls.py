@@ -18,6 +18,7 @@ class OperatorCall(NamedTuple):
     name: str
     inputs: Inputs
     node: str | None  # the autograd node that made the call, or None in the forward pass
+    bare: bool  # it neither allocated, launched nor called anything
 
 
 def calls_by_step(
@@ -32,6 +33,8 @@ def calls_by_step(
     steps = _covering(events, annotations & events.named(_is_step), rows)
     nodes = _ancestor(parent, events.named(lambda name: name.startswith(_BACKWARD_NODE)), rows)
     kept = (passes >= 0) & (steps >= 0) & (_ancestor(parent, candidates, rows) < 0)
+    active = np.zeros(len(parent), bool)
+    active[parent[(parent >= 0) & ~events.named(lambda name: name.endswith("detach"))]] = True
 
     def name(row: int) -> str:
         return events.names[int(events.name[row])]
@@ -39,7 +42,7 @@ def calls_by_step(
     found: defaultdict[int, Counter[OperatorCall]] = defaultdict(Counter)
     for row, step, node in zip(rows[kept], steps[kept], nodes[kept]):
         node_name = name(node).removeprefix(_BACKWARD_NODE) if node >= 0 else None
-        call = OperatorCall(name(row), events.inputs[row], node_name)
+        call = OperatorCall(name(row), events.inputs[row], node_name, not active[row])
         found[int(name(step).removeprefix(STEP_ANNOTATION))][call] += 1
     return dict(found)
 

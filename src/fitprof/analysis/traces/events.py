@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fitprof.analysis.traces.names import RECORDING_ANNOTATION
 from fitprof.analysis.traces.reader import ArgsWithInputs, Event, Id, TraceReader
 
 OPERATOR, ANNOTATION, RUNTIME, KERNEL, COPY, MEMSET, ALLOCATION = range(7)
@@ -39,12 +40,14 @@ class _Allocator:
         self.times, self.sizes, self.addresses = array("d"), array("q"), array("q")
         self.reported: int | None = None
 
-    def peak(self) -> int:
+    def peak(self, restarts: list[float]) -> int:
         if self.reported is not None:
             return self.reported
         alive: dict[int, int] = {}
         now = peak = 0
         for index in np.argsort(np.asarray(self.times), kind="stable").data:
+            while restarts and self.times[index] >= restarts[0]:
+                alive, now, restarts = {}, 0, restarts[1:]
             size, address = self.sizes[index], self.addresses[index]
             if size > 0:
                 now -= alive.get(address, 0) if address else 0  # freed while recording paused
@@ -114,6 +117,7 @@ class Events:
         self.link: NDArray[Any] = np.asarray(links)
         self.duration: NDArray[Any] = np.asarray(durations)
         self.start: NDArray[Any] = np.asarray(starts)
+        self._restarts = sorted(self.start[self.named(RECORDING_ANNOTATION.__eq__)])
         if len(starts):
             self.start -= self.start.min()  # epoch times leave a float no room for fractions
         self.end: NDArray[Any] = self.start + self.duration
@@ -133,7 +137,11 @@ class Events:
             allocator.addresses.append(_integer(args.address))
 
     def peak_bytes(self, on_device: bool) -> int | None:
-        peaks = [a.peak() for (device, _), a in self._allocators.items() if device == on_device]
+        peaks = [
+            a.peak(self._restarts)
+            for (device, _), a in self._allocators.items()
+            if device == on_device
+        ]
         return max(peaks, default=None)
 
     def of_kind(self, *kinds: int) -> Mask:

@@ -3,4 +3,5 @@
 PHASE_ANNOTATION = "[phase] "
 MODULE_ANNOTATION = "[module] "
 STEP_ANNOTATION = "ProfilerStep#"
-RECORDING_ANNOTATION = "[recording begins]"  # a window that was paused has several
+# It marks a trace as fitprof's, and stands again where memory may have been freed unseen.
+RECORDING_ANNOTATION = "[recording begins]"

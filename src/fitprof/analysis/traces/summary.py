@@ -66,7 +66,7 @@ def summarise(reader: TraceReader, events: Events, parent: NDArray[Any]) -> Trac
     sync_operators: dict[str, int] = {}
     if events.of_kind(KERNEL, COPY, MEMSET).any():
         syncs = _syncs(events, steps)
-        figures |= _device_figures(events, communication, loader)
+        figures |= _device_figures(events, communication, loader, steps)
         figures |= {"syncs": int(syncs.sum()), "sync_us": events.covered(syncs)}
         figures["sync_idle_us"] = _idle_after(events, syncs, loader)
         sync_operators = _callers(events, parent, syncs)
@@ -86,12 +86,16 @@ def summarise(reader: TraceReader, events: Events, parent: NDArray[Any]) -> Trac
     )
 
 
-def _device_figures(events: Events, communication: Mask, loader: Mask) -> dict[str, float | None]:
+def _device_figures(
+    events: Events, communication: Mask, loader: Mask, steps: Mask
+) -> dict[str, float | None]:
     kernels, copies = events.of_kind(KERNEL), events.of_kind(COPY)
     device = events.of_kind(KERNEL, COPY, MEMSET)
     first, last = events.start[device].min(), events.end[device].max()
-    paused_us = sum(np.ptp(np.clip(pause, first, last)) for pause in _pauses(events))
-    span_us, busy_us = float(last - first - paused_us), events.covered(device)
+    span_us, busy_us = float(last - first), events.covered(device)
+    if _is_ours(events) and steps.any():  # between its steps, it paused or did work of its own
+        starts, ends = events.merged(device | loader | steps)
+        span_us = float((ends.clip(first, last) - starts.clip(first, last)).sum())
     kernel_us = float(events.duration[kernels].sum())
     compute_us = events.covered(kernels & ~communication)
     on_tensor_cores = kernels & events.named(_TENSOR_CORES.search)
@@ -120,19 +124,15 @@ def _device_figures(events: Events, communication: Mask, loader: Mask) -> dict[s
     }
 
 
-def _pauses(events: Events) -> list[tuple[float, float]]:
-    """Where a window was paused: from the end of one recording to the start of the next."""
-    marks = events.of_kind(ANNOTATION) & events.named(RECORDING_ANNOTATION.__eq__)
-    resumed = np.sort(events.start[marks])[1:]
-    ends = (events.end[events.start < start].max() for start in resumed)
-    return [(min(float(end), float(start)), float(start)) for end, start in zip(ends, resumed)]
+def _is_ours(events: Events) -> bool:
+    return RECORDING_ANNOTATION in events.names
 
 
 def _syncs(events: Events, steps: Mask) -> Mask:
     syncs = events.of_kind(RUNTIME) & events.named(_SYNC.search)
     if steps.any():  # the profiler itself synchronises when it stops
         starts, ends = events.merged(steps)
-        if not _pauses(events):
+        if not _is_ours(events):
             starts, ends = np.zeros(1), ends[-1:]
         places = np.searchsorted(starts, events.start, side="right") - 1
         syncs &= (places >= 0) & (events.start < ends[places])

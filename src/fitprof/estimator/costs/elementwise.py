@@ -64,6 +64,7 @@ _PATTERNS: list[tuple[str, Callable[..., Work]]] = [
     (r"(new_)?(empty|zeros|ones|full)(_like|_strided)?|arange|linspace|eye|scalar_tensor", free),
     (r"zero|fill|_efficientzerotensor|tri[lu](_indices)?|lift_fresh(_copy)?|.*_window", free),
     (r"rand(n|int|perm)?(_like)?|normal|uniform|bernoulli|random|exponential|multinomial", free),
+    (r"_sample_dirichlet|_standard_gamma|poisson|binomial|geometric|cauchy|log_normal", free),
     (r"clone|copy|_to_copy|.*_copy|_unsafe_view|unsafe_split(_with_sizes)?|cat|stack|set", free),
     (r"repeat(_interleave)?|flip|roll|rot90|(pixel|channel)_(un)?shuffle|im2col|diag_embed", free),
     (r"constant_pad_nd|(reflection|replication)_pad\dd|_?upsample_nearest(_exact)?\dd", free),

@@ -115,6 +115,8 @@ def _cost(call: OperatorCall) -> matrix.Work | None:
         macs, flops = rule(*args, out=_result(call.name.removeprefix("aten::").rstrip("_"), args))
     except (AttributeError, IndexError, StopIteration, TypeError, ValueError, msgspec.DecodeError):
         return None  # the trace lacks what the rule needs
+    if macs and call.node and call.bare:
+        return 0, 0  # activation checkpointing stops before a product whose result it does not need
     is_product = call.name == "aten::mul" and (call.node or "").startswith(matrix.VECTOR_PRODUCTS)
     return (int(flops), 0) if is_product else (int(macs), int(flops))
 

@@ -58,15 +58,30 @@ class Gpu(NamedTuple):
             "get_device_properties": properties,
             "mem_get_info": (self.memory_bytes, self.memory_bytes),
             "get_rng_state": torch.get_rng_state(),
-            "device": nullcontext(),
             "stream": nullcontext(),
             **dict.fromkeys(("current_stream", "default_stream", "Stream", "Event"), Sink()),
             **dict.fromkeys(("synchronize", "empty_cache", "set_rng_state", "_lazy_init")),
         }
         for name, answer in answers.items():
             setattr(torch.cuda, name, _giving(answer))
+        vars(torch.cuda)["device"] = _SameDevice
+        vars(torch)["Generator"] = _HostGenerator
         torch.accelerator.synchronize = _giving(None)
         torch.accelerator.current_accelerator = _giving(None)
+
+
+class _SameDevice(nullcontext[None]):
+    """In place of `torch.cuda.device`, which must stay a class."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+
+
+class _HostGenerator(torch.Generator):
+    """In place of `torch.Generator`. No operator on shapes draws from it."""
+
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        return super().__new__(cls)
 
 
 def _giving(answer: Any) -> Callable[..., Any]:
@@ -83,6 +98,9 @@ def call_on_meta(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls a torch function, with the meta device wherever the call names a GPU."""
     if function is Tensor.cuda:
         return args[0].to(META)
+    if function is Tensor.type and len(args) > 1 and re.search(r"\.(cuda|meta)\.", str(args[1])):
+        kind = re.findall(r"\w+Tensor", str(args[1]))[-1]  # as in "torch.cuda.FloatTensor"
+        return args[0].to(META, getattr(torch, kind).dtype)
     if function is Tensor.to and len(args) > 1 and _names_gpu(args[1]):
         args = (args[0], META, *args[2:])
     device = kwargs.get("device") or (args[0].device if function is Tensor.new_tensor else None)

@@ -31,7 +31,7 @@ class Backlog:
         timer, began = self._timer, self.now()
         events, self.events, self.replaying = self.events, [], True
         try:
-            timer.now = partial((moment := [0]).__getitem__, 0)  # type: ignore[assignment]
+            timer.now = partial((moment := [0]).__getitem__, 0)
             for moment[0], event, arguments in events:
                 event(*arguments)
             moment[0] = began

@@ -140,7 +140,9 @@ READS = {
     "written": write_to_a_file,
     "kept": lambda model, loss: model.seen.append(loss.detach().cpu().numpy()),
     "NaN": lambda model, loss: check(not (loss.isnan().any() | torch.isinf(loss).any())),
-    "finite": lambda model, loss: check(torch.isfinite(loss) and math.isfinite(float(loss))),
+    "finite": lambda model, loss: check(
+        torch.isfinite(loss) and math.isfinite(float(loss.detach()))
+    ),
     "bounded": lambda model, loss: (check(loss < 100), check(not loss < 0)),
     "not small": lambda model, loss: check(loss.item() > 0.501 or model.global_step),
     "best so far": lambda model, loss: loss.item() < 1 and model.seen.append(1),

@@ -128,6 +128,14 @@ def test_flops_a_second_when_shapes_vary(lengths, clock):
     assert "profile/estimate/peak_error" not in metrics
 
 
+def test_batches_of_almost_one_size_are_not_scaled_to_far_larger_ones(clock):
+    data = DataLoader(
+        [torch.ones(4, 100 + step if step < 12 else 400, 8) for step in range(30)], None
+    )
+    profile = fit(Attending(clock), data).profile
+    assert "profile/throughput/tflops_per_s" not in profile.metrics()
+
+
 def test_work_that_shapes_do_not_decide_gives_no_flops_a_second():
     class Uneven(Tiny):
         def loss(self, batch):

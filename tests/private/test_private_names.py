@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch.profilers import SimpleProfiler
 from torch import nn
 
+from fitprof.collect import annotations
 from fitprof.private import lightning_api, torch_api
 from fitprof.tracking import mlflow_internals
 from tests.training import At, Tiny, loader, trainer
@@ -114,6 +115,17 @@ def test_a_discarded_recording_leaves_the_profiler_usable():
     with torch.profiler.profile() as later:
         torch.ones(1).sinh()
     assert {"aten::cosh", "aten::sinh"} & {event.name for event in later.events()} == {"aten::sinh"}
+
+
+def test_a_profiler_that_starts_removes_the_mark_and_our_open_range_is_left_alone():
+    with torch.profiler.profile():
+        torch_api.mark_recording()
+        assert torch_api.profiler_recording() and not torch_api.unmarked_recording()
+        annotation = annotations.begin("ours")
+    with torch.profiler.profile():
+        assert torch_api.unmarked_recording()
+        annotations.end(annotation)
+    assert annotations._stranded.pop() is annotation
 
 
 def test_a_copy_of_a_loader_or_an_optimizer_is_cut_off_from_the_original():

@@ -1,26 +1,32 @@
 """Named ranges in a trace.
 
 A range that opens in one trace and closes in the next makes torch write to freed memory. So the
-open ones are listed, and closed before a trace stops.
+open ones are listed, and closed before a trace stops. If another profiler has cancelled that trace
+and records, they are never closed.
 """
 
 import torch
 
+from fitprof.private.torch_api import unmarked_recording
+
 _PLAIN = str.maketrans('"\\', "'/")  # older versions of torch write names into JSON unescaped
-_open: set[torch.profiler.record_function] = set()
+_open: dict[torch.profiler.record_function, bool] = {}  # whether it began in a trace of ours
+_stranded: list[torch.profiler.record_function] = []  # freeing one would close it
 
 
 def begin(name: str) -> torch.profiler.record_function:
     annotation = torch.profiler.record_function(name.translate(_PLAIN))
     annotation.__enter__()
-    _open.add(annotation)
+    _open[annotation] = not unmarked_recording()
     return annotation
 
 
 def end(annotation: torch.profiler.record_function | None) -> None:
     if annotation is not None and annotation in _open:
-        _open.discard(annotation)
-        annotation.__exit__(None, None, None)
+        if _open.pop(annotation, False) and unmarked_recording():
+            _stranded.append(annotation)
+        else:
+            annotation.__exit__(None, None, None)
 
 
 def end_all() -> None:

@@ -79,6 +79,7 @@ class Recording:
         self.profile.prepare_trace()
         self.profile.start_trace()
         self.state, _this_thread.recording = "running", self
+        torch_api.mark_recording()
         self._profilers = torch_api.profiler_count()
         self._counted_at, self._heap_bytes = time.monotonic(), host.heap_bytes() or 0
 
@@ -95,7 +96,8 @@ class Recording:
         return new
 
     def displaced(self, look_closely: bool = False) -> bool:
-        if not torch_api.profiler_on_this_thread():
+        marked = bool(self._profilers)
+        if (marked and torch_api.unmarked_recording()) or not torch_api.profiler_on_this_thread():
             return True
         suspect = look_closely or torch_api.profiler_count() != self._profilers
         return suspect and another_profiler(self.profile)

@@ -1,6 +1,7 @@
 """The estimate of a Trainer's real `training_step`, which runs only in a forked child."""
 
 import time
+from collections import UserDict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -151,10 +152,10 @@ class _NotPlain(Exception):
 
 
 def _mapped(batch: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-    """Only through plain containers: rebuilding any other would call the user's code."""
+    """Into plain containers only: rebuilding any other would call the user's code."""
     if isinstance(batch, Tensor):
         return convert(batch) if type(batch) is Tensor else batch
-    if type(batch) is dict:
+    if isinstance(batch, dict | UserDict):
         return {key: _mapped(item, convert) for key, item in batch.items()}
     if type(batch) in (list, tuple):
         return type(batch)(_mapped(item, convert) for item in batch)

@@ -1,6 +1,5 @@
 """Records trace windows: on the schedule, on request, and when steps slow down."""
 
-import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,20 +8,18 @@ from typing import Any, Protocol
 
 import torch
 
-from fitprof import host
 from fitprof.analysis.traces.names import PHASE_ANNOTATION, RECORDING_ANNOTATION, STEP_ANNOTATION
 from fitprof.collect import annotations, schedule
 from fitprof.collect.memory import StandingMemory
 from fitprof.collect.packer import Job, Packer, remove
 from fitprof.collect.recording import Recording, activities, another_profiler
+from fitprof.collect.step_size import StepSize
 from fitprof.collect.timer import Step
-from fitprof.private import torch_api
 from fitprof.record.parts import PHASES, Trace
 from fitprof.settings import Settings
 
 MAX_SLOWDOWN_TRACES = 3
 _KEPT_OPERATORS = 200
-_LEAST_EVENTS_A_NODE = 8  # of autograd's graph, forward and backward together
 _BESIDE_ANOTHER = "another torch profiler is in use, and two at once would crash the process"
 
 
@@ -68,12 +65,8 @@ class Tracer:
         self.requests: list[tuple[str, int]] = []
         self._windows = self._slowdowns = 0
         self._cut_cycle: int | None = None  # the scheduled window that was closed early
-        self._nodes_before: tuple[int, int] | None = (
-            None  # a step, and autograd's count as it began
-        )
+        self._size = StepSize(trainer.lightning_module, trainer.optimizers)
         self._budget, self._over_budget = f"max_trace_events={settings.max_trace_events}", False
-        self._heap_before: tuple[int, int] | None = None  # likewise, with the heap's bytes
-        self._usual_growth = self._optimizer_states = 0
         self._exported: dict[str, tuple[Window, int | None]] = {}
         self._step_range: Any = None
         self._phase_range: Any = None
@@ -98,10 +91,7 @@ class Tracer:
         if action is schedule.WARMUP and not self._settings.by_epoch:
             step.instrumented = True
             self._warm_up()
-        least_events = _LEAST_EVENTS_A_NODE * self._nodes_of_last_step(step)
-        if self.window is None and action is not schedule.WAIT:
-            self._note_heap_growth(step)
-        self._optimizer_states = self._count_optimizer_states()
+        self._size.step_begins(step, self.window is None and action is not schedule.WAIT)
         recording = self.window and self.window.recording
         if recording and recording.displaced():
             self._close()
@@ -112,41 +102,14 @@ class Tracer:
                 reason, steps = self.requests.pop(0)
                 self._open(reason, step, min(steps, self._settings.max_trace_steps))
         if self.window is not None and self.window.recording is None:
-            if least_events > self._settings.max_trace_events:
-                self._step_too_large(f"over {least_events:,}")
+            if self._size.least_events > self._settings.max_trace_events:
+                self._step_too_large(f"over {self._size.least_events:,}")
                 self._cut(step, epoch)
             else:
                 self._resume(self.window)
         if self.window is not None:
             step.instrumented = step.traced = True
             self._step_range = annotations.begin(f"{STEP_ANNOTATION}{step.index}")
-
-    def _note_heap_growth(self, step: Step) -> None:
-        """What an untraced step adds, as a data set that caches does."""
-        before, self._heap_before = self._heap_before, (step.index, host.heap_bytes() or 0)
-        follows = before is not None and before[0] == step.index - 1
-        self._usual_growth = max(0, self._heap_before[1] - before[1]) if before and follows else 0
-
-    def _count_optimizer_states(self) -> int:
-        return sum(len(getattr(each, "state", ())) for each in self._trainer.optimizers)
-
-    def _others_growth(self, step: Step) -> float:
-        """How many bytes the heap may have gained in this step besides the recording."""
-        if not step.index:
-            return math.inf  # gradients, and whatever libraries load
-        growth: float = self._usual_growth
-        if step.edge and step.batch:  # no earlier batch was freed
-            growth += 4 * step.batch.sizes[1]
-        if self._count_optimizer_states() > self._optimizer_states:
-            model, optimizers = self._trainer.lightning_module, self._trainer.optimizers
-            growth += StandingMemory(model, optimizers).bytes_left()
-        return growth
-
-    def _nodes_of_last_step(self, step: Step) -> int:
-        """The size of its autograd graph, which is known for free. 0 if it was not watched."""
-        before, count = self._nodes_before, torch_api.next_sequence_number()
-        self._nodes_before = (step.index, count)
-        return count - before[1] if before and before[0] == step.index - 1 else 0
 
     def idle(self, step: int, epoch: int) -> bool:
         """Whether the schedule has nothing more to do."""
@@ -187,7 +150,7 @@ class Tracer:
         window.recorded += [step] * ran
         window.steps_left -= ran
         if recording.state == "running":
-            events = recording.count_events(self._others_growth(step))
+            events = recording.count_events(self._size.others_growth(step))
         else:
             events = 0
             window.cut_steps += [step.index] * ran

@@ -122,6 +122,9 @@ def _fitted(
     known, values = np.array(list(points), float), np.array(list(points.values()), float)
     if not points or not values.all() or not known.all():
         return None
+    low, high = known[:, 1].min(), known[:, 1].max()
+    if not low - 2 * (high - low) <= sizes[1] <= high + 2 * (high - low):
+        return None  # points that lie close together fit any law
     for law in _LAWS:
         if len(points) > len(law):
             relative = known[:, law] / known[0, law] / values[:, None]

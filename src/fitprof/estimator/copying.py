@@ -30,8 +30,10 @@ _LONGEST_COPIED_TEXT = 1024
 _PLAIN = frozenset((int, float, bool, type(None), list, tuple, dict, set))
 _CODE = (type, types.ModuleType, types.CodeType, weakref.ref)
 # Their objects belong to the process, or never change.
-_SHARED_PACKAGES = ("threading.", "multiprocessing.", "concurrent.", "logging.", "asyncio.")
-_SHARED_PACKAGES += ("tempfile.", "pyarrow.", "torch._dynamo.", "torch._inductor.")  # type: ignore[assignment]
+_SHARED_PACKAGES = (
+    *("threading.", "multiprocessing.", "concurrent.", "logging.", "asyncio.", "tempfile."),
+    *("pyarrow.", "torch._dynamo.", "torch._inductor.", "torch._ops.", "torch._library."),
+)
 _MODEL_PARTS = (nn.Module, Tensor, Optimizer)
 
 
@@ -118,6 +120,8 @@ class Copier(pickle.Pickler):
             return _Kept(Stream(value))
         if kind is types.FunctionType:
             return None if _is_local(value) or _named_globals(value) else _Kept(value)
+        if kind is types.BuiltinFunctionType and not hasattr(value.__self__, value.__name__):
+            return _Kept(value)  # an extension's function, and no object's method
         shared = any(f"{base.__module__}.".startswith(_SHARED_PACKAGES) for base in kind.__mro__)
         shared = shared and not issubclass(kind, nn.Module)  # as what torch.compile returns
         return _Kept(value) if shared or issubclass(kind, (str, bytes, *_CODE)) else None

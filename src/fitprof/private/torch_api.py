@@ -210,6 +210,16 @@ def profiler_recording() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+def mark_recording() -> None:
+    """Marks the running profiler as fitprof's, with a 1 where torch stores True at each start."""
+    torch.autograd.profiler._set_is_profiler_enabled(1)  # type: ignore[arg-type]
+
+
+def unmarked_recording() -> bool:
+    """Whether a profiler records that has started since the last mark."""
+    return profiler_recording() is True
+
+
 def profiler_on_this_thread() -> bool:
     """False once another profiler has prepared itself, and so cancelled the one that ran."""
     return bool(torch._C._autograd._profiler_enabled())

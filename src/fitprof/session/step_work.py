@@ -33,6 +33,8 @@ def fill(record: Record, collectors: Collectors, settings: Settings) -> list[str
         error = None if record.setup.compiled else work.audit(Counted(first, cost), traced)
         cost = replace(cost, macs_error=error)
         if error is None or abs(error) <= work.AGREEMENT:
+            # Compiled kernels, for one, hide work from a trace that the estimate has.
+            traced = [step for step in traced if {*step.work.uncounted} <= {*cost.uncounted}]
             others = (step for step in traced if step.batch.shapes != first.shapes)
             counted = [Counted(first, cost), *(traced if _varies(traced) else others)]
         elif MADE_UP in cost.notes:

@@ -3,6 +3,7 @@
 import resource
 import time
 
+import psutil
 import torch
 import torchvision
 import transformers
@@ -22,7 +23,8 @@ def llama():
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False))
     ids = torch.zeros(1, 2048, dtype=torch.long, device="meta")
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    own = psutil.Process().memory_info()
+    inherited, start = own.rss - own.shared, time.perf_counter()  # by the estimate's child
     result = fitprof.estimate(
         model,
         kwargs={"input_ids": ids, "labels": ids},
@@ -30,7 +32,7 @@ def llama():
         optimizer=torch.optim.AdamW,
     )
     took = time.perf_counter() - start
-    more_mb = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
+    more_mb = (1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss - inherited) / 1e6
     judge(
         f"{result.parameters / 1e9:.1f} billion parameters in under 15 s ({took:.1f} s)", took < 15
     )

@@ -77,14 +77,18 @@ def _dense_gradient(grad: Tensor, *_: Any, **__: Any) -> int:
     return tensor_bytes(grad) if 0 in grad.stride() else 0
 
 
-CPU_SCRATCH: dict[str, Callable[..., int]] = {
-    "aten.gelu_backward": _dense_gradient,
+# CUDA's kernels make these copies too.
+OPERAND_COPIES: dict[str, Callable[..., int]] = {
     "aten.native_layer_norm": contiguous_copies,
     "aten.native_layer_norm_backward": contiguous_copies,
     "aten._softmax_backward_data": contiguous_copies,
     "aten._log_softmax_backward_data": contiguous_copies,
     "aten.mm": product_copies,
     "aten.addmm": product_copies,
+}
+CPU_SCRATCH: dict[str, Callable[..., int]] = {
+    "aten.gelu_backward": _dense_gradient,
+    **OPERAND_COPIES,
     "aten.convolution": _convolution,
     "aten.convolution_backward": _convolution_backward,
     "aten.mkldnn_rnn_layer": _lstm,

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from fitprof.estimator.devices.allocator import round_up
-from fitprof.estimator.devices.cpu_scratch import contiguous_copies, product_copies, tensor_bytes
+from fitprof.estimator.devices.cpu_scratch import OPERAND_COPIES, tensor_bytes
 from fitprof.estimator.devices.gpu import Gpu
 
 USES_CUBLAS = frozenset(
@@ -64,12 +64,7 @@ def rule_for(name: str, gpu: Gpu) -> Callable[..., int] | None:
 
 
 _RULES: dict[str, Callable[..., int]] = {
-    "aten.native_layer_norm": contiguous_copies,
-    "aten.native_layer_norm_backward": contiguous_copies,
-    "aten._softmax_backward_data": contiguous_copies,
-    "aten._log_softmax_backward_data": contiguous_copies,
-    "aten.mm": product_copies,
-    "aten.addmm": product_copies,
+    **OPERAND_COPIES,
     "aten.convolution": _dense_operands,
     "aten.convolution_backward": _dense_operands,
     "aten._scaled_dot_product_flash_attention_backward": _flash_backward,

@@ -49,7 +49,7 @@ def no_child(monkeypatch):
 def clock(monkeypatch):
     """Time that passes only when a test says so."""
     clock = fake_time.Clock()
-    for module in ("timer", "modules"):
+    for module in ("steps.timer", "modules.timer"):
         monkeypatch.setattr(f"fitprof.collect.{module}.time", clock)
     return clock
 

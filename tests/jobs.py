@@ -119,7 +119,7 @@ def troubled_rank(trouble):
                 if trouble == "raises":
                     raise KeyError("rank 1 fails")
                 callback._session.guard.fail(OSError("fitprof fails"))
-                callback._session.collectors.loop.stop = None
+                callback._session.events.stop = None
 
     callback = profiler(strict=False)
     trainer(callback, Troubled(), strategy="ddp_fork", devices=2).fit(Tiny(), loader(40))

@@ -11,42 +11,30 @@ __version__ = "0.1.0"
 _HOMES = {
     "Estimate": "estimator.result",
     "Profile": "profile",
-    "ProfilingCallback": "callback",
-    "Timings": "collect.sections",
-    "benchmark": "collect.benchmark",
+    "ProfilingCallback": "loops.lightning.callback",
+    "Timings": "collect.sections.timings",
+    "benchmark": "loops.benchmark",
     "estimate": "estimator.api",
     "load": "tracking.lookup",
-    "profile_modules": "collect.module_decorator",
+    "profile_modules": "collect.modules.decorator",
     "register_cost": "estimator.costs.registry",
-    "section": "collect.sections",
-    "timed": "collect.timed",
+    "section": "collect.sections.timings",
+    "timed": "collect.sections.timed",
 }
-
-__all__ = [
-    "Estimate",
-    "Profile",
-    "ProfilingCallback",
-    "Timings",
-    "benchmark",
-    "estimate",
-    "load",
-    "profile_modules",
-    "register_cost",
-    "section",
-    "timed",
-]
+__all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from fitprof.callback import ProfilingCallback
-    from fitprof.collect.benchmark import benchmark
-    from fitprof.collect.module_decorator import profile_modules
-    from fitprof.collect.sections import Timings, section
-    from fitprof.collect.timed import timed
-    from fitprof.estimator.api import estimate
-    from fitprof.estimator.costs.registry import register_cost
-    from fitprof.estimator.result import Estimate
-    from fitprof.profile import Profile
-    from fitprof.tracking.lookup import load
+    from fitprof.collect.modules.decorator import profile_modules as profile_modules
+    from fitprof.collect.sections.timed import timed as timed
+    from fitprof.collect.sections.timings import Timings as Timings
+    from fitprof.collect.sections.timings import section as section
+    from fitprof.estimator.api import estimate as estimate
+    from fitprof.estimator.costs.registry import register_cost as register_cost
+    from fitprof.estimator.result import Estimate as Estimate
+    from fitprof.loops.benchmark import benchmark as benchmark
+    from fitprof.loops.lightning.callback import ProfilingCallback as ProfilingCallback
+    from fitprof.profile import Profile as Profile
+    from fitprof.tracking.lookup import load as load
 else:
 
     def __getattr__(name: str) -> object:

@@ -12,13 +12,8 @@ import psutil
 
 # A container's limit and use, and its reclaimable part, under cgroup 2 and cgroup 1.
 _CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ),
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 _MOST_OF_FREE_DISK = 0.05
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -26,7 +21,8 @@ _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 def _container_memory() -> Iterator[tuple[int, int]]:
     """The limit and the use of each memory controller that has a limit."""
-    for folder, limit, use, cache in _CGROUPS:
+    for below, limit, use, cache in _CGROUPS:
+        folder = Path("/sys/fs/cgroup", below)
         with suppress(OSError, ValueError):
             most, used = (int(Path(folder, name).read_text()) for name in (limit, use))
             figures = Path(folder, "memory.stat").read_text().split()
@@ -50,6 +46,8 @@ def require_room(folder: Path, size: float) -> None:
 
 
 class _Mallinfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
     _fields_ = [
         ("before", ctypes.c_size_t * 7),
         ("uordblks", ctypes.c_size_t),

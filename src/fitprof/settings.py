@@ -1,14 +1,18 @@
-"""The callback's arguments and Hydra's schema, as one validated dataclass."""
+"""The settings. Each one's name, type, default and help stand here and nowhere else."""
 
-import functools
+import ast
+import inspect
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from functools import cache, wraps
 from numbers import Integral, Real
-from typing import Any, NoReturn, ParamSpec
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 P = ParamSpec("P")
+C = TypeVar("C", bound=type[Any])
 
 ACTIVITIES = ("cpu", "cuda", "xpu")
 # torch's sort keys, and the column of our operator table that each one means.
@@ -28,70 +32,97 @@ SORT_COLUMNS = {
     "cuda_memory_usage": "device_bytes",
     "count": "count",
 }
-_LEAST_COUNTS = {
-    "skip_first": 0,
-    "wait": 0,
-    "warmup": 0,
-    "active": 1,
-    "repeat": 0,
-    "table_rows": 1,
-    "max_trace_steps": 1,
-    "max_traces": 1,
-    "max_trace_events": 1,
-}
+_MAY_BE_ZERO = ("skip_first", "wait", "warmup", "repeat")
 
 
 class SettingsError(ValueError, TypeError):
     """A wrong setting. Also a TypeError, which is what Python raises for an unknown keyword."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings:
-    """Documented in docs/settings.md. `Any` marks unions, which OmegaConf cannot express."""
+    """The keywords of every way into fitprof, checked and brought into one form."""
 
     enabled: bool = True
+    """False makes fitprof do nothing."""
     trace: bool = True
+    """Record torch.profiler traces on the schedule."""
     skip_first: int = 0
+    """Batches before the schedule starts."""
     wait: int = 5
+    """Batches that each cycle leaves alone."""
     warmup: int = 2
+    """Batches in which the profiler warms up."""
     active: int = 3
+    """Batches that each trace records."""
     repeat: int = 1
+    """Cycles; 0 repeats up to `max_traces`."""
     by_epoch: bool = False
-    activities: Any = None
+    """Count the schedule in epochs."""
+    activities: list[str] | str | None = None
+    """Of "cpu", "cuda" and "xpu". None is the CPU and the run's accelerator."""
     record_shapes: bool = True
+    """Record operators' input shapes."""
     profile_memory: bool = True
+    """Record allocations. On the CPU, the measured peak needs this."""
     with_stack: bool = False
+    """Record Python stacks."""
     with_flops: bool = False
-    on_trace_ready: Any = None
+    """Have torch estimate operators' FLOPs."""
+    on_trace_ready: Callable[[Any], Any] | None = None
+    """Called with each finished torch profile. If it raises, that is a warning."""
     table_sort_by: str | None = None
+    """One of torch's sort keys, for the operator table. None is self time."""
     table_rows: int = 25
+    """The operator table's length."""
     print_table: bool = False
-    trace_ranks: Any = field(default_factory=lambda: [0])
+    """Print each trace's operator table, besides storing it."""
+    trace_ranks: int | Sequence[int] | str = (0,)
+    """The ranks that trace, or "all"."""
     trace_on_slowdown: float | None = None
+    """Also trace when steps stay this many times slower than before."""
     max_trace_steps: int = 100
+    """A trace is closed after this many steps."""
     max_traces: int = 10
+    """With `repeat=0`, the most scheduled traces."""
     max_trace_events: int = 100_000
+    """About how many events a trace may hold. Each takes 4 KB for a moment."""
     estimate: bool = True
+    """Estimate FLOPs and memory before the first step."""
     estimate_timeout_s: float = 30.0
+    """The estimate's process is killed after this long."""
     modules: bool = True
-    transforms: Any = False
-    spans: Any = None
+    """Time each module for a few steps."""
+    transforms: bool | Callable[[Any], bool] = False
+    """Time the training set's transforms: all, or those that a function accepts."""
+    spans: Mapping[str, Sequence[str]] | None = None
+    """By name, two Lightning hooks. The time from the first to the second is a section."""
     benchmark: bool = False
+    """Time the model and the loader, each alone, before training. This calls your code."""
     peak_flops: float | None = None
-    output_dir: str | None = None
+    """The device's peak FLOP/s, for MFU."""
+    output_dir: str | os.PathLike[str] | None = None
+    """Each fit makes a folder under it. None is Hydra's output folder, else `fitprof_logs`."""
     save_every_s: float = 30.0
+    """How often the profile so far is saved. It is saved more often at first."""
     mlflow: bool = True
+    """Log to MLflow."""
     tracking_uri: str | None = None
+    """MLflow's store, when fitprof starts the run."""
     experiment: str | None = None
+    """MLflow's experiment, when fitprof starts the run."""
     verbose: bool = True
+    """Print the summaries."""
     strict: bool = False
+    """Raise fitprof's own failures, instead of warning."""
 
     def __post_init__(self) -> None:
-        for spec in fields(self):
-            if spec.type is bool and not isinstance(getattr(self, spec.name), bool):
-                _refuse(spec.name, getattr(self, spec.name), "true or false")
-        for name, least in _LEAST_COUNTS.items():
-            setattr(self, name, whole_number(name, getattr(self, name), least))
+        for spec in fields(Settings):
+            name, value = spec.name, getattr(self, spec.name)
+            if spec.type is bool and not isinstance(value, bool):
+                _refuse(name, value, "true or false")
+            if spec.type is int:
+                setattr(self, name, whole_number(name, value, int(name not in _MAY_BE_ZERO)))
         self.estimate_timeout_s = _number("estimate_timeout_s", self.estimate_timeout_s, above=0)
         self.save_every_s = _number("save_every_s", self.save_every_s, above=0)
         if self.peak_flops is not None:
@@ -114,6 +145,9 @@ class Settings:
             if "://" in self.output_dir:
                 raise SettingsError("fitprof setting output_dir must be a local folder, not a URL")
             self.output_dir = os.path.expanduser(self.output_dir)
+
+    def traces_rank(self, rank: int) -> bool:
+        return not isinstance(self.trace_ranks, list) or rank in self.trace_ranks
 
     def as_text(self) -> dict[str, str]:
         """Each setting as it is stored and logged. Functions go by name, which is stable."""
@@ -139,15 +173,30 @@ def check_names(names: Iterable[str]) -> None:
             )
 
 
-def names_checked(init: Callable[P, None]) -> Callable[P, None]:
-    """Python's own error for an unknown keyword does not say what is allowed."""
+@cache
+def help_texts() -> dict[str, str]:
+    """Each setting's help, which editors read from the source too. None without the source."""
+    with suppress(OSError):
+        body: Any = ast.parse(inspect.getsource(Settings)).body[0]
+        pairs = zip(body.body[1::2], body.body[2::2])
+        return {a.target.id: b.value.value for a, b in pairs if hasattr(a, "target")}
+    return {}
 
-    @functools.wraps(init)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> None:
-        check_names(kwargs)
-        init(*args, **kwargs)
 
-    return checked
+def typed_as(_: Callable[P, Any]) -> Callable[[Any], Callable[Concatenate[Any, P], None]]:
+    """Has editors and type checkers take a method's parameters for those of another callable."""
+    return lambda method: method
+
+
+def takes_settings(kind: C) -> C:
+    """Lists the settings in a class's signature and docstring, for `help` and LightningCLI."""
+    plain = kind.__init__
+    init: Any = wraps(plain)(lambda self, *args, **settings: plain(self, *args, **settings))
+    own = list(inspect.signature(plain).parameters.values())[:-1]
+    init.__signature__ = inspect.Signature([*own, *inspect.signature(Settings).parameters.values()])
+    rows = "".join(f"\n    {name}: {text}" for name, text in help_texts().items())
+    kind.__init__, kind.__doc__ = init, f"{inspect.getdoc(kind)}\n\nArgs:{rows}"
+    return kind
 
 
 def whole_number(name: str, value: object, least: int) -> int:

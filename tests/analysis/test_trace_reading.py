@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from fitprof.analysis.findings import trace_findings
 from fitprof.analysis.traces import reader
 from fitprof.analysis.traces.summary import analyse
-from fitprof.collect.packing import pack
+from fitprof.collect.traces.trace_file import pack
 from fitprof.record.storage import InputError
 
 

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.profilers import SimpleProfiler
 from torch import nn
 
-from fitprof.collect import annotations
+from fitprof.collect.traces import annotations
 from fitprof.private import lightning_api, torch_api
 from fitprof.tracking import mlflow_internals
 from tests.training import At, Tiny, loader, trainer

@@ -255,7 +255,7 @@ def test_the_training_process_has_no_thread_of_ours_and_no_mlflow(store):
         seen = []
         look = At(15, lambda: seen.append(threading.active_count()))
         callback = fit(tracking_uri={store!r}, others=[look])
-        print(seen, "mlflow" in sys.modules, "fitprof.collect.packing" in sys.modules)
+        print(seen, "mlflow" in sys.modules, "fitprof.collect.traces.trace_file" in sys.modules)
         print(len(callback.run_id), len(callback.profile.traces))
     """
     assert python("-c", textwrap.dedent(script)).stdout == "[1] False False\n32 1\n"

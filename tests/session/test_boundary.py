@@ -15,11 +15,23 @@ from tests.training import At, Tiny, fit, loader, ours, profiler, trainer
 SOURCE = str(Path(fitprof.__file__).parent)
 # Where others' code calls ours. These hold the `try`, or only pass a call on to one that does.
 ENTRIES = {
-    "callback.py": {"guarded", "on_train_batch_start", "on_train_batch_end", "on_before_backward"},
-    "tap.py": {"span", "start", "stop", "_Timed.__enter__", "_Timed.__exit__", "__class__"},
+    "base.py": {"call"},
+    "callback.py": {
+        *("on_train_batch_start", "_batch_starts", "on_train_batch_end", "on_before_backward"),
+        *("on_validation_start", "on_validation_batch_start"),
+    },
+    "profiler_proxy.py": {
+        "span",
+        "start",
+        "stop",
+        "__enter__",
+        "__exit__",
+        "__init__",
+        "__class__",
+    },
     "torch_api.py": {"__call__"},
-    "modules.py": {"_in_hook"},
-    "unreported.py": {"guarded", "before", "run", "<lambda>"},
+    "timer.py": {"_in_hook"},
+    "hooks.py": {"before", "run", "<lambda>"},
     "lightning_api.py": {"announced"},
     "guard.py": {"__call__"},
 }
@@ -38,9 +50,7 @@ class Manual(Tiny):
 
 def is_entry(frame):
     code = frame.f_code
-    owner = type(frame.f_locals.get("self")).__name__
-    names = {code.co_name, f"{owner}.{code.co_name}"}
-    return bool(names & ENTRIES.get(Path(code.co_filename).name, set()))
+    return code.co_name in ENTRIES.get(Path(code.co_filename).name, set())
 
 
 class Watching(lightning.Callback):
@@ -82,7 +92,10 @@ def watched(kind, on_call):
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch, no_child):
     """Other processes, and searching the heap for other profilers, would take most of the time."""
-    monkeypatch.setattr("fitprof.collect.packer.Packer.drain", lambda self: self.abandon() or ())
+    monkeypatch.setattr(
+        "fitprof.collect.traces.analysis_queue.AnalysisQueue.drain",
+        lambda self: self.abandon() or (),
+    )
     monkeypatch.setattr("gc.get_referrers", lambda *_: [])
 
 

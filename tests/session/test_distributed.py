@@ -11,8 +11,7 @@ from mlflow import MlflowClient
 import fitprof
 from fitprof.record.parts import Rank
 from fitprof.render import pages
-from fitprof.session.assembly import merge_ranks
-from fitprof.session.ranks import Report
+from fitprof.session.ranks import RankResult, merge
 from tests.servers import free_port, running
 from tests.training import fit, has_note, python
 
@@ -104,11 +103,11 @@ def test_a_thousand_ranks_merge_into_a_small_report():
         steps = msgspec.structs.replace(profile.steps, phases_ms=dict(profile.steps.phases_ms))
         steps.phases_ms["loader"] += 500 * (rank == 700)
         encoded = msgspec.json.encode(
-            Report(Rank(rank=rank, samples=80, steps=steps), profile.traces)
+            RankResult(Rank(rank=rank, samples=80, steps=steps), profile.traces)
         )
-        return msgspec.json.decode(encoded, type=Report)
+        return msgspec.json.decode(encoded, type=RankResult)
 
-    assert merge_ranks(profile, [report(rank) for rank in range(1, 1024)]) == []
+    assert merge(profile, [report(rank) for rank in range(1, 1024)]) == []
     assert profile.metrics()["profile/ranks/slowest"] == 700
     assert profile.metrics()["profile/run/samples"] == 80 * 1024
     assert len(pages.report(profile)) < 1e6

@@ -115,7 +115,7 @@ def broken(*_, **__):
         "collect.batches.BatchReader.read",
         "collect.memory.MemoryWatch.sample",
         "collect.step_estimate.StepEstimator.run",
-        "collect.steps.StepLedger.add",
+        "collect.steps.StepStatistics.add",
         "collect.spool.Inbox.__init__",
         "collect.setup.describe_run",
         "collect.setup.planned_length",

@@ -17,6 +17,8 @@ Side = list[Record]
 
 
 class Change(Struct):
+    """One figure before and after, with the interval of its change."""
+
     name: str
     before: float
     after: float
@@ -27,6 +29,8 @@ class Change(Struct):
 
 
 class Comparison(Struct):
+    """All that differs between a baseline and a candidate."""
+
     baseline: list[str]
     candidate: list[str]
     per_sample: bool

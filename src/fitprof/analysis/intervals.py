@@ -10,6 +10,8 @@ _LEAST_POINTS = 4
 
 
 class Mean(NamedTuple):
+    """A mean, and how well it is known."""
+
     value: float
     variance: float | None = None  # of the mean; None when there is too little to tell
     freedom: int = 0

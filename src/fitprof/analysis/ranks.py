@@ -7,6 +7,8 @@ from fitprof.record.parts import LOGGING, REDUCING, Rank, Steps
 
 
 class Lag(NamedTuple):
+    """How far one rank is behind in one phase."""
+
     rank: int
     phase: str
     ms: float  # beyond the typical rank

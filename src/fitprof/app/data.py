@@ -18,6 +18,8 @@ _VALIDATION_EVERY = 5  # every fifth image is held out
 
 
 class _Images(LightningDataModule):
+    """A data module of labelled images."""
+
     num_classes = 10
     train_set: Dataset[Any]
     val_set: Dataset[Any]
@@ -66,6 +68,8 @@ def add_noise(image: Tensor) -> Tensor:
 
 
 class _DigitSet(Dataset[tuple[Tensor, int]]):
+    """scikit-learn's digits, as a data set that applies transforms."""
+
     def __init__(self, transforms: list[Callable[[Tensor], Tensor]]) -> None:
         from sklearn.datasets import load_digits
 
@@ -84,6 +88,8 @@ class _DigitSet(Dataset[tuple[Tensor, int]]):
 
 
 class Digits(_Images):
+    """scikit-learn's handwritten digits, which need no download."""
+
     def setup(self, stage: str) -> None:
         self._hold_out(_DigitSet([enlarge, distort, add_noise]), _DigitSet([enlarge]))
 
@@ -95,6 +101,8 @@ def _pipeline(*steps: Any) -> Any:
 
 
 class Cifar10(_Images):
+    """CIFAR-10, downloaded on first use."""
+
     def __init__(self, root: str, batch_size: int, num_workers: int) -> None:
         super().__init__(batch_size, num_workers)
         self.root = to_absolute_path(str(Path(root).expanduser()))
@@ -110,6 +118,8 @@ class Cifar10(_Images):
 
 
 class ImageFolder(_Images):
+    """The user's images, in one folder a class."""
+
     def __init__(self, root: str, image_size: int, batch_size: int, num_workers: int) -> None:
         super().__init__(batch_size, num_workers)
         images, transforms = torchvision().datasets.ImageFolder, torchvision().transforms

@@ -15,7 +15,8 @@ from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import OmegaConf
 
 from fitprof.app.schema import Task
-from fitprof.collect.step_estimate import StepEstimator
+from fitprof.collect.estimate import estimate_step
+from fitprof.loops.lightning.description import describe
 from fitprof.record.redact import redact_override, redact_text, without_user
 from fitprof.render import terminal
 from fitprof.tracking.destination import resolve_uri
@@ -102,21 +103,22 @@ def _logger(uri: str, experiment: str, run_name: str) -> MLFlowLogger | bool:
 
 
 class _Estimated(Exception):
-    pass
+    """Ends a fit once its estimate is printed."""
 
 
 class _EstimateOnly(Callback):
+    """Prints the estimate of the first batch, and trains nothing."""
+
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        estimator = StepEstimator(trainer, self._timeout_s)
-        estimator.run(batch, batch_idx)
-        if estimator.cost is None:
-            sys.exit(f"fitprof-train: there is no estimate: {estimator.obstacle}")
-        terminal.emit(terminal.estimate(estimator.cost))
+        outcome = estimate_step(describe(trainer, "fit", None), batch, batch_idx, self._timeout_s)
+        if isinstance(outcome, str):
+            sys.exit(f"fitprof-train: there is no estimate: {outcome}")
+        terminal.emit(terminal.estimate(outcome[1]))
         raise _Estimated
 
 

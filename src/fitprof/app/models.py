@@ -10,6 +10,8 @@ from fitprof.app.vision import torchvision
 
 
 class LeNet(nn.Module):
+    """The classic small convolutional network."""
+
     def __init__(self, num_classes: int) -> None:
         super().__init__()
         self.conv1, self.conv2 = nn.Conv2d(3, 6, 5), nn.Conv2d(6, 16, 5)
@@ -26,7 +28,7 @@ class LeNet(nn.Module):
 
 
 class Classifier(LightningModule):
-    """`network` is "lenet", or the name of a torchvision model."""
+    """An image classifier. `network` is "lenet", or the name of a torchvision model."""
 
     def __init__(self, network: str = "lenet", num_classes: int = 10, lr: float = 1e-3) -> None:
         super().__init__()

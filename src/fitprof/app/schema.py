@@ -12,6 +12,8 @@ Task = Enum("Task", "train estimate benchmark")
 
 @dataclass
 class TrainerConfig:
+    """The Trainer's most used arguments."""
+
     _target_: str = "lightning.pytorch.Trainer"
     max_epochs: int | None = None
     max_steps: int = -1
@@ -30,6 +32,8 @@ class TrainerConfig:
 
 @dataclass
 class MlflowConfig:
+    """Where the job's run goes."""
+
     tracking_uri: str | None = None
     experiment: str = "fitprof"
     run_name: str | None = None
@@ -37,6 +41,8 @@ class MlflowConfig:
 
 @dataclass
 class Config:
+    """The whole config."""
+
     task: Task = Task.train
     seed: int = 0
     profiler: Any = MISSING

@@ -16,6 +16,8 @@ _uri = click.option("--tracking-uri", help="MLflow's store [default: MLflow's, e
 
 
 class _Commands(click.Group):
+    """The group of commands. It turns bad input into one line and exit code 2."""
+
     def invoke(self, ctx: click.Context) -> Any:
         from fitprof.record.storage import InputError
 

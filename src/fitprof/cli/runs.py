@@ -33,7 +33,7 @@ def show(source: str, as_json: bool, tracking_uri: str | None) -> None:
 
 
 def _recover(path: Path) -> None:
-    from fitprof.collect.recovery import recover  # it needs numpy, which `show` does without
+    from fitprof.collect.traces.recovery import recover  # it needs numpy, which `show` does without
 
     if path.is_dir():
         recover(storage.run_folder(path))

@@ -1,1 +1,1 @@
-"""Collectors: each measures one thing about a running job."""
+"""The collectors: each measures one thing, through the protocol in `protocol.py`."""

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fitprof.estimator import optimizers
 from fitprof.estimator.devices.gpu import Gpu, copy_to_host
 from fitprof.estimator.isolation.child import ChildFailed, NoChild
 from fitprof.estimator.result import Estimate
-from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP, Job, StepFailed, same_work
-from fitprof.estimator.sandbox import is_constant
-from fitprof.estimator.shadow import NeedsValues, Obstacle
-from fitprof.estimator.trial import Trial, tensors_in
+from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP, EstimateJob, StepFailed, same_work
+from fitprof.estimator.shapes import optimizers
+from fitprof.estimator.shapes.sandbox import is_constant
+from fitprof.estimator.shapes.shadow import NeedsValues, Obstacle
+from fitprof.estimator.shapes.trial import Trial, tensors_in
 from fitprof.private import torch_api
 
 _MOST_AUDITED_FLOPS, _MOST_AUDITED_BYTES = 5e10, 1 << 30
@@ -55,7 +55,7 @@ def estimate(
         raise ValueError(f"there is no estimate: {obstacle}") from None
 
 
-def _by_any_route(job: Job) -> Estimate:
+def _by_any_route(job: EstimateJob) -> Estimate:
     real_step = job.real_step(in_child=job.device.type == "cpu")
     try:
         on_shapes = _in_child_or_on_copy(job)
@@ -79,7 +79,7 @@ def _is_cheap(cost: Estimate) -> bool:
     return flops <= _MOST_AUDITED_FLOPS and (cost.peak_bytes or 0) <= _MOST_AUDITED_BYTES
 
 
-def _in_child_or_on_copy(job: Job) -> Estimate:
+def _in_child_or_on_copy(job: EstimateJob) -> Estimate:
     """On a copy, the step can reach what it needs, and an error of its own has its traceback."""
     if job.in_child:
         with suppress(NoChild, ChildFailed, StepFailed):
@@ -106,7 +106,7 @@ def model_job(
     inputs: tuple[Any, dict[str, Any]],
     loss: Callable[[Any], Tensor] | None,
     optimizer: Callable[..., Optimizer] | Optimizer | None,
-) -> Job:
+) -> EstimateJob:
     owner = _owner(model)
     weights = owner.parameters() if owner is not None else ()
     devices = (tensor.device for tensor in chain(weights, tensors_in(inputs)))
@@ -119,7 +119,7 @@ def model_job(
         return ModelStep(trial, own_model, own_loss, own_optimizer)
 
     copies, in_child = copy_to_host(constants_of(owner, inputs)), device.type in ("cpu", "cuda")
-    return Job(prepare, inputs, device, Gpu.of(device), copies, in_child)
+    return EstimateJob(prepare, inputs, device, Gpu.of(device), copies, in_child)
 
 
 class ModelStep:
@@ -139,7 +139,7 @@ class ModelStep:
         losses = self._losses(self._model(*inputs[0], **inputs[1]))
         trial.drop_gradients()
         if losses:
-            with torch.autocast(trial.machine.device.type, enabled=False):
+            with torch.autocast(trial.interpreter.device.type, enabled=False):
                 torch.autograd.backward(losses)
         del losses
         # Only now are all of a plain function's parameters known.

@@ -7,32 +7,34 @@ from typing import Any
 from fitprof.private import torch_api
 
 
-class Call:
+class ModuleCall:
+    """One module, as called from one chain of callers."""
+
     __slots__ = ("name", "parent")
 
-    def __init__(self, name: str, parent: "Call | None") -> None:
+    def __init__(self, name: str, parent: "ModuleCall | None") -> None:
         self.name, self.parent = name, parent
 
 
 class CallTree:
-    """A backward node belongs to the call that was running when autograd created it."""
+    """The tree of module calls. A backward node belongs to the call that created it."""
 
     def __init__(self) -> None:
-        self.root = Call("", None)
+        self.root = ModuleCall("", None)
         self.stack = [self.root]
         self.calls: Counter[str] = Counter()
-        self._known: dict[tuple[Call, str], Call] = {}
-        self._latest: dict[str, Call] = {"": self.root}
+        self._known: dict[tuple[ModuleCall, str], ModuleCall] = {}
+        self._latest: dict[str, ModuleCall] = {"": self.root}
         self._numbers: list[int] = []
-        self._owners: list[Call] = []
+        self._owners: list[ModuleCall] = []
 
-    def enter(self, name: str) -> Call:
+    def enter(self, name: str) -> ModuleCall:
         parent = self.stack[-1]
         if torch_api.running_node() is not None and name in self._latest:
             call = self._latest[name]  # activation checkpointing runs it again
         else:
             call = parent if name == parent.name else self._known.get((parent, name))  # type: ignore[assignment]
-            call = call or self._known.setdefault((parent, name), Call(name, parent))
+            call = call or self._known.setdefault((parent, name), ModuleCall(name, parent))
             self._latest[name] = call
             self.calls[name] += 1
         self.stack.append(call)
@@ -54,14 +56,14 @@ class CallTree:
     def forget_nodes(self) -> None:
         self._numbers, self._owners = [], []
 
-    def owner(self, node: Any) -> Call:
+    def owner(self, node: Any) -> ModuleCall:
         index = bisect_right(self._numbers, torch_api.sequence_number(node))
         return self._owners[index - 1] if 0 < index < len(self._owners) else self.root
 
-    def enclosing(self, call: Call) -> set[str]:
+    def enclosing(self, call: ModuleCall) -> set[str]:
         """The rows that include this call: itself, its callers, and containers such as a list."""
         names: set[str] = set()
-        current: Call | None = call
+        current: ModuleCall | None = call
         while current:
             names.add(name := current.name)
             while (name := name.rpartition(".")[0]) and name not in self.calls:

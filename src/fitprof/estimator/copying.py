@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from fitprof.estimator.shadow import Obstacle
+from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.private import torch_api
 
 MOST_COPIED_BYTES = 1 << 30  # of arrays, and of tensors that are data
@@ -62,7 +62,7 @@ class _Kept:
 
 
 class Copier(pickle.Pickler):
-    """Call it to copy. An object that several calls reach is copied once.
+    """Copies what it is called with. An object that several calls reach is copied once.
 
     `tensor` gives each tensor's counterpart, and `replaced` has others' by their id. What cannot
     be copied, such as a lock or a database, is shared. Closing it closes the files that it opened,
@@ -156,20 +156,10 @@ class Copier(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is types.FunctionType:
-            state: Any = (
-                _named_globals(value),
-                value.__defaults__,
-                value.__kwdefaults__,
-                vars(value),
-            )
-            return (
-                _new_function,
-                (_Kept(value), value.__closure__),
-                state,
-                None,
-                None,
-                _fill_function,
-            )
+            defaults = (value.__defaults__, value.__kwdefaults__)
+            state: Any = (_named_globals(value), *defaults, vars(value))
+            parts = (_Kept(value), value.__closure__)
+            return _new_function, parts, state, None, None, _fill_function
         if kind is types.CellType:
             with suppress(ValueError):  # it is empty
                 return kind, (), (value.cell_contents,), None, None, _fill_cell
@@ -199,6 +189,8 @@ def _reduced(value: Any) -> tuple[Any, ...] | None:
 
 
 class _Loader(pickle.Unpickler):
+    """The half of a copier that builds the copies."""
+
     def __init__(self, buffer: io.BytesIO, replaced: dict[int, Any]) -> None:
         super().__init__(buffer)
         self._replaced = replaced

@@ -11,15 +11,15 @@ import msgspec
 import torch
 from torch import Tensor
 
-from fitprof.estimator import guesses
 from fitprof.estimator.devices.gpu import Gpu
-from fitprof.estimator.guesses import Guess, Reads
 from fitprof.estimator.isolation.child import ChildFailed, OutOfTime, run_in_child
 from fitprof.estimator.isolation.muting import mute_trackers
 from fitprof.estimator.result import Estimate, with_rerun
-from fitprof.estimator.sandbox import FAILED_IN, Resize
-from fitprof.estimator.shadow import NeedsValues, Obstacle
-from fitprof.estimator.trial import Trial, tensors_in
+from fitprof.estimator.shapes import guesses
+from fitprof.estimator.shapes.guesses import Guess, Reads
+from fitprof.estimator.shapes.sandbox import FAILED_IN, Resize
+from fitprof.estimator.shapes.shadow import NeedsValues, Obstacle
+from fitprof.estimator.shapes.trial import Trial, tensors_in
 from fitprof.private import torch_api
 from fitprof.record.parts import StepCost
 from fitprof.record.redact import describe
@@ -41,7 +41,9 @@ class StepFailed(Obstacle):
 _FAILURES = {kind.__name__: kind for kind in (NeedsValues, Obstacle, StepFailed)}
 
 
-class _Outcome(msgspec.Struct):
+class _Attempt(msgspec.Struct):
+    """What one trial gave: a cost, or a failure."""
+
     reads: Reads
     cost: StepCost | None = None
     failure: str = ""  # a key of _FAILURES
@@ -49,8 +51,8 @@ class _Outcome(msgspec.Struct):
 
 
 @dataclass
-class Job:
-    """`prepare` sets a trial's sandbox up, and returns the step, a function of the inputs."""
+class EstimateJob:
+    """An estimate to be made. `prepare` sets a trial up, and returns the step, a function."""
 
     prepare: Callable[[Trial], Callable[[Any], None]]
     inputs: Any
@@ -72,10 +74,10 @@ class Job:
             cost.notes.insert(0, MADE_UP)
         return with_rerun(cost, partial(self._peak, guess))
 
-    def real_step(self, in_child: bool) -> "Job":
+    def real_step(self, in_child: bool) -> "EstimateJob":
         return replace(self, compute=True, gpu=None, host_copies={}, in_child=in_child)
 
-    def _first_that_completes(self) -> tuple[Guess, _Outcome]:
+    def _first_that_completes(self) -> tuple[Guess, _Attempt]:
         guess: Guess | None = Guess()
         guessed = False
         while guess is not None:
@@ -101,13 +103,13 @@ class Job:
         ):
             raise NeedsValues(DEPENDS_ON_VALUES)
 
-    def _failure(self, outcome: _Outcome) -> BaseException:
+    def _failure(self, outcome: _Attempt) -> BaseException:
         error, self._error = self._error, None
         return error or _FAILURES[outcome.failure](outcome.cause)
 
     def _run(
         self, guess: Guess, steps: int = 2, resize: Resize | None = None, others: bool = False
-    ) -> _Outcome:
+    ) -> _Attempt:
         trial = partial(self._trial, guess, steps, resize, others)
         if not self.in_child:
             return trial()
@@ -121,24 +123,24 @@ class Job:
 
         if time.monotonic() > self.deadline:
             raise OutOfTime("it passed its time limit")
-        return msgspec.json.decode(run_in_child(confined, self.deadline), type=_Outcome)
+        return msgspec.json.decode(run_in_child(confined, self.deadline), type=_Attempt)
 
-    def _trial(self, guess: Guess, steps: int, resize: Resize | None, others: bool) -> _Outcome:
+    def _trial(self, guess: Guess, steps: int, resize: Resize | None, others: bool) -> _Attempt:
         trial = Trial(self.device, self.gpu, self.compute, guess, on_copy=not self.in_child)
-        trial.sandbox.host_copies, reads = self.host_copies, trial.machine.guesser.reads
+        trial.sandbox.host_copies, reads = self.host_copies, trial.interpreter.guesser.reads
         try:
             with trial.opened():
                 trial.run(self.prepare(trial), self.inputs, steps, resize, others)
-                return _Outcome(reads, trial.result())
+                return _Attempt(reads, trial.result())
         except (Exception, SystemExit) as error:  # noqa: BLE001  # the user's step may raise anything
             self._error = error
             if isinstance(error, Obstacle):
                 kind = NeedsValues if isinstance(error, NeedsValues) else Obstacle
-                return _Outcome(reads, None, kind.__name__, str(error))
+                return _Attempt(reads, None, kind.__name__, str(error))
             cause = f"on shapes alone, the step raised {describe(error)}"
             if (where := vars(error).pop(FAILED_IN, None)) and isinstance(error, _MODELS_ERRORS):
                 error.args = (f"{error}\nIn module {where}",)
-            return _Outcome(reads, None, StepFailed.__name__, cause)
+            return _Attempt(reads, None, StepFailed.__name__, cause)
 
     def _peak(self, guess: Guess, size: int, dim: int) -> int:
         batches = (tensor.shape[dim] for tensor in tensors_in(self.inputs) if tensor.dim() > dim)

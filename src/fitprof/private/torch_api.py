@@ -54,6 +54,8 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 
 class Signature(NamedTuple):
+    """What an operator's schema says of its arguments and results."""
+
     names: list[str]
     written: list[int]  # the arguments that the operator changes
     returned: list[int | None]  # for each result, the argument that it is or is a view of
@@ -276,7 +278,7 @@ class CallWatch(Protocol):
 
 
 class _WrappedCall:
-    """A copy or a pickle of the module gets what was there before, not the original's call."""
+    """A module's watched call. A copy or a pickle of the module gets what was there before."""
 
     def __init__(self, call: Callable[..., Any], before: Any, name: str, watch: CallWatch) -> None:
         self.call, self.before, self.name = call, before, name

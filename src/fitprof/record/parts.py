@@ -95,6 +95,8 @@ class Point(Struct, kw_only=True, omit_defaults=True):
 
 
 class Memory(Struct, kw_only=True):
+    """The measured peaks, and the limits that they are judged by."""
+
     peak_bytes: int | None = None  # of tensors, on the device that trains
     process_peak_bytes: int | None = None
     device_total_bytes: int | None = None
@@ -117,6 +119,8 @@ class Cost(Struct, kw_only=True, omit_defaults=True):
 
 
 class StepCost(Struct, kw_only=True):
+    """The estimate of one training step's work and memory."""
+
     parameters: int
     parameter_bytes: int
     buffer_bytes: int
@@ -140,7 +144,7 @@ class StepCost(Struct, kw_only=True):
 
 
 class Module(Struct, kw_only=True, omit_defaults=True):
-    """Times are for one step and include the children. `device_` ones exist on an accelerator."""
+    """One module's times for one step, with its children. `device_` ones need an accelerator."""
 
     type: str
     calls: float
@@ -161,6 +165,8 @@ class Module(Struct, kw_only=True, omit_defaults=True):
 
 
 class Section(Struct, kw_only=True):
+    """The statistics of one named section."""
+
     count: int
     total_ms: float
     mean_ms: float
@@ -170,6 +176,8 @@ class Section(Struct, kw_only=True):
 
 
 class Operator(Struct, kw_only=True, omit_defaults=True):
+    """One operator's time and memory in a trace."""
+
     name: str
     count: int
     self_us: float
@@ -184,6 +192,8 @@ class Operator(Struct, kw_only=True, omit_defaults=True):
 
 
 class Kernel(Struct, kw_only=True):
+    """One device kernel's time in a trace."""
+
     name: str
     count: int
     total_us: float
@@ -212,6 +222,8 @@ class StepWork(Struct, kw_only=True):
 
 
 class Trace(Struct, kw_only=True):
+    """The analysis of one trace file."""
+
     file: str
     rank: int = 0
     reason: str = "schedule"  # schedule, slowdown or request
@@ -244,6 +256,8 @@ class Benchmark(Struct, kw_only=True):
 
 
 class Rank(Struct, kw_only=True):
+    """One rank's own figures."""
+
     rank: int
     samples: int | None = None
     tokens: int | None = None
@@ -263,6 +277,8 @@ class Tracking(Struct, kw_only=True):
 
 
 class Record(Struct, kw_only=True):
+    """All that is stored of one fit or evaluation."""
+
     format_version: int = FORMAT_VERSION
     id: str
     name: str = ""
@@ -282,5 +298,6 @@ class Record(Struct, kw_only=True):
     traces: list[Trace] = []
     ranks: list[Rank] = []
     notes: list[str] = []
+    note_kinds: list[str] = []  # one for each note
     tracking: Tracking | None = None
     stages: "dict[str, Record]" = {}  # evaluations that followed this fit

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
+from fitprof.record.notes import kind_in_first_release
 from fitprof.record.parts import FORMAT_VERSION, PHASES, Record
 
 PROFILE_FILE = "profile.json"
@@ -24,6 +25,8 @@ class InputError(ValueError):
 
 
 class _Header(msgspec.Struct):
+    """The one field that every version of the file has."""
+
     format_version: int
 
 
@@ -106,6 +109,8 @@ def _read_file(path: Path, kind: type[R]) -> R:
         _is_consistent(record) and all(map(_is_consistent, record.stages.values()))
     ):
         raise InputError(f"{path} is damaged: it holds figures that no run can give")
+    for each in list[Record]([record, *record.stages.values()]):
+        each.note_kinds = each.note_kinds or [kind_in_first_release(note) for note in each.notes]
     return record
 
 

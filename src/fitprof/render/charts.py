@@ -9,6 +9,8 @@ from fitprof.record.parts import PHASES, Point, Record, Trace
 
 
 class Box(NamedTuple):
+    """One labelled part of a bar."""
+
     label: str
     detail: str
     colour: int
@@ -17,6 +19,8 @@ class Box(NamedTuple):
 
 
 class Plot(NamedTuple):
+    """One line chart over a run's steps."""
+
     title: str
     line: str  # SVG points
     ticks: list[str]  # top to bottom

@@ -20,6 +20,8 @@ _PHASE_COLUMNS = [f"{phase}_ms" for phase in PHASES]
 
 
 class Frame(NamedTuple):
+    """A table of plain values."""
+
     columns: list[str]
     rows: list[tuple[Any, ...]]
 

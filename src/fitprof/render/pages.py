@@ -1,6 +1,5 @@
 """HTML: the report, the comparison page, and fragments for notebooks."""
 
-import re
 from datetime import datetime, timezone
 from functools import cache
 
@@ -11,6 +10,7 @@ from fitprof.analysis.compare import Comparison
 from fitprof.analysis.findings import findings
 from fitprof.analysis.metrics import main_trace
 from fitprof.analysis.params import params
+from fitprof.record.notes import NoteKind
 from fitprof.record.parts import Record, StepCost
 from fitprof.render import charts, frames, views
 from fitprof.render.tree import walk
@@ -36,8 +36,9 @@ def _templates() -> jinja2.Environment:
 
 
 def report(record: Record) -> str:
-    def why(topic: str, otherwise: str) -> str:
-        return " ".join(n for n in record.notes if re.search(topic, n, re.I)) or otherwise
+    def why(kind: NoteKind, otherwise: str) -> str:
+        notes = zip(record.note_kinds, record.notes)
+        return " ".join(text for own, text in notes if own == kind) or otherwise
 
     weights = {name: views.module_ms(row) for name, row in record.modules.items()}
     main = main_trace(record)

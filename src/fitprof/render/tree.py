@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Node(NamedTuple):
+    """One row of a tree."""
+
     name: str
     label: str  # the part of the name below its parent
     depth: int

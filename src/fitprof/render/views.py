@@ -26,6 +26,8 @@ from fitprof.render.tree import Node, walk
 
 
 class Table(NamedTuple):
+    """A table whose cells are text."""
+
     title: str
     headers: list[str]
     rows: list[list[str]]

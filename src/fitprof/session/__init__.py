@@ -1,1 +1,1 @@
-"""One profiled fit or evaluation: wires the collectors to a Trainer and delivers the result."""
+"""One profiled run: its events, its list of collectors, its ranks and its output."""

@@ -15,13 +15,15 @@ from fitprof.record.storage import write_atomically
 
 
 class Outcome(msgspec.Struct):
+    """The results of the last run."""
+
     profile: Profile | None = None
     run_dir: str | None = None
     run_id: str | None = None
 
 
 class Mailbox:
-    """Under `ddp_spawn` and `ddp_fork`, Lightning gives the parent's callback nothing back."""
+    """Holds the outcome. It reaches the parent of `ddp_spawn` and `ddp_fork` through a file."""
 
     def __init__(self) -> None:
         self._owner = os.getpid()

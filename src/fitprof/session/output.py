@@ -4,157 +4,164 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 
 from fitprof import host
 from fitprof.analysis.metrics import live_metrics
+from fitprof.collect.run import RunInfo
+from fitprof.guard import Guard
+from fitprof.notifier import Notifier
 from fitprof.record import storage
 from fitprof.record.parts import Point, Record
 from fitprof.record.redact import describe
 from fitprof.render import terminal
 from fitprof.render.folder import write_derived
-from fitprof.session.guard import Guard, Voice
+from fitprof.session.launch import HydraJob, Launch
 from fitprof.session.outcome import Outcome
-from fitprof.session.surroundings import HydraJob, Surroundings
 from fitprof.settings import Settings
-from fitprof.tracking.destination import Destination, configured_run, logger_run
+from fitprof.tracking.destination import Destination, configured_run
 from fitprof.tracking.sender import Sender
 
-_SYNC_EVERY_S = 300.0
+T = TypeVar("T")
+_EXCHANGE_EVERY_S, _SYNC_EVERY_S = 0.5, 300.0
 _DERIVED_SIZE = 3  # the report and the tables, in profiles
 
 
 class Output:
-    """`fit` is the callback's earlier fit, if this run is an evaluation that follows it."""
+    """Writes a run's folder and feeds its MLflow run.
 
-    def __init__(self, settings: Settings, voice: Voice, fit: Outcome | None) -> None:
+    `head` is the record as far as it is known at the start. `fit` is the earlier fit, if this run
+    is an evaluation that follows one.
+    """
+
+    def __init__(
+        self, settings: Settings, notifier: Notifier, head: Record, fit: Outcome | None
+    ) -> None:
         self.folder: Path | None = None
-        self._settings, self._voice, self._fit = settings, voice, fit
+        self._settings, self._notifier, self._head, self._fit = settings, notifier, head, fit
         self._sender: Sender | None = None
-        self._mlflow = Guard("logging to MLflow", voice)
-        self._files = Guard("writing the report", voice)
+        self._mlflow = Guard("logging to MLflow", notifier)
+        self._files = Guard("writing the report", notifier)
         self._warned_of_disk = self._warned_of_mlflow = False
-        self._synced_at = time.monotonic()
+        self._synced_at = self._saved_at = self._exchanged_at = time.monotonic()
+        self._save_interval_s, self._traces_saved = 1.0, 0
 
     @property
     def run_id(self) -> str | None:
         return self._sender.status.tracking.run_id if self._sender else None
 
-    def wait_for_run(self) -> None:
+    def wait_for_run(self) -> str | None:
         if self._sender is not None and self.run_id is None:
-            self._mlflow(self._sender.wait_until_open, self._voice.say)
+            self._mlflow(self._sender.wait_until_open, self._notifier.say)
+        return self.run_id
 
-    def open_folder(self, record: Record, trainer: Any, hydra: HydraJob | None) -> None:
+    def open(self, run: RunInfo, launch: Launch, own_run: Callable[[], Destination | None]) -> None:
+        head, hydra, settings = self._head, launch.hydra, self._settings
+        head.setup.overrides = hydra.overrides if hydra else []
+        when = time.strftime("%m%d-%H%M%S")
+        head.name = " ".join([str(head.setup.model), *(head.setup.overrides or [when])])[:200]
         try:
-            self.folder = self._new_folder(record, trainer, hydra)
+            self.folder = self._new_folder(run.root_dir, hydra)
         except OSError as error:
             self._disk_failed(error)
-            self._writing(self._use_temporary_folder)
-        if hydra is not None and self.folder is not None:
-            self._writing(_write_config, self.folder, hydra)
+            with suppress(OSError):
+                self.folder = Path(tempfile.mkdtemp(prefix="fitprof-"))
+        if hydra is not None:
+            self._write(_write_config, hydra)
+        if settings.mlflow and (settings.tracking_uri or not run.dry_run):
+            self._mlflow(lambda: self._connect(own_run() or launch.run))
+        self._save(head)
 
-    def _new_folder(self, record: Record, trainer: Any, hydra: HydraJob | None) -> Path:
+    def _new_folder(self, root: str, hydra: HydraJob | None) -> Path:
+        stage = self._head.stage
         if self._fit and self._fit.run_dir:
-            names = (record.stage if n == 1 else f"{record.stage}-{n}" for n in count(1))
+            names = (stage if n == 1 else f"{stage}-{n}" for n in count(1))
             folders = (Path(self._fit.run_dir, name) for name in names)
             folder = next(folder for folder in folders if not folder.exists())
         else:
-            root = "" if "://" in trainer.default_root_dir else trainer.default_root_dir
-            parent = (
-                self._settings.output_dir
-                or (hydra and hydra.output_dir)
-                or Path(root, "fitprof_logs")
-            )
-            folder = Path(
-                os.path.abspath(parent), f"{time.strftime('%Y%m%d-%H%M%S')}-{record.id[:8]}"
-            )
+            default = Path("" if "://" in root else root, "fitprof_logs")
+            parent = self._settings.output_dir or (hydra and hydra.output_dir) or default
+            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{self._head.id[:8]}"
+            folder = Path(os.path.abspath(parent), name)
         folder.mkdir(parents=True)
         return folder
 
-    def _use_temporary_folder(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="fitprof-"))
-
-    def _writing(self, work: Callable[..., None], *args: Any) -> None:
+    def _write(self, write: Callable[[T, Path], None], content: T) -> None:
         """A disk that is full now may have room later, so this is tried every time."""
         try:
-            work(*args)
+            if self.folder is not None:
+                write(content, self.folder)
         except OSError as error:
             self._disk_failed(error)
 
     def _disk_failed(self, error: OSError) -> None:
         if not self._warned_of_disk:
-            self._warned_of_disk = True
-            self._voice.note(
-                f"Some files could not be written to the run's folder: {describe(error)}."
-            )
-            self._voice.warn(
-                f"fitprof cannot write to its folder: {describe(error)}. Training goes on.",
-                describe(error),
-            )
+            self._warned_of_disk, cause, notifier = True, describe(error), self._notifier
+            notifier.note("run", f"Some files could not be written to the run's folder: {cause}.")
+            notifier.warn(f"fitprof cannot write to its folder: {cause}. Training goes on.", cause)
 
-    def open_run(self, record: Record, trainer: Any, around: Surroundings) -> None:
-        settings = self._settings
-        # Lightning switches its loggers off under fast_dev_run too.
-        if settings.mlflow and not (trainer.fast_dev_run and not settings.tracking_uri):
-            self._mlflow(self._connect, record, trainer, around)
-
-    def _connect(self, record: Record, trainer: Any, around: Surroundings) -> None:
-        settings = self._settings
-        destination = logger_run(trainer.loggers) or around.run
-        configured = configured_run(settings.tracking_uri, settings.experiment)
+    def _connect(self, destination: Destination | None) -> None:
+        configured = configured_run(self._settings.tracking_uri, self._settings.experiment)
         fit = self._fit.profile.tracking if self._fit and self._fit.profile else None
         if destination is None and fit and fit.run_id:
             destination = Destination(configured.uri if fit.owned else fit.uri, fit.run_id)
         destination = destination or configured
         below = fit.artifact_path if fit and fit.run_id == destination.run_id else None
-        self._sender = Sender(destination, record, below)
+        self._sender = Sender(destination, self._head, below)
 
-    def send_params(self, record: Record) -> None:
+    def send_params(self) -> None:
         if self._sender is not None:
-            self._mlflow(self._sender.send_params, record)
+            self._mlflow(self._sender.send_params, self._head)
 
-    def log(self, record: Record, point: Point) -> None:
+    def log(self, point: Point) -> None:
         if self._sender is not None:
-            self._mlflow(self._sender.log, live_metrics(record, point), point.global_step)
+            self._mlflow(self._sender.log, live_metrics(self._head, point), point.global_step)
 
-    def exchange(self) -> None:
-        """Hands the MLflow process what has been logged, and hears how it is doing."""
-        if self._sender is not None:
+    def save_due(self, traces: int) -> bool:
+        """Also hands the MLflow process what has been logged, and hears how it is doing."""
+        now = time.monotonic()
+        if self._sender is not None and now >= self._exchanged_at + _EXCHANGE_EVERY_S:
+            self._exchanged_at = now
             self._mlflow(self._sender.exchange)
             self._warn_of_mlflow()
+        interval_s = min(self._save_interval_s, self._settings.save_every_s)
+        return now >= self._saved_at + interval_s or traces > self._traces_saved
 
     def _warn_of_mlflow(self) -> None:
         sender = self._sender
         if sender is not None and sender.status.problem and not self._warned_of_mlflow:
             self._warned_of_mlflow = True
-            self._voice.warn(
+            self._notifier.warn(
                 f"fitprof has trouble with MLflow at {sender.status.tracking.uri}: "
                 f"{sender.status.problem}. Training goes on. `fitprof upload {self.folder}` sends "
                 "whatever does not arrive."
             )
 
-    def save(self, record: Record) -> None:
-        if self.folder is not None:
-            self._writing(_write_profile, record, self.folder)
+    def _save(self, record: Record) -> None:
+        record.tracking = self._sender.status.tracking if self._sender else None
+        self._write(_write_profile, record)
 
     def save_midway(self, record: Record) -> None:
         """A job of days should show its report and traces before it ends."""
-        self.exchange()
-        self.save(record)
         if self.folder is not None and time.monotonic() - self._synced_at > _SYNC_EVERY_S:
             self._synced_at = time.monotonic()
-            self._files(self._writing, _write_derived, record, self.folder)
+            self.write_all(record)
             if self._sender is not None:
                 self._mlflow(self._sender.send_files, self.folder)
+        else:
+            self._save(record)
+        # Often at first, since a job that dies mostly dies early.
+        self._save_interval_s = min(2 * self._save_interval_s, self._settings.save_every_s)
+        self._saved_at, self._traces_saved = time.monotonic(), len(record.traces)
 
     def write_all(self, record: Record) -> None:
-        self.save(record)
-        if self.folder is not None:
-            self._files(self._writing, _write_derived, record, self.folder)
+        self._save(record)
+        self._files(self._write, _write_derived, record)
 
     def deliver(self, record: Record) -> None:
         """Waits for MLflow, and says where everything is."""
@@ -162,22 +169,19 @@ class Output:
         if self.folder is not None:
             lines.append(terminal.inert(f"Report: {self.folder / 'report.html'}"))
         if sender is not None:
-            self._mlflow(sender.wait_until_open, self._voice.say)
-            self.save(record)  # the profile should name the run that it goes to
+            self._mlflow(sender.wait_until_open, self._notifier.say)
+            self._save(record)  # the profile should name the run that it goes to
             named = sender.status.tracking.artifact_path is not None
-            arrived = self._mlflow(sender.close, record, self.folder, self._voice.say)
+            arrived = self._mlflow(sender.close, record, self.folder, self._notifier.say)
             self._warn_of_mlflow()
+            record.tracking = sender.status.tracking
             if not named:
-                self.save(record)
-            if arrived:
-                lines.append(terminal.location(sender.status.tracking))
-            else:
-                lines.append(
-                    terminal.inert(
-                        f"Not all is in MLflow. Send it with: fitprof upload {self.folder}"
-                    )
-                )
-        self._voice.say("\n".join(["", *lines]))
+                self._save(record)
+            missing = terminal.inert(
+                f"Not all is in MLflow. Send it with: fitprof upload {self.folder}"
+            )
+            lines.append(terminal.location(record.tracking) if arrived else missing)
+        self._notifier.say("\n".join(["", *lines]))
 
     def close(self) -> None:
         if self._sender is not None:
@@ -195,7 +199,7 @@ def _write_derived(record: Record, folder: Path) -> None:
     write_derived(record, folder)
 
 
-def _write_config(folder: Path, hydra: HydraJob) -> None:
+def _write_config(hydra: HydraJob, folder: Path) -> None:
     import yaml
 
     (folder / "overrides.yaml").write_text(yaml.safe_dump(hydra.overrides), encoding="utf-8")

@@ -4,6 +4,8 @@ They go through the key-value store that the ranks met through, not through a co
 rank waits for another, except rank 0 at the end, and then for a bounded time.
 """
 
+import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -15,15 +17,19 @@ import msgspec
 import torch
 
 from fitprof.private import torch_api
-from fitprof.record.parts import Rank, Trace
+from fitprof.record.parts import Rank, Record, Trace
 from fitprof.record.storage import write_atomically
 
-PATIENCE_S = 30.0
-PATIENCE_AFTER_ERROR_S = 3.0
+TIMEOUT_S = 30.0
+TIMEOUT_AFTER_ERROR_S = 3.0
 _CHUNK_BYTES = 4 << 20  # the store refuses 8 MiB
+_MOST_RANKS_WITH_TABLES = 8  # of further ranks' traces, only the figures are kept
+_MOST_NOTES = 20
 
 
-class Report(msgspec.Struct):
+class RankResult(msgspec.Struct):
+    """What one rank sends to rank 0."""
+
     figures: Rank
     traces: list[Trace] = []
     notes: list[str] = []
@@ -31,77 +37,93 @@ class Report(msgspec.Struct):
 
 
 class RankLink:
-    def __init__(self, rank: int, world_size: int, store: Any) -> None:
-        self.rank, self._world_size, self._store = rank, world_size, store
-        self._prefix = f"fitprof/{store.add(f'fitprof/runs/{rank}', 1)}/"
+    """One rank's end of the store. Without other ranks, it does nothing."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank, self._world_size, self._prefix = rank, 1, ""
+        self._store: Any = None
+        self._own_folder: Path | None = None
         self._progress_at, self._posted = 0.0, False
-        store.set(f"{self._prefix}joined/{rank}", "")
 
-    @classmethod
-    def join(cls, rank: int, world_size: int) -> "RankLink | None":
-        if world_size == 1 or not (
-            torch.distributed.is_available() and torch.distributed.is_initialized()
+    def join(self, world_size: int) -> None:
+        if (
+            world_size > 1
+            and torch.distributed.is_available()
+            and torch.distributed.is_initialized()
         ):
-            return None
-        return cls(rank, world_size, torch_api.default_store())
+            store = torch_api.default_store()
+            self._prefix = f"fitprof/{store.add(f'fitprof/runs/{self._rank}', 1)}/"
+            store.set(f"{self._prefix}joined/{self._rank}", "")
+            self._store, self._world_size = store, world_size
 
-    def publish_folder(self, folder: Path) -> None:
-        self._store.set(f"{self._prefix}folder", str(folder))
+    def publish_folder(self, folder: Path | None) -> None:
+        if self._store is not None and folder is not None:
+            self._store.set(f"{self._prefix}folder", str(folder))
 
-    def shared_folder(self) -> Path | None:
+    def folder(self) -> Path | None:
         """Rank 0's folder, if this rank can see it. Its name is unique."""
         key = f"{self._prefix}folder"
-        folder = Path(self._store.get(key).decode()) if self._store.check([key]) else None
-        return folder if folder and folder.is_dir() else None
+        known = self._store is not None and self._store.check([key])
+        return path if known and (path := Path(self._store.get(key).decode())).is_dir() else None
 
-    def post(self, report: Report, files: list[Path], patience_s: float) -> None:
+    def trace_folder(self, shared: Path | None) -> Path:
+        """In the run's folder if there is one, and else a temporary one that `post` sends."""
+        if self._own_folder is None and shared is not None:
+            (shared / "traces").mkdir(exist_ok=True)
+            return shared / "traces"
+        self._own_folder = self._own_folder or Path(tempfile.mkdtemp(prefix="fitprof-traces-"))
+        return self._own_folder
+
+    def post(self, record: Record, notes: list[str], timeout_s: float) -> None:
+        result = RankResult(_figures(record, self._rank), record.traces, notes)
+        files = sorted(self._own_folder.glob("*.gz")) if self._own_folder else []
+
         def send() -> None:
             for file in files:
                 with file.open("rb") as source:
                     for index, chunk in enumerate(iter(lambda: source.read(_CHUNK_BYTES), b"")):
                         self._store.set(f"{self._prefix}file/{file.name}/{index}", chunk)
-                        report.chunks[file.name], self._progress_at = index + 1, time.monotonic()
-            key = f"{self._prefix}report/{self.rank}"
-            self._store.set(key, msgspec.json.encode(report))
+                        result.chunks[file.name], self._progress_at = index + 1, time.monotonic()
+            key = f"{self._prefix}result/{self._rank}"
+            self._store.set(key, msgspec.json.encode(result))
             self._store.check([key])  # its answer shows that all has arrived
 
         self._posted = True
-        self._bounded(send, patience_s)
+        self._bounded(send, timeout_s)
 
     def leave(self) -> None:
-        """A rank that could not post its report tells rank 0 not to wait for one."""
-        if self.rank and not self._posted:
-            self.post(Report(Rank(rank=self.rank)), [], PATIENCE_AFTER_ERROR_S)
+        """A rank that could not post its result tells rank 0 not to wait for one."""
+        if self._rank and not self._posted:
+            self.post(Record(id=""), [], TIMEOUT_AFTER_ERROR_S)
+        if self._rank and self._own_folder is not None:
+            shutil.rmtree(self._own_folder, ignore_errors=True)
 
-    def gather(self, folder: Path | None, patience_s: float) -> list[Report]:
-        """The reports that arrive. Waiting ends once none has come for `patience_s`."""
-        reports: list[Report] = []
+    def gather(self, folder: Path | None, timeout_s: float) -> list[RankResult]:
+        """The results that arrive. Waiting ends once none has come for `timeout_s`."""
+        results: list[RankResult] = []
+
+        def has(key: str) -> bool:
+            return bool(self._store.check([self._prefix + key]))
 
         def receive() -> None:
-            others = range(1, self._world_size)
-            waiting = [
-                rank for rank in others if self._store.check([f"{self._prefix}joined/{rank}"])
-            ]
-            while waiting and time.monotonic() - self._progress_at < patience_s:
-                for rank in [
-                    r for r in waiting if self._store.check([f"{self._prefix}report/{r}"])
-                ]:
+            waiting = [rank for rank in range(1, self._world_size) if has(f"joined/{rank}")]
+            while waiting and time.monotonic() - self._progress_at < timeout_s:
+                for rank in [rank for rank in waiting if has(f"result/{rank}")]:
                     waiting.remove(rank)
-                    reports.append(self._take(rank, folder))
+                    results.append(self._take(rank, folder))
                     self._progress_at = time.monotonic()
                 time.sleep(0.02 * bool(waiting))
 
-        self._bounded(receive, patience_s + 1)
-        return sorted(reports, key=lambda report: report.figures.rank)
+        self._bounded(receive, timeout_s + 1)
+        return sorted(results, key=lambda result: result.figures.rank)
 
-    def _take(self, rank: int, folder: Path | None) -> Report:
-        report = msgspec.json.decode(self._pop(f"report/{rank}"), type=Report)
-        for name, count in report.chunks.items():
+    def _take(self, rank: int, folder: Path | None) -> RankResult:
+        result = msgspec.json.decode(self._pop(f"result/{rank}"), type=RankResult)
+        for name, count in result.chunks.items():
             content = b"".join(self._pop(f"file/{name}/{index}") for index in range(count))
             if folder is not None:
-                folder.mkdir(exist_ok=True)
-                write_atomically(folder / Path(name).name, content)
-        return report
+                write_atomically(self.trace_folder(folder) / Path(name).name, content)
+        return result
 
     def _pop(self, key: str) -> bytes:
         value: bytes = self._store.get(self._prefix + key)
@@ -109,15 +131,44 @@ class RankLink:
         self._progress_at = time.monotonic()
         return value
 
-    def _bounded(self, work: Callable[[], None], patience_s: float) -> None:
+    def _bounded(self, work: Callable[[], None], timeout_s: float) -> None:
         """The store's host may be gone, and its own time limit is half an hour."""
 
         def run() -> None:
             with suppress(RuntimeError, OSError):  # the missing ranks are noted by the caller
                 work()
 
+        if self._store is None:
+            return
         self._progress_at = time.monotonic()
         thread = threading.Thread(target=run, name="fitprof-ranks", daemon=True)
         thread.start()
-        while thread.is_alive() and time.monotonic() - self._progress_at < patience_s:
+        while thread.is_alive() and time.monotonic() - self._progress_at < timeout_s:
             thread.join(0.05)
+
+
+def _figures(record: Record, rank: int) -> Rank:
+    totals, steps, peak = record.totals, record.steps, record.memory.peak_bytes
+    return Rank(
+        rank=rank, samples=totals.samples, tokens=totals.tokens, steps=steps, peak_bytes=peak
+    )
+
+
+def merge(record: Record, results: list[RankResult]) -> list[str]:
+    """Adds the other ranks to rank 0's record. Returns notes."""
+    if record.setup.world_size == 1:
+        return []
+    record.ranks = [_figures(record, 0), *(result.figures for result in results)]
+    for position, result in enumerate((result for result in results if result.traces), 1):
+        for trace in result.traces:
+            if position >= _MOST_RANKS_WITH_TABLES:
+                trace.operators, trace.top_kernels, trace.timeline = [], [], []
+            record.traces.append(trace)
+    notes = [f"Rank {r.figures.rank}: {note}" for r in results for note in r.notes][:_MOST_NOTES]
+    heard = {rank.rank for rank in record.ranks if rank.samples is not None or rank.steps}
+    if missing := sorted(set(range(record.setup.world_size)) - heard):
+        shown = ", ".join(map(str, missing[:10])) + ", ..." * (len(missing) > 10)
+        notes.append(
+            f"Ranks {shown} sent no figures, so the whole job's samples and throughput are absent."
+        )
+    return notes

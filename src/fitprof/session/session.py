@@ -1,282 +1,165 @@
-"""One profiled stage, from `setup` to its ending."""
+"""One profiled stage, from its set-up to its ending."""
 
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
+from msgspec.structs import replace
 
-from fitprof.collect import setup
-from fitprof.collect.backlog import Backlog
-from fitprof.collect.tap import Span, Tap
-from fitprof.collect.timer import IDLE, PROFILER
-from fitprof.private import lightning_api, torch_api
+from fitprof.collect.protocol import Context
+from fitprof.collect.run import RunInfo
+from fitprof.collect.steps.clock import clock_for
+from fitprof.collect.steps.timer import IDLE, PROFILER
+from fitprof.guard import Guard
+from fitprof.notifier import Notifier
 from fitprof.profile import Profile
+from fitprof.record.notes import Note
 from fitprof.record.parts import Totals
 from fitprof.record.redact import describe, redact_text
 from fitprof.render import terminal
-from fitprof.session import assembly
+from fitprof.session import ranks
 from fitprof.session.collectors import Collectors
-from fitprof.session.guard import Guard, Voice
+from fitprof.session.events import LoopEvents
+from fitprof.session.launch import Launch
 from fitprof.session.outcome import Mailbox, Outcome
 from fitprof.session.output import Output
-from fitprof.session.ranks import PATIENCE_AFTER_ERROR_S, PATIENCE_S, RankLink, Report
-from fitprof.session.surroundings import Surroundings
-from fitprof.session.tracing import Tracing
 from fitprof.settings import Settings
+from fitprof.tracking.destination import Destination
 
 
 class Session:
-    """It attaches in `setup`, and begins later: a Tuner's trials get `setup` but no beginning."""
+    """One profiled stage. An adapter makes it, calls `begin`, reports events, and calls `finish`.
 
-    def __init__(
-        self,
-        callback: Any,
-        settings: Settings,
-        trainer: Any,
-        stage: str,
-        mailbox: Mailbox,
-        around: Surroundings | None,
-    ) -> None:
-        self.trainer, self.stage = trainer, stage
-        self.collectors: Collectors | None = None
-        self.follows_closely = True  # it needs each loss, or each batch at the step's end
-        self.voice = Voice(settings.verbose and trainer.is_global_zero, settings.strict)
-        self.guard = Guard("profiling", self.voice, self._give_up)
-        self._callback, self._settings, self._mailbox, self._around = (
-            callback,
-            settings,
-            mailbox,
-            around,
-        )
-        self._undo = ExitStack()
-        self._tap = Tap(trainer.profiler, self._span_for, self.guard.fail)
-        self._record = Profile(id=uuid.uuid4().hex, stage=stage)
-        self._began = 0.0
-        self._work_notes: list[str] = []
-        self._link: RankLink | None = None
-        self._ranks_guard = Guard("merging the ranks", self.voice)
-        self._saving = Guard("saving midway", self.voice)
+    The adapter puts what takes its hooks off into `undo`. That runs at any ending, and as soon as
+    `guard` meets a fault.
+    """
+
+    def __init__(self, settings: Settings, stage: str, rank: int, mailbox: Mailbox) -> None:
+        self.notifier = Notifier(settings.verbose and not rank, settings.strict)
+        self.undo = ExitStack()
+        self.guard = Guard("profiling", self.notifier, self._give_up)
+        self.events: LoopEvents | None = None
+        self._settings, self._rank, self._mailbox = settings, rank, mailbox
+        self._head = Profile(id=uuid.uuid4().hex, stage=stage)  # what no collector fills
+        self._link = ranks.RankLink(rank)
+        self._linking = Guard("merging the ranks", self.notifier)
+        self._saving = Guard("saving midway", self.notifier)
         earlier = mailbox.get()
-        follows_fit = (
-            stage != "fit" and earlier.profile is not None and earlier.profile.stage == "fit"
-        )
+        follows_fit = stage != "fit" and earlier.profile and earlier.profile.stage == "fit"
         self._fit = earlier if follows_fit else None
-        self._output = Output(settings, self.voice, self._fit)
+        self._output = Output(settings, self.notifier, self._head, self._fit)
 
-    def attach(self) -> None:
-        trainer = self.trainer
-        trainer.profiler = self._tap
-        self._undo.callback(self._remove_tap)
-        announce = partial(self.guard, self._loader_ready)
-        self._undo.callback(lightning_api.before_loader_starts(trainer, self.stage, announce))
+    def begin(
+        self,
+        run: RunInfo,
+        launch: Launch | None = None,
+        own_run: Callable[[], Destination | None] = lambda: None,
+        may_defer: bool = False,
+    ) -> LoopEvents:
+        """`own_run` gives the MLflow run of the loop's own logger."""
+        settings, head, clock = self._settings, self._head, clock_for(run.device)
+        self._began, head.started_at, head.setup = time.perf_counter(), time.time(), run.setup
+        head.settings = {name: redact_text(text) for name, text in settings.as_text().items()}
+        head.setup.clock = "device" if clock else "host"
+        outlets = (self._folder, self._trace_folder, self._output.log)
+        context = Context(settings, run, self.notifier, clock, *outlets)
+        self._collectors = Collectors(context)
+        self.undo.callback(self._collectors.detach)
+        events = self.events = LoopEvents(context, self._collectors, self._upkeep, may_defer)
+        events.timer.switch(PROFILER)
+        self._linking(self._link.join, run.setup.world_size)
+        if not self._rank:
+            launch = launch or Guard("reading Hydra's job", self.notifier)(Launch.here)
+            self._output.open(run, launch or Launch(), own_run)
+            self._linking(self._link.publish_folder, self._output.folder)
+            self._publish(None)
+        self._collectors.tell(lambda each: each.attach())
+        events.timer.switch(IDLE)
+        return events
 
-    def _remove_tap(self) -> None:
-        if self.trainer.profiler is self._tap:
-            self.trainer.profiler = self._tap.inner
-
-    def _span_for(self, action: str) -> tuple[Span, Backlog] | None:
-        collectors = self.collectors if self.guard.on else None
-        span = collectors.loop.span_for(action) if collectors else None
-        return (span, collectors.backlog) if collectors and span else None
-
-    def _following(self) -> bool:
-        return self.guard.on and any(each is self._callback for each in self.trainer.callbacks)
-
-    def begin(self) -> None:
-        trainer, settings, record = self.trainer, self._settings, self._record
-        self._began, record.started_at = time.perf_counter(), time.time()
-        record.settings = {name: redact_text(text) for name, text in settings.as_text().items()}
-        record.setup = setup.describe_run(trainer, self.stage, settings.peak_flops)
-        tracing = Tracing(settings, trainer, self.voice, self._run_folder)
-        collectors = Collectors(settings, trainer, self.stage, self.voice, tracing, self._following)
-        collectors.timer.switch(PROFILER)
-        record.setup.clock = "device" if collectors.timer.clock else "host"
-        collectors.on_settled = partial(self._settle, collectors)
-        collectors.loop.own_name = self._callback.state_key
-        self._undo.enter_context(collectors.undo)
-        self.collectors = collectors
-        self._link = self._ranks_guard(RankLink.join, trainer.global_rank, trainer.world_size)
-        if trainer.is_global_zero:
-            self._open_output(collectors)
-        tracing.check(self._tap.inner, trainer.world_size)
-        collectors.start(bool(record.setup.compiled), self.guard.fail)
-        self._tap.forget_actions()
-        if record.setup.compiled and not trainer.lightning_module.automatic_optimization:
-            self._tap.hide_from_compiler()
-        collectors.timer.switch(IDLE)
-
-    def _settle(self, collectors: Collectors) -> None:
-        collectors.loop.announces_runs, self.follows_closely = False, collectors.loop.step_fetches
-        self._tap.forget_actions()
-
-    def _open_output(self, collectors: Collectors) -> None:
-        record, output = self._record, self._output
-        around = (
-            self._around
-            or Guard("reading Hydra's job", self.voice)(Surroundings.here)
-            or Surroundings()
-        )
-        record.setup.overrides = around.hydra.overrides if around.hydra else []
-        when = time.strftime("%m%d-%H%M%S")
-        record.name = " ".join([str(record.setup.model), *(record.setup.overrides or [when])])[:200]
-        output.open_folder(record, self.trainer, around.hydra)
-        if self._link is not None and output.folder is not None:
-            self._ranks_guard(self._link.publish_folder, output.folder)
-        output.open_run(record, self.trainer, around)
-        collectors.on_live = partial(output.log, record)
-        collectors.on_exchange = output.exchange
-        collectors.on_save = partial(self._saving, self._save_midway)
-        output.save(record)
-        self._publish(None)
-
-    def _run_folder(self) -> Path | None:
-        if self.trainer.is_global_zero or self._link is None:
-            return self._output.folder
-        return self._ranks_guard(self._link.shared_folder)
-
-    def _loader_ready(self) -> None:
-        if self.collectors is None and self.stage != "fit":
-            self.begin()
-        if self.collectors is not None and self._following():
-            self.collectors.loader_ready()
-
-    def loop_starts(self) -> None:
-        """The loaders exist, and the run's length is known."""
-        assert self.collectors is not None
-        collectors, trainer = self.collectors, self.trainer
-        collectors.loop.loader_started()
-        collectors.open_sections()
-        setup.describe_loaders(self._record.setup, setup.loaders_of(trainer, self.stage))
-        self._output.send_params(self._record)
-        collectors.planned_steps, epochs = setup.planned_length(trainer, self.stage)
-        if self.stage != "fit":
-            collectors.loop.epoch_begins()
-        elif collectors.planned_steps > 0 and not trainer.fast_dev_run:
-            collectors.tracing.check_length(collectors.planned_steps, epochs)
-
-    def _fill(self) -> None:
-        assert self.collectors is not None
-        wall_s = time.perf_counter() - self._began
-        self._work_notes = assembly.fill(self._record, self.collectors, self._settings, wall_s)
-        if not self.guard.on:  # the counts stopped short, and must not pass for the run's
-            self._record.totals, self._record.steps = Totals(), None
-
-    def _write_notes(self, more: list[str]) -> None:
-        assert self.collectors is not None
-        found = assembly.notes(self._record, self.collectors, self._settings, self._work_notes)
-        self._record.notes = list(dict.fromkeys([*self.voice.notes, *found, *more]))
-
-    def _save_midway(self) -> None:
-        self._fill()
-        self._write_notes(["The run had not ended when this was saved."])
-        self._output.save_midway(self._record)
-
-    def _give_up(self) -> None:
-        try:
-            if self.collectors is not None:
-                self.collectors.timer.observer = None
-                self.collectors.loop.following = False
-                self.collectors.tracing.tracer.abandon()
-        finally:
-            self._undo.close()
+    def send_params(self) -> None:
+        """For when the adapter has completed the run's `setup`."""
+        self._output.send_params()
 
     def wait_for_run(self) -> str | None:
         """The MLflow run's id, for a user who asks for it while the run goes on."""
-        self._output.wait_for_run()
-        return self._output.run_id
+        return self._output.wait_for_run()
+
+    def _folder(self) -> Path | None:
+        return self._output.folder or self._linking(self._link.folder)
+
+    def _trace_folder(self) -> Path:
+        return self._link.trace_folder(self._folder())
+
+    def _upkeep(self) -> None:
+        if not self._rank and self._output.save_due(len(self._collectors.traces)):
+            self._saving(self._save_midway)
+
+    def _filled(self) -> Profile:
+        assert self.events is not None
+        record = replace(self._head, totals=self.events.totals(time.perf_counter() - self._began))
+        self._collectors.fill(record)
+        if not self.guard.on:  # the counts stopped short, and must not pass for the run's
+            record.totals, record.steps = Totals(), None
+        return record
+
+    def _add_notes(self, record: Profile, *more: str) -> None:
+        found = list(self._collectors.notes(record))
+        notes = dict.fromkeys([*self.notifier.notes, *found, *(Note("run", t) for t in more)])
+        record.notes, record.note_kinds = [n.text for n in notes], [n.kind for n in notes]
+
+    def _save_midway(self) -> None:
+        record = self._filled()
+        self._add_notes(record, "The run had not ended when this was saved.")
+        self._output.save_midway(record)
+
+    def _give_up(self) -> None:
+        if self.events is not None:
+            self.events.in_epoch = self.events.timer.observed = False
+        self.undo.close()
 
     def finish(self, error: BaseException | None) -> None:
         if error is not None:
-            self.voice.strict = False  # the user's exception must arrive unchanged
+            self.notifier.strict = False  # the user's exception must arrive unchanged
         try:
-            if self.collectors is not None:
-                Guard("finishing the profile", self.voice, self._give_up)(
-                    self._finish, self.collectors, error
-                )
+            if self.events is not None:
+                finishing = Guard("finishing the profile", self.notifier, self._give_up)
+                finishing(self._finish, self.events, error)
         finally:
-            for ending in (self._undo.close, self._output.close, self._link and self._link.leave):
-                if ending:
-                    Guard("detaching", self.voice)(ending)
+            for ending in (self.undo.close, self._output.close, self._link.leave):
+                Guard("detaching", self.notifier)(ending)
 
-    def _finish(self, collectors: Collectors, error: BaseException | None) -> None:
-        record, timer, tracing = self._record, collectors.timer, collectors.tracing
-        record.status = _status(error)
-        self.guard(collectors.backlog.replay)
-        collectors.loop.stop()
-        timer.switch(PROFILER)
-        if error is None and timer.clock is not None:
-            timer.clock.wait()
-        collectors.steps_guard(collectors.book_finished)
-        self._undo.close()
-        if self.trainer.is_global_zero and error is not None:
-            self.voice.note(f"The run ended early, with {describe(error)}.")
+    def _finish(self, events: LoopEvents, error: BaseException | None) -> None:
+        killed = isinstance(error, KeyboardInterrupt | SystemExit)
+        self._head.status = "finished" if error is None else "killed" if killed else "failed"
+        self.guard(events.backlog.replay)
+        events.stop(wait=error is None)
+        if error is not None and not self._rank:
+            self.notifier.note("run", f"The run ended early, with {describe(error)}.")
             self._saving(self._save_midway)  # a scheduler's SIGKILL may follow its SIGTERM
-        tracing.guard(tracing.tracer.finish)
-        if error is not None and _is_out_of_memory(error):
-            self._out_of_memory(collectors)
-        timer.switch(IDLE)
-        self._fill()
-        patience_s = PATIENCE_S if error is None else PATIENCE_AFTER_ERROR_S
-        if self.trainer.is_global_zero:
-            self._conclude(patience_s)
+        self._collectors.tell(lambda each: each.finish(error))
+        self.undo.close()
+        events.timer.switch(IDLE)
+        record = self._filled()
+        timeout_s = ranks.TIMEOUT_S if error is None else ranks.TIMEOUT_AFTER_ERROR_S
+        if self._rank:
+            self._link.post(record, [note.text for note in self.notifier.notes], timeout_s)
+            self._add_notes(record, "These are one rank's figures. Rank 0 has the whole job's.")
+            self._mailbox.keep(Outcome(record))
             return
-        report = Report(assembly.own_figures(record, self.trainer.global_rank), record.traces)
-        report.notes = self.voice.notes + tracing.tracer.notes
-        if self._link is not None:
-            self._link.post(report, tracing.files_to_send(), patience_s)
-        tracing.tidy()
-        self._write_notes(["These are one rank's figures. Rank 0 has the whole job's."])
-        self._mailbox.keep(Outcome(record))
-
-    def _conclude(self, patience_s: float) -> None:
-        record, output, more = self._record, self._output, []
-        if record.setup.world_size > 1:
-            folder = output.folder and output.folder / "traces"
-            more = assembly.merge_ranks(
-                record, self._link.gather(folder, patience_s) if self._link else []
-            )
-        self._write_notes(more)
+        others = self._link.gather(self._output.folder, timeout_s)
+        self._add_notes(record, *ranks.merge(record, others))
         self._publish(record)
-        output.write_all(record)
-        if self.voice.verbose:
-            self.voice.say("\n" + terminal.summary(record))
-        output.deliver(record)
+        self._output.write_all(record)
+        if self.notifier.verbose:
+            self.notifier.say("\n" + terminal.summary(record))
+        self._output.deliver(record)
         self._publish(record)
 
     def _publish(self, profile: Profile | None) -> None:
-        if self._fit is not None and self._fit.profile is not None:
-            if profile is not None:
-                self._fit.profile.stages[self.stage] = profile
-            self._mailbox.put(self._fit)
-        else:
-            folder = self._output.folder
-            self._mailbox.put(
-                Outcome(profile, str(folder) if folder else None, self._output.run_id)
-            )
-
-    def _out_of_memory(self, collectors: Collectors) -> None:
-        folder = self._run_folder()
-        if folder is not None and self._record.setup.device_type == "cuda":
-            file = folder / f"allocator_snapshot.rank{self.trainer.global_rank}.pickle"
-            Guard("the allocator's snapshot", self.voice)(
-                torch_api.dump_allocator_snapshot, str(file)
-            )
-        if collectors.first_step is not None:
-            collectors.first_step.out_of_memory()
-
-
-def _status(error: BaseException | None) -> str:
-    if error is None:
-        return "finished"
-    return "killed" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed"
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
-    )
+        folder = str(self._output.folder) if self._output.folder else None
+        if self._fit and self._fit.profile and profile:
+            self._fit.profile.stages[profile.stage] = profile
+        self._mailbox.put(self._fit or Outcome(profile, folder, self._output.run_id))

@@ -28,6 +28,8 @@ def _translated() -> Iterator[None]:
 
 
 class ClientStore:
+    """A store that MLflow's client reaches."""
+
     def __init__(self, uri: str) -> None:
         self._uri, self._database = uri, sqlite_file(uri)
         with _translated():

@@ -155,14 +155,14 @@ class Delivery:
             self._report(self._status)
 
     def _uploading(self, sent: int, total: int, file_size: int) -> None:
-        patience_s = max(STALL_S, upload_allowance_s(file_size) + 1)
+        timeout_s = max(STALL_S, upload_allowance_s(file_size) + 1)
         due = time.monotonic() - self._progress_at > _REPORT_UPLOAD_EVERY_S
-        if due or patience_s != self._status.patience_s or not self._status.uploading:
-            self._progressed(f"uploading to MLflow: {size(sent)} of {size(total)}", patience_s)
+        if due or timeout_s != self._status.timeout_s or not self._status.uploading:
+            self._progressed(f"uploading to MLflow: {size(sent)} of {size(total)}", timeout_s)
 
-    def _progressed(self, uploading: str, patience_s: float) -> None:
+    def _progressed(self, uploading: str, timeout_s: float) -> None:
         self._progress_at = time.monotonic()
-        self._status.uploading, self._status.patience_s = uploading, patience_s
+        self._status.uploading, self._status.timeout_s = uploading, timeout_s
         self._report(self._status)
 
 

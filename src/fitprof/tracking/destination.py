@@ -2,10 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 DEFAULT_EXPERIMENT = "fitprof"
 _SQLITE = "sqlite:///"
@@ -13,6 +11,8 @@ _SQLITE = "sqlite:///"
 
 @dataclass(frozen=True)
 class Destination:
+    """A store, and a run or an experiment in it."""
+
     uri: str
     run_id: str | None = None  # None asks for a new run, which fitprof then owns
     experiment: str | None = None
@@ -53,14 +53,6 @@ def active_run() -> Destination | None:
 
     run = mlflow.active_run()
     return Destination(mlflow.get_tracking_uri(), run.info.run_id) if run else None
-
-
-def logger_run(loggers: Iterable[Any]) -> Destination | None:
-    for logger in loggers:
-        # By name, since both Lightning packages have this class.
-        if any(kind.__name__ == "MLFlowLogger" for kind in type(logger).__mro__):
-            return Destination(logger.experiment.tracking_uri, logger.run_id)
-    return None
 
 
 def configured_run(tracking_uri: str | None, experiment: str | None) -> Destination:

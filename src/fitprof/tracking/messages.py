@@ -12,6 +12,8 @@ MOST_QUEUED_VALUES = 100_000
 
 
 class Open(Struct, tag=True):
+    """Asks for the run to be found or created."""
+
     destination: Destination
     record: Record
     below: str | None  # the artifact folder of the fit that this evaluation follows
@@ -19,20 +21,28 @@ class Open(Struct, tag=True):
 
 
 class Log(Struct, tag=True):
+    """Asks for one point of the series to be logged."""
+
     values: dict[str, float]
     timestamp_ms: int
     step: int
 
 
 class SendParams(Struct, tag=True):
+    """Asks for a record's params to be logged."""
+
     record: Record
 
 
 class SendFiles(Struct, tag=True):
+    """Asks for a folder to be uploaded midway."""
+
     folder: str
 
 
 class Close(Struct, tag=True):
+    """Asks for the summary and the files to be sent, and the run to be ended."""
+
     record: Record
     folder: str | None
 
@@ -48,7 +58,7 @@ class Status(Struct):
     tried: bool = False  # to open the run
     problem: str | None = None  # the first thing that went wrong
     uploading: str = ""
-    patience_s: float = STALL_S  # how long the next sign may take
+    timeout_s: float = STALL_S  # how long the next sign may take
     all_arrived: bool | None = None  # None until it has ended
 
 

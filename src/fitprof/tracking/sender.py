@@ -27,15 +27,15 @@ _SAY_EVERY_S = 3.0
 
 
 class Sender:
+    """Starts the MLflow process, sends it requests, and keeps its last status."""
+
     def __init__(self, destination: Destination, record: Record, below: str | None) -> None:
         self.status = Status(first_tracking(destination))
-        self._record = record
         self._waiting: deque[bytes] = deque()
         self._unsent = self._answers = b""
         self._closing = False
         self._opening = messages.Open(destination, record, below)
         self._start()
-        record.tracking = self.status.tracking
 
     def _start(self) -> None:
         with ExitStack() as pipes:
@@ -84,7 +84,6 @@ class Sender:
         *lines, self._answers = self._answers.split(b"\n")
         if lines:
             self.status = msgspec.json.decode(lines[-1], type=Status)
-            self._record.tracking = self.status.tracking
         if ended and self.status.all_arrived is None:
             self._give_up("fitprof's process for it ended early")
         return bool(lines)
@@ -112,7 +111,7 @@ class Sender:
                 progress_at, used_s = now, cpu_s  # it is importing MLflow, or creating a store
             elif now - began > 1 and used_s - used_before_s < _STARVED * (now - began):
                 used_s = 0.0 if self._start_again() else used_s
-            if now - progress_at > self.status.patience_s:
+            if now - progress_at > self.status.timeout_s:
                 self._give_up("it does not answer")
             elif now - said_at > _SAY_EVERY_S:
                 say(f"fitprof: {self.status.uploading or 'waiting for MLflow'}")

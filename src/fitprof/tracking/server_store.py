@@ -21,6 +21,8 @@ _ARTIFACTS = "/api/2.0/mlflow-artifacts/artifacts"
 
 
 class _WatchedFile(io.FileIO):
+    """A file that reports how far it has been read."""
+
     progress: Callable[[int], None]
 
     def read(self, size: int | None = -1, /) -> bytes:
@@ -30,6 +32,8 @@ class _WatchedFile(io.FileIO):
 
 
 class ServerStore:
+    """A store behind a tracking server."""
+
     def __init__(self, uri: str) -> None:
         self._uri = uri
 

@@ -15,6 +15,8 @@ class StoreError(Exception):
 
 
 class Metric(NamedTuple):
+    """One logged value."""
+
     key: str
     value: float
     timestamp: int
@@ -22,6 +24,8 @@ class Metric(NamedTuple):
 
 
 class Run(NamedTuple):
+    """A run, as a store describes it."""
+
     id: str
     name: str
     experiment_id: str
@@ -33,6 +37,8 @@ class Run(NamedTuple):
 
 
 class Store(Protocol):
+    """The calls that both kinds of store answer."""
+
     def find_experiment(self, name: str) -> str | None: ...
 
     def create_experiment(self, name: str) -> str: ...

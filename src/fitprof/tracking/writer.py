@@ -55,7 +55,7 @@ def first_tracking(destination: Destination) -> Tracking:
 
 
 class RunWriter:
-    """`below` is the artifact folder of the fit that this record's evaluation followed."""
+    """Writes one run. `below` is the artifact folder of the fit that an evaluation followed."""
 
     def __init__(self, destination: Destination, record: Record, below: str | None = None) -> None:
         self.destination = destination

@@ -13,15 +13,15 @@ def findings(record: Record) -> list[Finding]:
     if record.steps:
         found += [rule(record, record.steps) for rule in step_rules.RULES + run_rules.TIME_RULES]
     if trace := main_trace(record):
-        window = device_rules.Window(trace, record.setup, record.steps)
-        found += [rule(window) for rule in device_rules.RULES]
+        traced = device_rules.TracedSteps(trace, record.setup, record.steps)
+        found += [rule(traced) for rule in device_rules.RULES]
     return _ranked(found)
 
 
 def trace_findings(trace: Trace) -> list[Finding]:
     """The findings that a trace supports with nothing else known of its run."""
-    window = device_rules.Window(trace, Setup(), None)
-    return _ranked([rule(window) for rule in (device_rules.loader_bound, *device_rules.RULES)])
+    traced = device_rules.TracedSteps(trace, Setup(), None)
+    return _ranked([rule(traced) for rule in (device_rules.loader_bound, *device_rules.RULES)])
 
 
 def verdict(record: Record) -> str:

@@ -8,7 +8,9 @@ from fitprof.record.parts import Setup, Steps, Trace
 
 
 @dataclass
-class Window:
+class TracedSteps:
+    """A trace's figures a step, beside the clean steps of its run if those are known."""
+
     trace: Trace
     setup: Setup
     clean: Steps | None
@@ -37,74 +39,74 @@ class Window:
         return f"{ms(cost_ms)} a step ({share(cost_ms / self.step_ms)})"
 
 
-def loader_bound(window: Window) -> Finding | None:
-    on_device = "exposed_loader_us" in window.trace.figures
-    cost_ms = window.ms("exposed_loader_us" if on_device else "loader_us")
-    if not matters(cost_ms, window.step_ms):
+def loader_bound(traced: TracedSteps) -> Finding | None:
+    on_device = "exposed_loader_us" in traced.trace.figures
+    cost_ms = traced.ms("exposed_loader_us" if on_device else "loader_us")
+    if not matters(cost_ms, traced.step_ms):
         return None
-    evidence = f"Waiting for the DataLoader takes {window.of_step(cost_ms)}."
+    evidence = f"Waiting for the DataLoader takes {traced.of_step(cost_ms)}."
     advice = "Give the DataLoader more workers (num_workers), or make a sample cheaper."
     return Finding("loader_bound", evidence, advice, cost_ms)
 
 
-def host_sync(window: Window) -> Finding | None:
-    cost_ms = window.idle_ms("sync_idle_us")
-    if window.a_step("syncs") < 3 or not matters(cost_ms, window.step_ms):
+def host_sync(traced: TracedSteps) -> Finding | None:
+    cost_ms = traced.idle_ms("sync_idle_us")
+    if traced.a_step("syncs") < 3 or not matters(cost_ms, traced.step_ms):
         return None
     evidence = (
-        f"The host waits for the device {window.a_step('syncs'):.0f} times a step, most often in "
-        f"{next(iter(window.trace.sync_operators), 'unknown code')}, and the device then idles "
-        f"for {window.of_step(cost_ms)}."
+        f"The host waits for the device {traced.a_step('syncs'):.0f} times a step, most often in "
+        f"{next(iter(traced.trace.sync_operators), 'unknown code')}, and the device then idles "
+        f"for {traced.of_step(cost_ms)}."
     )
     advice = "Keep values on the device: avoid .item(), .cpu(), printing or branching on tensors."
     return Finding("host_sync", evidence, advice, cost_ms)
 
 
-def device_idle(window: Window) -> Finding | None:
-    cost_ms = window.idle_ms("host_bound_idle_us")
-    if explained := host_sync(window):
+def device_idle(traced: TracedSteps) -> Finding | None:
+    cost_ms = traced.idle_ms("host_bound_idle_us")
+    if explained := host_sync(traced):
         cost_ms -= explained.saving_ms or 0.0
-    if not matters(cost_ms, window.step_ms, least_share=0.2):
+    if not matters(cost_ms, traced.step_ms, least_share=0.2):
         return None
-    short = window.a_step("short_kernels") / max(window.a_step("kernels"), 1e-9)
+    short = traced.a_step("short_kernels") / max(traced.a_step("kernels"), 1e-9)
     evidence = (
-        f"The device waits for the host for {window.of_step(cost_ms)}, loading aside; "
+        f"The device waits for the host for {traced.of_step(cost_ms)}, loading aside; "
         f"{share(short)} of its kernels are very short."
     )
     advice = "Give each kernel more work with a larger batch"
-    advice += "." if window.setup.compiled else ", or fuse kernels with torch.compile."
+    advice += "." if traced.setup.compiled else ", or fuse kernels with torch.compile."
     return Finding("device_idle", evidence, advice, cost_ms)
 
 
-def no_tensor_cores(window: Window) -> Finding | None:
-    plain_ms = window.ms("plain_matrix_us")
-    used = window.trace.figures.get("tensor_core_share", 0.0)
+def no_tensor_cores(traced: TracedSteps) -> Finding | None:
+    plain_ms = traced.ms("plain_matrix_us")
+    used = traced.trace.figures.get("tensor_core_share", 0.0)
     if (
-        not window.trace.has_tensor_cores
+        not traced.trace.has_tensor_cores
         or used > 0.1
-        or not matters(plain_ms, window.step_ms, 0.2)
+        or not matters(plain_ms, traced.step_ms, 0.2)
     ):
         return None
-    if "16" in (window.setup.precision or ""):
+    if "16" in (traced.setup.precision or ""):
         advice = "Make layer sizes multiples of 8, and check for code that casts to float32."
-    elif any(old in (window.trace.device or "") for old in ("V100", "T4", "RTX 20")):
+    elif any(old in (traced.trace.device or "") for old in ("V100", "T4", "RTX 20")):
         advice = "Train with precision='16-mixed'."
     else:
         advice = "Train with precision='bf16-mixed'."
     evidence = (
-        f"Matrix kernels that use no tensor cores take {window.of_step(plain_ms)}; "
+        f"Matrix kernels that use no tensor cores take {traced.of_step(plain_ms)}; "
         f"{share(used)} of kernel time is on tensor cores."
     )
     # Tensor cores have 8 to 16 times the float32 rate, so an eighth or so of the time stays.
-    return Finding("no_tensor_cores", evidence, advice, min(plain_ms, window.step_ms) * 7 / 8)
+    return Finding("no_tensor_cores", evidence, advice, min(plain_ms, traced.step_ms) * 7 / 8)
 
 
-def exposed_communication(window: Window) -> Finding | None:
-    cost_ms = min(window.ms("exposed_communication_us"), window.step_ms)
-    if not matters(cost_ms, window.step_ms):
+def exposed_communication(traced: TracedSteps) -> Finding | None:
+    cost_ms = min(traced.ms("exposed_communication_us"), traced.step_ms)
+    if not matters(cost_ms, traced.step_ms):
         return None
-    evidence = f"Communication runs with no compute beside it for {window.of_step(cost_ms)}."
-    twice = 2 * (window.setup.accumulate_grad_batches or 1)
+    evidence = f"Communication runs with no compute beside it for {traced.of_step(cost_ms)}."
+    twice = 2 * (traced.setup.accumulate_grad_batches or 1)
     advice = (
         f"Communicate less often (accumulate_grad_batches={twice}), compress gradients with a DDP "
         "communication hook, and check for a slow rank."

@@ -7,6 +7,8 @@ LEAST_MS = 1.0  # below this, Lightning's own work and the machine's noise decid
 
 
 class Finding(Struct, frozen=True):
+    """One cause of slowness or risk, with its evidence and its remedy."""
+
     id: str
     evidence: str
     advice: str

@@ -15,6 +15,8 @@ _PASSES = (f"{PHASE_ANNOTATION}forward", f"{PHASE_ANNOTATION}backward")
 
 
 class OperatorCall(NamedTuple):
+    """One call of an operator, as a trace recorded it."""
+
     name: str
     inputs: Inputs
     node: str | None  # the autograd node that made the call, or None in the forward pass

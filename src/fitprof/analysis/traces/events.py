@@ -62,12 +62,14 @@ class _Allocator:
 
 
 class _Categories(dict[str | None, int | None]):
+    """The kind of event that each category of a trace stands for."""
+
     def __missing__(self, category: str | None) -> int | None:
         return self.setdefault(category, _KINDS.get((category or "").lower()))
 
 
 class Events:
-    """One row an event. `link` joins device work to its operator; an allocation's is its size."""
+    """A trace's events, one a row. `link` joins device work to its operator, or holds a size."""
 
     def __init__(self, batches: TraceReader) -> None:
         self.inputs: list[Inputs] = []  # empty unless the reader gives them

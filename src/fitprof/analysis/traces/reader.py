@@ -30,6 +30,8 @@ Id = int | float | str | None
 
 
 class Args(Struct, gc=False):
+    """Those arguments of an event that the analysis reads."""
+
     external_id: Id = field(name="External id", default=None)
     old_external_id: Id = field(name="external id", default=None)
     size: int | None = field(name="Bytes", default=None)
@@ -40,6 +42,8 @@ class Args(Struct, gc=False):
 
 
 class Event(Struct, gc=False):
+    """One event of a Chrome-format trace."""
+
     ph: str = ""
     cat: str | None = None
     name: Id = ""
@@ -51,22 +55,30 @@ class Event(Struct, gc=False):
 
 
 class _Document(Struct):
+    """A whole trace file."""
+
     events: list[Event] = field(name="traceEvents")
     devices: Any = field(name="deviceProperties", default=None)
     distributed: Any = field(name="distributedInfo", default=None)
 
 
 class ArgsWithInputs(Args, gc=False):
+    """An event's arguments, with the operator's inputs left undecoded."""
+
     dims: Raw = field(name="Input Dims", default=Raw())
     types: Raw = field(name="Input type", default=Raw())
     values: Raw = field(name="Concrete Inputs", default=Raw())
 
 
 class _EventWithInputs(Event, gc=False):
+    """An event that keeps its operator's inputs."""
+
     args: ArgsWithInputs | None = None
 
 
 class _DocumentWithInputs(_Document):
+    """A trace file whose events keep their inputs."""
+
     events: list[_EventWithInputs] = field(name="traceEvents")  # type: ignore[assignment]
 
 
@@ -85,7 +97,7 @@ def repair(data: bytes) -> bytes:
 
 
 class TraceReader:
-    """Iterates over lists of events. `device` and `rank` are known once that is done."""
+    """Reads a trace as lists of events. `device` and `rank` are known once that is done."""
 
     def __init__(
         self, path: Path, progress: Callable[[int], None] | None = None, with_inputs: bool = False

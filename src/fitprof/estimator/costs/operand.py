@@ -4,6 +4,8 @@ from typing import Any, Protocol, TypeGuard
 
 
 class Operand(Protocol):
+    """A tensor, as far as a cost rule knows it."""
+
     @property
     def shape(self) -> tuple[int, ...]: ...
 

@@ -33,6 +33,8 @@ def _order(chunk: Chunk) -> tuple[int, int]:
 
 
 class CachingAllocator:
+    """A model of the allocator, which counts allocated and reserved bytes."""
+
     def __init__(self) -> None:
         self.allocated = self.reserved = 0
         self._cached: dict[bool, list[Chunk]] = {True: [], False: []}

@@ -34,6 +34,8 @@ def _eligible(value: Any) -> bool:
 
 
 class Autocast:
+    """Casts operators' arguments as CUDA's autocast would."""
+
     def __init__(self) -> None:
         self._weights: dict[int, tuple[Tensor, Tensor]] = {}
 

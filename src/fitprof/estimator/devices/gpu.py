@@ -23,6 +23,8 @@ _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
 class Gpu(NamedTuple):
+    """The facts about a GPU that decide its kernels and its memory."""
+
     name: str
     capability: tuple[int, int]
     memory_bytes: int
@@ -71,14 +73,14 @@ class Gpu(NamedTuple):
 
 
 class _SameDevice(nullcontext[None]):
-    """In place of `torch.cuda.device`, which must stay a class."""
+    """A stand-in for `torch.cuda.device`, which must stay a class."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
 
 
 class _HostGenerator(torch.Generator):
-    """In place of `torch.Generator`. No operator on shapes draws from it."""
+    """A stand-in for `torch.Generator`. No operator on shapes draws from it."""
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         return super().__new__(cls)

@@ -49,8 +49,8 @@ class OutOfTime(ChildFailed):
 
 def run_in_child(work: Callable[[], bytes], deadline: float) -> bytes:
     """What `work` returns in a confined child. `deadline` is by `time.monotonic`."""
-    machine = seccomp.architecture()
-    if machine is None:
+    architecture = seccomp.architecture()
+    if architecture is None:
         raise NoChild("fitprof can confine a child process only on Linux, on x86-64 or ARM64")
     for name in {Path(mapping.path).name for mapping in confinement.mappings()}:
         if name.startswith(_FORBID_FORKING):
@@ -63,7 +63,7 @@ def run_in_child(work: Callable[[], bytes], deadline: float) -> bytes:
         # In the child they stay blocked, so no handler of the user's ever runs there.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            pid = _fork(machine)
+            pid = _fork(architecture)
             if not pid:
                 serve()
             child = _Child(pid, reading)
@@ -73,13 +73,13 @@ def run_in_child(work: Callable[[], bytes], deadline: float) -> bytes:
         return child.answer(deadline)
 
 
-def _fork(machine: seccomp.Architecture) -> int:
+def _fork(architecture: seccomp.Architecture) -> int:
     libc = ctypes.PyDLL(None, use_errno=True)
-    code = ctypes.create_string_buffer(seccomp.program(machine))
+    code = ctypes.create_string_buffer(seccomp.program(architecture))
     program = struct.pack("HP", len(code) // 8, ctypes.addressof(code))
     zero, one, as_filter = map(ctypes.c_long, range(3))
     pid = fork_with(
-        partial(libc.syscall, ctypes.c_long(seccomp.CLONE[machine.column]), *[zero] * 5),
+        partial(libc.syscall, ctypes.c_long(seccomp.CLONE[architecture.column]), *[zero] * 5),
         [
             partial(libc.prctl, seccomp.PR_SET_NO_NEW_PRIVS, one, zero, zero, zero),
             partial(libc.prctl, seccomp.PR_SET_SECCOMP, as_filter, program, zero, zero),
@@ -111,6 +111,8 @@ def _serve(
 
 
 class _Child:
+    """A running child, as its parent sees it."""
+
     def __init__(self, pid: int, answers: int) -> None:
         self._pid, self._answers = pid, answers
         self._status: int | None = None

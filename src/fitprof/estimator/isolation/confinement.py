@@ -34,6 +34,8 @@ class ReachesOut(BaseException):
 
 
 class Mapping(NamedTuple):
+    """One stretch of a process's address space."""
+
     start: int
     size: int
     permissions: str

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 
 class Architecture(NamedTuple):
+    """A processor family whose system calls are known."""
+
     column: int  # in the tables below
     audit_id: int
 
@@ -93,15 +95,15 @@ def _rules(column: int) -> Iterator[tuple[int | None, list[bytes]]]:
     yield _PRLIMIT[column], _one_of(0, (0,))  # its own limits only
 
 
-def program(machine: Architecture) -> bytes:
+def program(architecture: Architecture) -> bytes:
     """The filter, as classic BPF."""
     code = [
         _instruction(_LOAD, _ARCHITECTURE_AT),
-        _instruction(_IF_EQUAL, machine.audit_id, 1, 0),
+        _instruction(_IF_EQUAL, architecture.audit_id, 1, 0),
         _REFUSING,
         _instruction(_LOAD, _NUMBER_AT),
     ]
-    for number, verdict in _rules(machine.column):
+    for number, verdict in _rules(architecture.column):
         if number is not None:
             code += [_instruction(_IF_EQUAL, number, 0, len(verdict)), *verdict]
     return b"".join([*code, _REFUSING])

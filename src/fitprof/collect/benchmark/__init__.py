@@ -1,0 +1,1 @@
+"""The time of the model and of the loader, each alone."""

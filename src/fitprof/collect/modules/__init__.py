@@ -1,0 +1,1 @@
+"""The time of each module, forward and backward."""

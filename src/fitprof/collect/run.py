@@ -1,0 +1,36 @@
+"""A run as collectors see it, whichever loop drives it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fitprof.collect.benchmark.model import CopyStep
+from fitprof.estimator.shapes.trial import Trial
+from fitprof.record.parts import Setup
+
+
+@dataclass
+class RunInfo:
+    """A loop's description of its run. What the loop may replace midway is given as a function."""
+
+    stage: str  # fit, validate, test or predict
+    model: torch.nn.Module
+    device: torch.device
+    setup: Setup
+    optimizers: Callable[[], Sequence[Any]]
+    loaders: Callable[[], Any]  # one, or lists and mappings of them
+    epoch_length: Callable[[], float | None] = lambda: None  # in batches
+    rank: int = 0
+    root_dir: str = ""
+    sharded: bool = False
+    dry_run: bool = False  # a few steps that only try the code out
+    other_profiler: bool = False  # the loop runs a torch profiler of its own
+    copies_gradients: bool = False  # as DDP does, into its buckets
+    why_absent: dict[str, str] = field(default_factory=dict)  # the note for each unseen phase
+    # These run the user's step on the side: on shapes in a child, and on a copy.
+    trial_step: Callable[[Trial, int], Callable[[Any], None]] | None = None
+    copy_step: CopyStep | None = None
+    obstacle: str | None = None  # why they cannot
+    owner: Any = None  # what runs the loop; a copy of a loader shares it

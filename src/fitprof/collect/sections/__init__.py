@@ -1,0 +1,1 @@
+"""The time of the user's named sections and of a data set's transforms."""

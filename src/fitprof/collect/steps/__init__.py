@@ -1,0 +1,1 @@
+"""The time of each step, split into its phases."""

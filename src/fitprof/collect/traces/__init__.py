@@ -1,0 +1,1 @@
+"""Traces of a few steps, recorded with torch.profiler."""

@@ -1,0 +1,102 @@
+"""Has exported traces compressed and analysed in another process, one at a time.
+
+That process takes a core from the training, so the steps beside it are not clean. It starts after
+a delay: a short run then keeps its clean steps, and waits for this work at its end.
+"""
+
+import subprocess
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import msgspec
+
+from fitprof import processes
+from fitprof.record.parts import Trace
+
+_DELAY_S = 5.0
+_NICENESS = 10
+_LEAST_WAIT_S = 60
+_SLOWEST_BYTES_PER_S = 1e6
+
+
+class Exported(NamedTuple):
+    """A window's files as torch wrote them, and where they will be stored."""
+
+    raws: list[Path]
+    target: Path
+    cut_steps: list[int]
+    exported_at: float
+
+
+class _Running(NamedTuple):
+    """The process that works on the first job."""
+
+    process: "subprocess.Popen[bytes]"
+    output: IO[bytes]  # a file without a name, which no kill can leave behind
+    timeout_s: float
+
+
+class AnalysisQueue:
+    """The exported windows that wait to be compressed and analysed."""
+
+    def __init__(self) -> None:
+        self.jobs: deque[Exported] = deque()
+        self._running: _Running | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._running is not None
+
+    def poll(self) -> Iterator[Trace]:
+        """Starts the next job, and gives the one that has ended. Never waits."""
+        if self._running is not None:
+            if self._running.process.poll() is not None:
+                yield self._collect(self._running)
+        elif self.jobs and time.monotonic() > self.jobs[0].exported_at + _DELAY_S:
+            processes.give_way(self._start().process.pid, _NICENESS)
+
+    def drain(self) -> Iterator[Trace]:
+        while self.jobs:
+            running = self._running or self._start()
+            running.process.wait(running.timeout_s)
+            yield self._collect(running)
+
+    def abandon(self) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            running.process.kill()
+            running.process.wait()
+            running.output.close()
+        while self.jobs:
+            job = self.jobs.popleft()
+            remove([*job.raws, *job.target.parent.glob(f".{job.target.name}.*")])
+
+    def _start(self) -> _Running:
+        job = self.jobs[0]
+        size = sum(raw.stat().st_size for raw in job.raws if raw.exists())
+        output = tempfile.TemporaryFile(dir=job.target.parent, prefix=".")  # noqa: SIM115
+        arguments = (job.target, " ".join(map(str, job.cut_steps)), *job.raws)
+        process = processes.start("fitprof.collect.traces.trace_file", *arguments, stdout=output)
+        self._running = _Running(process, output, _LEAST_WAIT_S + size / _SLOWEST_BYTES_PER_S)
+        return self._running
+
+    def _collect(self, running: _Running) -> Trace:
+        self._running = None
+        with running.output as output:
+            output.seek(0)
+            answer = msgspec.json.decode(output.read() or b'"it was ended"', type=Trace | str)
+        if isinstance(answer, str):
+            raise OSError(f"the trace could not be stored: {answer}")
+        self.jobs.popleft()
+        return answer
+
+
+def remove(files: list[Path]) -> None:
+    for file in files:
+        with suppress(OSError):
+            file.unlink()

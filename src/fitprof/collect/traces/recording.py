@@ -1,0 +1,147 @@
+"""One torch profile, from its start to its exported file."""
+
+import gzip
+import os
+import shutil
+import threading
+import time
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from fitprof import host
+from fitprof.collect.traces import annotations
+from fitprof.collect.traces.analysis_queue import remove
+from fitprof.private import torch_api
+from fitprof.settings import Settings
+
+# A mean event, as measured under torch 2.14. Ending the recording then takes up to 4 KB for each.
+_RECORDED_BYTES, _EXPORTED_BYTES, _QUICKEST_S = 330, 500, 2e-6
+_LEAST_EVENTS = 100
+
+
+class _ThisThread(threading.local):
+    """The recording that runs in this thread."""
+
+    recording: "Recording | None" = None
+
+
+_this_thread = _ThisThread()
+
+
+def _stop_before_fork() -> None:
+    """A worker forked during a recording would record for good, and cannot safely stop that."""
+    if _this_thread.recording is not None:
+        _this_thread.recording.stop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_stop_before_fork)
+
+
+def another_profiler(ours: torch.profiler.profile | None = None) -> bool:
+    """A second profiler silently cancels the first, whose export then crashes the process."""
+    if ours is None and (torch_api.profiler_recording() or torch_api.profiler_on_this_thread()):
+        return True
+    return any(
+        found is not getattr(ours, "profiler", None) for found in torch_api.profilers_in_use()
+    )
+
+
+def activities(settings: Settings, device: torch.device) -> list[ProfilerActivity]:
+    """Those that were asked for and that this machine can record."""
+    names = settings.activities or ["cpu", device.type]
+    wanted = (getattr(ProfilerActivity, name.upper(), None) for name in dict.fromkeys(names))
+    supported = torch.profiler.supported_activities()
+    usable = [a for a in wanted if a is not None and a in supported]
+    return [a for a in usable if a != ProfilerActivity.CUDA or torch.cuda.is_available()]
+
+
+class Recording:
+    """A stretch of a window. It is dropped whole if it passes `max_trace_events`."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.state = "new"  # then running, and at last stopped, dropped or displaced
+        self.events = 0
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it chatters on stderr
+        self.profile = torch.profiler.profile(
+            activities=activities(settings, device),
+            record_shapes=settings.record_shapes,
+            profile_memory=settings.profile_memory,
+            with_stack=settings.with_stack,
+            with_flops=settings.with_flops,
+        )
+        self._most_events = settings.max_trace_events
+        self._profilers = 0
+        self._counted_at, self._heap_bytes = 0.0, 0
+
+    def start(self) -> None:
+        """Prepares and starts at once: a profiler that is only prepared cannot be seen."""
+        self.profile.prepare_trace()
+        self.profile.start_trace()
+        self.state, _this_thread.recording = "running", self
+        torch_api.mark_recording()
+        self._profilers = torch_api.profiler_count()
+        self._counted_at, self._heap_bytes = time.monotonic(), host.heap_bytes() or 0
+
+    def count_events(self, others_bytes: float = 0) -> int:
+        """Roughly, those since the last count. torch tells no count, so it goes by their memory.
+
+        `others_bytes` is how much else the heap may have gained meanwhile.
+        """
+        now, heap_bytes = time.monotonic(), host.heap_bytes() or 0
+        by_memory = (heap_bytes - self._heap_bytes - others_bytes) / _RECORDED_BYTES
+        new = int(max(0, min(by_memory, (now - self._counted_at) / _QUICKEST_S)))
+        self._counted_at, self._heap_bytes = now, heap_bytes
+        self.events += new
+        return new
+
+    def displaced(self, look_closely: bool = False) -> bool:
+        marked = bool(self._profilers)
+        if (marked and torch_api.unmarked_recording()) or not torch_api.profiler_on_this_thread():
+            return True
+        suspect = look_closely or torch_api.profiler_count() != self._profilers
+        return suspect and another_profiler(self.profile)
+
+    def stop(self, keep: bool = True) -> None:
+        if self.state != "running":
+            return
+        _this_thread.recording, displaced = None, False
+        try:
+            annotations.end_all()
+            displaced = self.displaced(look_closely=True)
+        finally:  # whatever has failed, no recording may stay on
+            if displaced:
+                self.state = "displaced"
+                torch_api.abandon_profiler(self.profile)
+            elif keep and self.events <= self._most_events:
+                self.state = "stopped"
+                self.profile.stop_trace()
+            else:
+                torch_api.discard_recording(self.profile)
+                self.state = "dropped"
+
+    def export(self, file: Path) -> None:
+        host.require_room(file.parent, max(self.events, _LEAST_EVENTS) * _EXPORTED_BYTES)
+        try:
+            self.profile.export_chrome_trace(str(file))
+        finally:
+            remove([file.with_name(f"{file.name}.tmp")])
+        if not file.exists():  # torch says nothing when it cannot write
+            raise OSError(f"the trace could not be written to {file.parent}")
+
+        # A trace can be exported only once, and handlers such as TensorBoard's export it too.
+        def copy(path: str, **_: object) -> None:
+            opener = gzip.open if str(path).endswith(".gz") else open
+            with file.open("rb") as source, opener(path, "wb") as target:
+                shutil.copyfileobj(source, target)
+
+        self.profile.export_chrome_trace = copy  # type: ignore[assignment, method-assign]
+
+    def release(self, handed_out: bool) -> None:
+        """Frees the events now. The profile refers to itself, and would wait for the collector."""
+        if not handed_out:
+            self.profile.profiler = None
+        del self.profile
+        host.trim_heap()

@@ -1,0 +1,80 @@
+"""A window: the steps of one trace file."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fitprof.analysis.traces.names import PHASE_ANNOTATION, RECORDING_ANNOTATION, STEP_ANNOTATION
+from fitprof.collect.memory import StandingMemory
+from fitprof.collect.run import RunInfo
+from fitprof.collect.steps.timer import Step
+from fitprof.collect.traces import annotations
+from fitprof.collect.traces.analysis_queue import remove
+from fitprof.collect.traces.recording import Recording
+from fitprof.record.parts import PHASES
+from fitprof.settings import Settings
+
+
+class Window:
+    """The steps of one trace file. Its recording pauses between epochs and for validation."""
+
+    def __init__(
+        self, settings: Settings, run: RunInfo, reason: str, first: int, steps: int
+    ) -> None:
+        self.reason, self.first_step, self.steps_left = reason, first, steps
+        self.stem = f"rank{run.rank}.{first:09d}"
+        self.recording: Recording | None = None
+        self.recorded: list[Step] = []  # by the recording that is not yet exported
+        self.whole_steps: dict[int, Step] = {}  # of those that are exported, by index
+        self.cut_steps: list[int] = []
+        self.raws: list[Path] = []
+        self.exported_events = 0
+        self.unbroken_steps = 0  # since it began, or since a validation freed memory unseen
+        self._settings, self._device, self._most_unbroken_steps = settings, run.device, 0
+        on_cpu = settings.profile_memory and run.device.type == "cpu"
+        self._standing = StandingMemory(run.model, run.optimizers()) if on_cpu else None
+        self._step_range: Any = None
+        self._phase_range: Any = None
+        self._phase = ""
+
+    def resume(self) -> None:
+        self.recording, self.recorded = Recording(self._settings, self._device), []
+        self.recording.start()
+        if not self.unbroken_steps:
+            annotations.end(annotations.begin(RECORDING_ANNOTATION))
+
+    def step_begins(self, step: Step) -> None:
+        step.instrumented = step.traced = True
+        self._step_range = annotations.begin(f"{STEP_ANNOTATION}{step.index}")
+
+    def slot_begins(self, slot: str) -> None:
+        phase = slot if slot in PHASES[:-1] else ""
+        if phase != self._phase:
+            annotations.end(self._phase_range)
+            self._phase = phase
+            self._phase_range = annotations.begin(PHASE_ANNOTATION + phase) if phase else None
+
+    def step_ends(self, step: Step) -> None:
+        self.slot_begins("")
+        annotations.end(self._step_range)
+        self.recorded += [step] * step.ran
+        self.steps_left -= step.ran
+
+    def export(self, recording: Recording, folder: Callable[[], Path]) -> None:
+        self.raws.append(folder() / f".{self.stem}.{len(self.raws):04d}.raw")
+        recording.export(self.raws[-1])
+        self.unbroken_steps += len(self.recorded)
+        self._most_unbroken_steps = max(self._most_unbroken_steps, self.unbroken_steps)
+        self.exported_events += recording.events
+        whole = (s for s in self.recorded if not (s.cut_short or s.index in self.cut_steps))
+        self.whole_steps |= {step.index: step for step in whole}
+
+    def standing_bytes(self) -> int | None:
+        """Gradients from before the trace are freed unseen, so its first step is not whole."""
+        whole = self._most_unbroken_steps > 1 and not self.cut_steps
+        return self._standing.bytes_left() if self._standing and whole else None
+
+    def abandon(self) -> None:
+        remove(self.raws)
+        if self.recording is not None:
+            self.recording.stop(keep=False)

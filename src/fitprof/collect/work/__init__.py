@@ -1,0 +1,1 @@
+"""The FLOPs of real steps: the estimate's audit, its stand-in, and FLOP/s."""

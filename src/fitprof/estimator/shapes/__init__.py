@@ -1,0 +1,1 @@
+"""The run on shapes: a step on tensors that have no memory."""

@@ -1,0 +1,96 @@
+"""Which memory is alive when."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+
+from fitprof.estimator.devices.allocator import GRANULE, CachingAllocator, Chunk, round_up
+
+PARAMETERS, BUFFERS, INPUTS = "parameters", "buffers", "inputs"
+ACTIVATIONS, GRADIENTS = "activations", "gradients"
+OPTIMIZER_STATE, TEMPORARIES = "optimizer state", "temporaries"
+WORKSPACES, ROUNDING = "cuBLAS workspaces", "the allocator's rounding"
+_STEPS_OWN = (ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, TEMPORARIES)
+_ORDER = (PARAMETERS, BUFFERS, INPUTS, *_STEPS_OWN, WORKSPACES, ROUNDING)
+
+
+class Entry:
+    """One allocation. What it is for may become known only later."""
+
+    __slots__ = ("alive", "kind", "origin", "size")
+
+    def __init__(self, size: int, kind: str) -> None:
+        self.size, self.kind, self.alive = size, kind, True
+        self.origin: Any = None  # the module call and the operator that made it
+
+
+class AllocationLog:
+    """Records the allocations on one kind of device, and replays them to find their peak."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.entries: list[Entry] = []
+        self._device_type = device.type
+        self._granule = GRANULE if device.type == "cuda" else 1
+        self._standing: list[Entry] = []
+        # An entry is born where it first stands and dies where it stands again. A number is a
+        # moment that may be the peak, with the scratch bytes of the kernel that runs then.
+        self._events: list[Entry | int] = []
+
+    def allocate(self, size: int, device: torch.device, kind: str) -> Entry:
+        entry = Entry(round_up(size, self._granule) * (device.type == self._device_type), kind)
+        self.entries.append(entry)
+        # What was there before the step was there all along, whenever it is first used.
+        (self._events if kind in (TEMPORARIES, WORKSPACES) else self._standing).append(entry)
+        return entry
+
+    def free(self, entry: Entry) -> None:
+        entry.alive = False
+        self._events.append(entry)
+
+    def check_peak(self, scratch: int = 0) -> None:
+        self._events.append(scratch)
+
+    def peak_parts(self) -> dict[str, int]:
+        """What is alive at the peak. The parts add up to it."""
+        events = [*self._standing, 0, *self._events]
+        totals = _cached_totals(events) if self._device_type == "cuda" else _totals(events)
+        peak, position = max(totals, key=lambda total: total[0])
+        alive: set[Entry] = set()
+        for event in events[:position]:
+            if isinstance(event, Entry):
+                alive ^= {event}
+        parts = Counter({TEMPORARIES: cast(int, events[position])})
+        for entry in alive:
+            parts[entry.kind] += entry.size
+        parts[ROUNDING] = peak - parts.total()
+        return {kind: parts[kind] for kind in _ORDER if parts[kind]}
+
+
+def _cached_totals(events: list[Entry | int]) -> Iterator[tuple[int, int]]:
+    """As `_totals`, by the count of CUDA's caching allocator."""
+    allocator = CachingAllocator()
+    chunks: dict[Entry, Chunk] = {}
+    for position, event in enumerate(events):
+        if isinstance(event, int):
+            scratch = allocator.allocate(event) if event else None
+            yield allocator.allocated, position
+            if scratch is not None:
+                allocator.free(scratch)
+        elif event in chunks:
+            allocator.free(chunks.pop(event))
+        elif event.size:
+            chunks[event] = allocator.allocate(event.size)
+
+
+def _totals(events: list[Entry | int]) -> Iterator[tuple[int, int]]:
+    """The bytes in use at each moment that may be the peak, and its position."""
+    total = 0
+    seen: set[Entry] = set()
+    for position, event in enumerate(events):
+        if isinstance(event, int):
+            yield total + event, position
+        else:
+            total += -event.size if event in seen else event.size
+            seen.add(event)

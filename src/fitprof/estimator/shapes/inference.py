@@ -1,0 +1,131 @@
+"""Works out what an operator returns, without running it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from fitprof.estimator.costs import registry
+from fitprof.estimator.devices import cpu_scratch, cuda_scratch, kernels
+from fitprof.estimator.devices.gpu import Gpu
+from fitprof.estimator.shapes.shadow import NeedsValues, Obstacle, Shadow, Spec
+from fitprof.private import torch_api
+
+_LARGEST_REPLAY_BYTES = 256 << 20
+_READS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+
+
+class Result(NamedTuple):
+    """One tensor that an operator returns: new memory of `size` bytes, or an argument's."""
+
+    spec: Spec
+    size: int
+    shares_with: int | None  # which of the operator's tensors
+
+
+class Facts:
+    """What is the same for every call of one operator."""
+
+    def __init__(self, operator: torch_api.Operator, device: torch.device, gpu: Gpu | None) -> None:
+        self.name = str(operator.overloadpacket)
+        self.signature = torch_api.signature(operator)
+        self.rule = registry.rule_for(operator)
+        self.scratch = cpu_scratch.CPU_SCRATCH.get(self.name) if device.type == "cpu" else None
+        self.composite, self.uses_cublas = self.signature.composite, False
+        if gpu is not None:
+            self.scratch = cuda_scratch.rule_for(self.name, gpu)
+            self.uses_cublas = self.name in cuda_scratch.USES_CUBLAS
+            self.composite = self.composite and not torch_api.has_cuda_kernel(operator)
+        self.reads_values = any(tag in operator.tags for tag in _READS_VALUES)
+        self.communicates = "c10d" in operator.namespace
+        self.in_place = (
+            self.signature.written[:1] == [0]
+            and self.signature.returned in ([0], [])
+            and torch.Tag.inplace_view not in operator.tags
+            and self.name not in ("aten.set_", "aten.resize_")
+        )
+
+    def written(self, args: Any, kwargs: Any) -> list[Shadow]:
+        names = self.signature.names
+        found = [args[i] if i < len(args) else kwargs.get(names[i]) for i in self.signature.written]
+        groups = (value if isinstance(value, list | tuple) else [value] for value in found)
+        return [tensor for group in groups for tensor in group if tensor is not None]
+
+
+def call_with(operator: Any, args: Any, kwargs: Any, convert: Callable[[Shadow], Any]) -> Any:
+    def converted(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [converted(item) for item in value]
+        return convert(value) if isinstance(value, Shadow) else value
+
+    return operator(*converted(args), **{name: converted(value) for name, value in kwargs.items()})
+
+
+def results(out: Any, operands: list[torch.Tensor], device: torch.device) -> Any:
+    """`out` with a Result for each tensor. Meta tensors are taken to be on `device`.
+
+    So are the host's when `device` is not the host: a modelled GPU's values are computed there.
+    """
+    if isinstance(out, list | tuple):
+        return [results(item, operands, device) for item in out]
+    if not isinstance(out, torch.Tensor):
+        return out
+    if out.layout != torch.strided or out.is_nested or out.is_quantized:
+        raise Obstacle("the step uses sparse, nested or quantized tensors")
+    storage = torch_api.storage_identity(out)
+    same = (
+        i for i, operand in enumerate(operands) if torch_api.storage_identity(operand) == storage
+    )
+    spec = Spec.of(out, device if out.is_meta or out.is_cpu else out.device)
+    return Result(spec, out.untyped_storage().nbytes(), next(same, None))
+
+
+def infer(operator: Any, facts: Facts, args: Any, kwargs: Any, device: torch.device) -> Any:
+    operands: list[torch.Tensor] = []
+
+    def on_meta(tensor: Shadow) -> torch.Tensor:
+        operands.append(tensor.on_meta())
+        return operands[-1]
+
+    on_meta_device = (
+        {**kwargs, "device": "meta"} if "device" in facts.signature.names[len(args) :] else kwargs
+    )
+    if kwargs.get("pin_memory"):
+        on_meta_device = {k: v for k, v in on_meta_device.items() if k != "pin_memory"}
+    try:
+        out = call_with(kernels.RESULTS.get(facts.name, operator), args, on_meta_device, on_meta)
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+        if facts.reads_values or isinstance(error, NotImplementedError):
+            raise NeedsValues(f"{facts.name} cannot run on shapes alone") from error
+        _raise_the_kernels_error(operator, facts, args, kwargs)
+        raise
+    if facts.name == "aten.mkldnn_rnn_layer" and args[-1] and _records_gradients(args):
+        size = cpu_scratch.lstm_workspace(args[0], hidden=args[10])
+        out = (*out[:3], torch.empty(size, dtype=torch.uint8, device="meta"))
+    elif facts.name == "aten.convolution" and any(map(_is_channels_last, operands[:2])):
+        out = torch.empty_like(out, memory_format=torch.channels_last)
+    elif facts.name == "aten.mkldnn_rnn_layer_backward":
+        out = [torch.empty_like(tensor) for tensor in out]
+    return results(out, operands, device)
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    return not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def _records_gradients(args: Any) -> bool:
+    return any(isinstance(arg, Shadow) and arg.requires_grad for arg in args)
+
+
+def _raise_the_kernels_error(operator: Any, facts: Facts, args: Any, kwargs: Any) -> None:
+    """Meta kernels word their errors differently from the real ones, which users know."""
+    tensors = [leaf for leaf in torch_api.tree_leaves((args, kwargs)) if isinstance(leaf, Shadow)]
+    if not tensors or sum(tensor.block.size for tensor in tensors) > _LARGEST_REPLAY_BYTES:
+        return
+    try:
+        call_with(operator, args, kwargs, lambda t: torch.zeros(t.spec.shape, dtype=t.spec.dtype))
+    except NotImplementedError:
+        return
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise error from None
+    raise NeedsValues(f"{facts.name} cannot run on shapes alone")

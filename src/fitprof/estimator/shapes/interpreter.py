@@ -1,0 +1,310 @@
+"""Runs torch's operators on shadows, and keeps account of their work and memory.
+
+Integer and constant tensors keep their values, since models branch on masks and lengths. With
+`compute`, every tensor does: that is a real step, on memory that is copied before it is written.
+"""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any, NoReturn
+
+import torch
+from torch import Generator
+
+from fitprof.estimator.devices.autocast import Autocast
+from fitprof.estimator.devices.gpu import Gpu
+from fitprof.estimator.shapes import inference
+from fitprof.estimator.shapes.allocations import PARAMETERS, TEMPORARIES, WORKSPACES, AllocationLog
+from fitprof.estimator.shapes.guesses import Guess, Guesser
+from fitprof.estimator.shapes.inference import Facts, Result
+from fitprof.estimator.shapes.shadow import Block, NeedsValues, Obstacle, Shadow, Spec, shadow
+from fitprof.estimator.shapes.work_counter import WorkCounter
+from fitprof.private import torch_api
+
+_MOST_KNOWN_FLOATS = 1 << 20
+_MOST_KNOWN_INTEGERS = 1 << 22
+_aten = torch.ops.aten
+_COMPARES_WHOLE = ("aten.equal", "aten.allclose")
+# How the expected outcome of a check for NaN or infinity passes through an operator.
+_LOGIC: dict[str, Callable[[list[Any]], bool]] = {
+    **dict.fromkeys(("aten.any", "aten.bitwise_or", "aten.logical_or", "aten.sum"), any),
+    **dict.fromkeys(("aten.all", "aten.bitwise_and", "aten.logical_and", "aten._to_copy"), all),
+    **dict.fromkeys(("aten.bitwise_not", "aten.logical_not"), lambda values: not values[0]),
+}
+
+
+class Interpreter(torch_api.TorchDispatchMode):
+    """The dispatch mode that gives each operator's results as shadows."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        gpu: Gpu | None,
+        compute: bool,
+        guess: Guess,
+        adopt: Callable[[torch.Tensor], Shadow],
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.device, self.gpu, self.compute = device, gpu, compute
+        self.allocations, self.counter, self.autocast = (
+            AllocationLog(device),
+            WorkCounter(),
+            Autocast(),
+        )
+        self.guesser = Guesser(guess)
+        self._adopt = adopt  # gives the shadow of a real tensor
+        self.optimizing = self.closed = self.in_metric = False
+        self.plain_integers = False  # for C++ that reads and writes lengths by address
+        self.plain: list[torch.Tensor] = []
+        self.obstacle: Obstacle | None = None  # kept, since the user's code may catch it
+        self._hardware = gpu or Gpu.of(device)  # a real step runs on the device itself
+        self._facts: dict[Any, Facts] = {}
+        self._results: dict[Any, Any] = {}
+        self._workspaces: set[bool] = set()  # forward's and backward's
+
+    def stop(self, obstacle: Obstacle) -> NoReturn:
+        self.obstacle = self.obstacle or obstacle
+        raise obstacle
+
+    def block(self, size: int, device: torch.device, kind: str = TEMPORARIES) -> Block:
+        return Block(self, size, self.allocations.allocate(size, device, kind))
+
+    def read(self, tensor: Shadow, reader: Callable[[torch.Tensor], Any]) -> Any:
+        with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
+            if tensor.block.values is not None:
+                return reader(tensor.known(to_write=True))
+            try:
+                if tensor.numel() > _MOST_KNOWN_INTEGERS:
+                    raise NeedsValues("the step reads a large tensor with tolist() or numpy()")
+                made_up = self._guess(tensor.dtype, tensor.block.expected)
+            except Obstacle as obstacle:
+                self.stop(obstacle)
+            return reader(torch.full(tensor.shape, made_up, dtype=tensor.dtype))
+
+    def _guess(self, dtype: torch.dtype, expected: bool | None = None) -> Any:
+        if self.in_metric or self.closed or self.compute:
+            raise NeedsValues("the step calls .item() or branches on a tensor's value")
+        return self.guesser.value(dtype, expected)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.closed:
+            return inference.call_with(func, args, kwargs or {}, _left_over)
+        with torch_api.no_torch_function():
+            if func is _aten.detach.default and type(args[0]) is Shadow:  # autograd's, and many
+                return self._view(args[0].spec, args[0])
+            self.autocast.expire_cache()
+            try:
+                return self._run(func, args, kwargs or {})
+            except Obstacle as obstacle:
+                self.stop(obstacle)
+
+    def _run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        facts = self._facts.get(operator)
+        if facts is None:
+            facts = self._facts[operator] = Facts(operator, self.device, self._hardware)
+        if facts.communicates:
+            raise Obstacle("the step communicates with other ranks")
+        if facts.composite:  # only under inference_mode do these come this far
+            with self:
+                return operator.decompose(*args, **kwargs)
+        if operator.namespace == "profiler" or (
+            self.plain_integers and operator is _aten.empty.memory_format and _is_long(kwargs)
+        ):
+            return operator(*args, **kwargs)
+        if operator is _aten.lift_fresh.default:  # torch.tensor(...)
+            device = self.device if args[0].is_meta else args[0].device
+            return self._wrap(inference.results(args[0], [], device), [], facts, args[0])
+        tensors: list[Shadow] = []
+        key: list[Any] = [operator, *kwargs]
+        args = self._scan(args, tensors, key)
+        kwargs = dict(zip(kwargs, self._scan(kwargs.values(), tensors, key))) if kwargs else kwargs
+        out = self._evaluate(operator, facts, args, kwargs, tensors, tuple(key))
+        node = torch_api.running_node()
+        here = bool(tensors) and tensors[0].spec.device.type == self.device.type
+        if facts.uses_cublas and here:
+            self._reserve_workspace(in_backward=node is not None)
+        if facts.name in _LOGIC and isinstance(out, Shadow):
+            expected = [tensor.block.expected for tensor in tensors]
+            out.block.expected = None if None in expected else _LOGIC[facts.name](expected)
+        # Unobserved, autograd adds the gradients of two branches in place.
+        if node is None or operator is not _aten.add.Tensor:
+            self.allocations.check_peak(
+                facts.scratch(*args, out=out) if facts.scratch and here else 0
+            )
+        if self.counter.counting and not self.optimizing:
+            self.counter.count(facts.name, facts.rule, node, args, kwargs, out)
+        return out
+
+    def _reserve_workspace(self, in_backward: bool) -> None:
+        """The backward pass has a thread, and so a workspace, of its own."""
+        if in_backward not in self._workspaces:
+            self._workspaces.add(in_backward)
+            assert self._hardware is not None
+            self.allocations.allocate(
+                self._hardware.cublas_workspace_bytes(), self.device, WORKSPACES
+            )
+
+    def _scan(self, values: Any, tensors: list[Shadow], key: list[Any]) -> list[Any]:
+        """Swaps in shadows, lists them, and builds the key under which the results are cached."""
+        scanned = []
+        for value in values:
+            if isinstance(value, torch.Tensor):
+                value = value if type(value) is Shadow else self._adopt(value)
+                tensors.append(value)
+                key.append(value.spec)
+            elif isinstance(value, list | tuple):
+                key.append(len(value))
+                value = self._scan(value, tensors, key)
+            else:
+                value = None if isinstance(value, Generator) else value  # it must not advance
+                key += (type(value), value)
+            scanned.append(value)
+        return scanned
+
+    def _evaluate(
+        self, operator: Any, facts: Facts, args: Any, kwargs: Any, tensors: list[Shadow], key: Any
+    ) -> Any:
+        known = all(tensor.block.values is not None for tensor in tensors)
+        device = self._result_device(kwargs, tensors)
+        if facts.reads_values and known:
+            return self._execute(operator, facts, args, kwargs, tensors)
+        if operator is torch_api.READ_SCALAR:
+            if self.optimizing:  # a norm or a flag, which does not change what is allocated
+                return 1.0 if tensors[0].is_floating_point() else 1
+            return self._guess(tensors[0].dtype, tensors[0].block.expected)
+        if facts.name in _COMPARES_WHOLE:
+            return self._guess(torch.bool)
+        if facts.name == "aten._is_all_true" and not known:  # only checks ask this: let them pass
+            return self._run(_aten.lift_fresh.default, [torch.tensor(True)], {})
+        if operator is torch_api.PACK_SEQUENCES:
+            return self._pack(facts, *args)
+        if facts.in_place and (self.optimizing or len({t.spec.shape for t in tensors}) == 1):
+            results = None
+            specs = [tensor.spec for tensor in facts.written(args, kwargs)]
+        else:
+            if key not in self._results:
+                if known and self.compute and not self.optimizing and not operator.is_view:
+                    return self._execute(operator, facts, args, kwargs, tensors)
+                try:
+                    self._results[key] = inference.infer(operator, facts, args, kwargs, device)
+                except NeedsValues:
+                    if not known:
+                        raise
+                    return self._execute(operator, facts, args, kwargs, tensors)
+            results = self._results[key]
+            specs = [result.spec for result in _flat(results)]
+        to_meta = self.gpu is None and str(kwargs.get("device")) == "meta"
+        wanted = known and not operator.is_view and not to_meta
+        if wanted and all(map(self._worth_computing, specs)):
+            return self._execute(operator, facts, args, kwargs, tensors)
+        if facts.signature.written and torch.Tag.inplace_view not in operator.tags:
+            for tensor in facts.written(args, kwargs):
+                # Weights keep their values through an update, for the next real forward pass.
+                if not (self.optimizing and tensor.block.entry.kind == PARAMETERS):
+                    tensor.block.values = None
+        if facts.in_place:
+            return args[0] if facts.signature.returned else None
+        return self._wrap(results, tensors, facts, None)
+
+    def _result_device(self, kwargs: Any, tensors: list[Shadow]) -> torch.device:
+        if kwargs.get("device") is not None:
+            device = torch.device(kwargs["device"])
+            same = device.type == "meta" or (
+                device.type == self.device.type and device.index is None
+            )
+            return self.device if same else device
+        devices = (tensor.spec.device for tensor in tensors if tensor.spec.device.type != "cpu")
+        return next(devices, torch.device("cpu"))
+
+    def _worth_computing(self, spec: Spec) -> bool:
+        if self.optimizing:
+            return not spec.shape  # step counters
+        most = _MOST_KNOWN_FLOATS if spec.dtype.is_floating_point else _MOST_KNOWN_INTEGERS
+        return self.compute or prod(spec.shape) <= most
+
+    def _execute(
+        self, operator: Any, facts: Facts, args: Any, kwargs: Any, tensors: list[Shadow]
+    ) -> Any:
+        for tensor in facts.written(args, kwargs):
+            tensor.known(to_write=True)
+        operands: list[torch.Tensor] = []
+        device = self._result_device(kwargs, tensors)
+        if self.gpu is not None and "device" in facts.signature.names[len(args) :]:
+            kwargs = {**kwargs, "device": "cpu"}
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
+
+        def real(tensor: Shadow) -> torch.Tensor:
+            operands.append(tensor.known())
+            return operands[-1]
+
+        # oneDNN's LSTM keeps its workspace only when gradients are on.
+        with torch.set_grad_enabled(facts.name == "aten.mkldnn_rnn_layer"):
+            out = inference.call_with(operator, args, kwargs, real)
+        if facts.in_place:
+            return args[0] if facts.signature.returned else None
+        return self._wrap(inference.results(out, operands, device), tensors, facts, out)
+
+    def _wrap(self, result: Any, tensors: list[Shadow], facts: Facts, real: Any) -> Any:
+        if type(result) is list:
+            reals = real if real is not None else [None] * len(result)
+            wrapped = [
+                self._wrap(item, tensors, facts, value) for item, value in zip(result, reals)
+            ]
+            return tuple(wrapped) if len(facts.signature.returned) > 1 else wrapped
+        if type(result) is not Result:
+            return result
+        if result.shares_with is None:
+            block = self.block(result.size, result.spec.device)
+            block.entry.origin = (self.counter.tree.stack[-1], facts.name)
+            block.values = None if real is None or real.is_meta else real.untyped_storage()
+            return shadow(result.spec, block)
+        base = tensors[result.shares_with]
+        if not facts.signature.written:
+            return self._view(result.spec, base)
+        target = tensors[0] if facts.name == "aten.set_" else base
+        if result.size > base.block.size and (result.spec != base.spec):  # `out=` and `resize_`
+            values = base.block.values if real is not None else None
+            base.block = self.block(result.size, result.spec.device)
+            base.block.entry.origin = (self.counter.tree.stack[-1], facts.name)
+            base.block.values = values
+        if result.spec != target.spec:
+            with torch_api.no_dispatch_modes():
+                target.data = shadow(result.spec, base.block)
+        target.spec, target.block = result.spec, base.block
+        return target
+
+    def _view(self, spec: Spec, base: Shadow) -> Shadow:
+        if torch.is_inference_mode_enabled() and not base.is_inference():
+            with torch.inference_mode(False):  # a view shares its base's version counter
+                return shadow(spec, base.block)
+        return shadow(spec, base.block)
+
+    def _pack(self, facts: Facts, padded: Shadow, lengths: Shadow, batch_first: bool) -> Any:
+        if lengths.block.values is None:
+            raise NeedsValues("the step packs sequences by lengths that it computes")
+        source = padded.known() if self.compute else torch.empty(*padded.shape[:2], 1)
+        data, batch_sizes = torch_api.PACK_SEQUENCES(source, lengths.known(), batch_first)
+        if not self.compute:
+            data = padded.on_meta().new_empty(len(data), *padded.shape[2:])
+        self.plain.append(batch_sizes)
+        return self._wrap(
+            inference.results(data, [], padded.spec.device), [], facts, data
+        ), batch_sizes
+
+
+def _left_over(tensor: Shadow) -> torch.Tensor:
+    """For a shadow that a trial on a copy left in a global or a cache."""
+    if tensor.block.values is None:
+        raise Obstacle("this tensor was cached during fitprof.estimate, and has no values")
+    return tensor.known().to(tensor.spec.device)
+
+
+def _is_long(kwargs: Any) -> bool:
+    return bool(kwargs.get("dtype") == torch.int64)
+
+
+def _flat(results: Any) -> list[Result]:
+    if type(results) is list:
+        return [result for item in results for result in _flat(item)]
+    return [results] if type(results) is Result else []

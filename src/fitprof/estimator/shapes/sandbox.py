@@ -1,0 +1,312 @@
+"""Puts shadows in place of a model's tensors, and follows the modules that run.
+
+The model is a child process's own, or a copy.
+"""
+
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fitprof.estimator.devices.gpu import call_on_meta
+from fitprof.estimator.devices.kernels import as_on_cuda
+from fitprof.estimator.shapes.allocations import BUFFERS, INPUTS, PARAMETERS
+from fitprof.estimator.shapes.interpreter import Interpreter
+from fitprof.estimator.shapes.shadow import Block, NeedsValues, Obstacle, Shadow, Spec, shadow
+from fitprof.private import torch_api
+
+Resize = Callable[[Tensor], Tensor]
+
+_ONLY_LOOKS = (Tensor.size, Tensor.__len__, Tensor.dim)  # as at the length of a data set
+_WHERE_IT_IS = tuple(getattr(Tensor, name).__get__ for name in ("device", "is_cuda", "is_meta"))
+_WHEN_FINITE = {
+    getattr(owner, name): name == "isfinite"
+    for owner in (torch, Tensor)
+    for name in ("isnan", "isinf", "isfinite")
+}
+_redispatch = getattr(torch.overrides, "redispatch_function", None)  # older versions lack it
+_SKIPPED = "fitprof_skipped"
+FAILED_IN = "fitprof_module"  # the attribute of an error that names where it was raised
+TRIAL_THREADS: set[int] = set()  # what these threads run is no real work, so nothing may time it
+
+
+@contextmanager
+def unnoticed(device: torch.device) -> Iterator[None]:
+    """For running the user's code on a copy: no random draw or section of it remains."""
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = [] if device.type in ("cpu", "meta") else [device]
+    with (
+        torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        TRIAL_THREADS.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            TRIAL_THREADS.discard(threading.get_ident())
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+def is_constant(tensor: Tensor, is_buffer: bool) -> bool:
+    """Whether a run on shapes keeps this tensor's values: models branch on masks and lengths."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return True
+    return not tensor.requires_grad and (is_buffer or not tensor.dim())
+
+
+class Sandbox(TorchFunctionMode):
+    """Swaps shadows in. As a function mode, it also catches tensors that belong to no module."""
+
+    def __init__(
+        self, interpreter: Callable[..., Interpreter], on_backward: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        self.interpreter, self._on_backward = interpreter(self.adopt), on_backward
+        self.names: dict[nn.Module, str] = {}
+        self.parameters: list[Shadow] = []
+        self.buffers: list[Shadow] = []
+        self.resize: Resize | None = None
+        self.host_copies: dict[int, tuple[Tensor, Tensor]] = {}  # of tensors on a modelled GPU
+        self._shadows: dict[int, tuple[Tensor, Shadow]] = {}
+        self._blocks: dict[int, Block] = {}
+        self._undo = ExitStack()
+        self._thread = threading.get_ident()
+        self._inputs: list[Any] = []
+        self._in_backward = False
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        interpreter = self.interpreter
+        with self._undo as undo:
+            undo.enter_context(
+                unnoticed(torch.device("cpu") if interpreter.gpu else interpreter.device)
+            )
+            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+            undo.enter_context(torch.autograd.set_detect_anomaly(False))
+            undo.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            if interpreter.gpu is not None:
+                undo.enter_context(as_on_cuda(interpreter.gpu, interpreter.autocast))
+            hooks = nn.modules.module
+            undo.enter_context(hooks.register_module_forward_pre_hook(self._enter))
+            undo.enter_context(hooks.register_module_forward_hook(self._leave, always_call=True))
+            undo.callback(self._close)
+            yield
+
+    def _close(self) -> None:
+        self.interpreter.closed = True
+        torch.clear_autocast_cache()
+        for real, _ in self._shadows.values():  # a custom Function can reach a real leaf
+            if real.is_leaf and isinstance(real.grad, Shadow):
+                real.grad = None
+
+    def adopt(self, real: Tensor, kind: str | None = None) -> Shadow:
+        if isinstance(real, Shadow):
+            return real
+        if id(real) not in self._shadows:
+            with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
+                self._shadows[id(real)] = (real, self._shadow(real, kind))
+        return self._shadows[id(real)][1]
+
+    def renewable(self, real: Tensor) -> Callable[[], None]:
+        """For an input. Returns what undoes a step's changes to it: the next gets a new batch."""
+        first = self.adopt(real)
+        spec, block, values = first.spec, first.block, first.block.values
+
+        def renew() -> None:
+            block.values, block.borrowed = values, values is not None
+            if not real.requires_grad:
+                self._shadows[id(real)] = (real, shadow(spec, block))
+
+        return renew
+
+    def _shadow(self, real: Tensor, kind: str | None) -> Shadow:
+        interpreter = self.interpreter
+        if nn.parameter.is_lazy(real):
+            interpreter.stop(Obstacle("the model has lazy parameters that its first call creates"))
+        wrapper = type(real).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if wrapper or real.layout != torch.strided or real.is_nested or real.is_quantized:
+            interpreter.stop(Obstacle("the step uses sharded, sparse, nested or quantized tensors"))
+        is_parameter = isinstance(real, nn.Parameter)
+        kind = PARAMETERS if is_parameter else kind or INPUTS
+        source = self.host_copies[id(real)][1] if id(real) in self.host_copies else real
+        unreadable = source.is_meta or (source.is_cuda and interpreter.gpu is not None)
+        if self.resize and kind == INPUTS:
+            source = self.resize(torch.empty_like(source, device="meta") if unreadable else source)
+        device = interpreter.device if source.is_meta or real.is_meta else real.device
+        identity, storage = torch_api.storage_identity(source), source.untyped_storage()
+        block = self._blocks.get(identity) if source is real else None
+        if block is None:
+            # A batch that is a slice of a data set in memory costs its own size, not the set's.
+            size = min(storage.nbytes(), source.nbytes) if kind == INPUTS else storage.nbytes()
+            block = interpreter.block(size, device, kind)
+            block.size = storage.nbytes()
+            readable = not (unreadable or source.is_meta)
+            if readable and (interpreter.compute or is_constant(source, kind == BUFFERS)):
+                block.values, block.borrowed = storage, True
+            if source is real and size == block.size:
+                self._blocks[identity] = block
+        with torch.inference_mode(False):
+            made: Any = shadow(Spec.of(source, device), block)
+            if is_parameter:
+                made = nn.Parameter(made, real.requires_grad)
+                self.parameters.append(made)
+            elif real.requires_grad:
+                made.requires_grad_()
+                if not real.is_leaf:  # only such a tensor may be changed in place
+                    with torch.enable_grad():
+                        made = _Relay.apply(made)
+        if kind == BUFFERS:
+            self.buffers.append(made)
+        vars(made).update({k: v for k, v in vars(real).items() if k not in vars(made)})
+        return made  # type: ignore[no-any-return]
+
+    def add_model(self, model: nn.Module, name: str = "") -> None:
+        for real in model.parameters():
+            self.adopt(real)
+        for buffer in model.buffers():
+            self.adopt(buffer, BUFFERS)
+        for dotted, module in list(model.named_modules(prefix=name)):
+            if module not in self.names:
+                self.names[module] = torch_api.plain_name(dotted)
+                self._swap_attributes(module)
+                self._adapt(module)
+
+    def _swap_attributes(self, module: nn.Module) -> None:
+        """They are put back, since a copy's code may also call a module that was not copied."""
+
+        def swapped(value: Any) -> Any:
+            return self._shadows[id(value)][1] if id(value) in self._shadows else value
+
+        attributes = vars(module)
+        self._undo.callback(attributes.update, dict(attributes))
+        self._undo.callback(attributes.clear)
+        for name, value in attributes.items():
+            if type(value) is list and value and isinstance(value[0], Tensor):
+                attributes[name] = [swapped(item) for item in value]
+            elif isinstance(value, dict) and name in torch_api.TENSOR_TABLES:
+                attributes[name] = {key: swapped(item) for key, item in value.items()}
+            else:
+                attributes[name] = swapped(value)
+
+    def _adapt(self, module: nn.Module) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            self._undo.enter_context(torch_api.scripted_state(module, self.adopt))
+        elif isinstance(module, nn.SyncBatchNorm):  # the same work, without the other ranks
+            vars(module)["forward"] = partial(nn.BatchNorm2d.forward, module)
+        elif isinstance(module, nn.RNNBase) and torch.backends.cudnn.enabled:
+            # cuDNN wants the weights' addresses.
+            self._undo.callback(setattr, torch.backends.cudnn, "enabled", True)
+            torch.backends.cudnn.enabled = self.interpreter.device.type != "cuda"
+        elif any(kind.__module__ == "torchmetrics.metric" for kind in type(module).__mro__):
+            for name in ("forward", "update", "compute"):
+                vars(module)[name] = partial(self._tolerate, module, getattr(module, name))
+
+    def _tolerate(
+        self, metric: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """A metric reads values, but its result is only logged, so that need not end the run."""
+        interpreter = self.interpreter
+        earlier, in_metric, interpreter.in_metric = (
+            interpreter.obstacle,
+            interpreter.in_metric,
+            True,
+        )
+        try:
+            if vars(metric).get(_SKIPPED):  # it has no state to compute from
+                return torch.empty((), device="meta")
+            return method(*args, **kwargs)
+        except Obstacle:
+            if earlier or in_metric:  # the outer call must not go on without this one's result
+                raise
+            interpreter.obstacle, vars(metric)[_SKIPPED] = None, True
+            return torch.empty((), device="meta")
+        finally:
+            interpreter.in_metric = in_metric
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        if module not in self.names:  # a function's model, or one made on the spot
+            caller = self.interpreter.counter.tree.stack[-1].name
+            name = f"{caller}.{type(module).__name__}".lstrip(".")
+            if not caller and name in self.names.values():
+                name += f"_{len(self.names)}"
+            with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
+                self.add_model(module, name)
+        self.interpreter.counter.tree.enter(self.names[module])
+        self._inputs.append([tuple(arg.spec.shape) for arg in args if isinstance(arg, Shadow)])
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if threading.get_ident() != self._thread or not self._inputs:
+            return
+        shapes, error = self._inputs.pop(), sys.exc_info()[1]
+        if error is not None:  # the error is not kept: it would keep its frames' tensors alive
+            name = self.names.get(module) or "the model"
+            inputs = ", ".join(map(str, shapes)) or "none"
+            where = f"{name} ({type(module).__name__}), input shapes {inputs}"
+            vars(error).setdefault(FAILED_IN, where)
+        self.interpreter.counter.tree.leave()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ONLY_LOOKS and id(args[0]) not in self._shadows:
+            return func(*args, **kwargs or {})
+        if func in _WHERE_IT_IS and self.interpreter.gpu is not None:
+            return func(*args)  # of a real tensor; a shadow answers for itself
+        if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple):
+            args = (torch_api.tree_map_only(Shadow, Shadow.item, args[0]), *args[1:])
+        args = self._swap(args)
+        kwargs = dict(zip(kwargs, self._swap(tuple(kwargs.values())))) if kwargs else {}
+        if func is Tensor.backward or func is torch.autograd.backward:
+            if not self._in_backward:  # `Tensor.backward` calls the other one
+                self._on_backward()
+            if self.interpreter.gpu is not None and _redispatch is not None:
+                return self._backward_in_mode(func, types, args, kwargs)
+        elif func is Tensor.data_ptr:
+            self.interpreter.stop(NeedsValues("the step hands a tensor's address to other code"))
+        self.interpreter.plain_integers = func is torch_api.PAD_PACKED_SEQUENCE
+        out = call_on_meta(func, args, kwargs) if self.interpreter.gpu else func(*args, **kwargs)
+        if func in _WHEN_FINITE and isinstance(out, Shadow):
+            out.block.expected = _WHEN_FINITE[func]
+        return out
+
+    def _backward_in_mode(self, *call: Any) -> Any:
+        """A mode is off inside a call, and activation checkpointing runs the user's code there."""
+        assert _redispatch is not None
+        earlier, self._in_backward = self._in_backward, True
+        try:
+            with self:
+                return _redispatch(*call)
+        finally:
+            self._in_backward = earlier
+
+    def _swap(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)([self._swap(item) for item in value])
+        if type(value) is Shadow or not isinstance(value, Tensor) or torch_api.is_mapped(value):
+            return value
+        return (
+            value if any(value is plain for plain in self.interpreter.plain) else self.adopt(value)
+        )
+
+
+class _Relay(torch.autograd.Function):
+    """Makes a leaf shadow into one that is no leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Shadow) -> Shadow:
+        return shadow(tensor.spec, tensor.block)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> None:
+        return None

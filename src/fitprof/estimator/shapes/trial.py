@@ -1,0 +1,238 @@
+"""One estimate: two trial steps in a sandbox. The first gives the counts, the second is steady."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fitprof.estimator.copying import Copier
+from fitprof.estimator.devices.gpu import Gpu
+from fitprof.estimator.shapes import optimizers
+from fitprof.estimator.shapes.allocations import (
+    ACTIVATIONS,
+    GRADIENTS,
+    OPTIMIZER_STATE,
+    TEMPORARIES,
+)
+from fitprof.estimator.shapes.guesses import Guess
+from fitprof.estimator.shapes.interpreter import Interpreter
+from fitprof.estimator.shapes.sandbox import Resize, Sandbox
+from fitprof.estimator.shapes.shadow import NeedsValues, Shadow
+from fitprof.private import torch_api
+from fitprof.record.parts import Cost, StepCost
+from fitprof.record.redact import describe
+
+_NO_ADDRESS = ("data pointer", "not allocated yet", "tensor subclasses")
+
+
+def tensors_in(value: Any, depth: int = 6) -> Iterator[Tensor]:
+    """Through sequences, mappings and plain objects such as dataclasses."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not isinstance(value, nn.Module | str | type):
+        if isinstance(value, Mapping):
+            items: Iterable[Any] = value.values()
+        elif isinstance(value, list | tuple):
+            items = value
+        elif hasattr(value, "__dataclass_fields__"):
+            items = (getattr(value, name, None) for name in value.__dataclass_fields__)
+        else:
+            items = getattr(value, "__dict__", {}).values()
+        for item in items:
+            yield from tensors_in(item, depth - 1)
+
+
+def describe_inputs(inputs: Any) -> str:
+    shapes = [f"({', '.join(map(str, tensor.shape))})" for tensor in tensors_in(inputs)]
+    return ", ".join(shapes[:6]) + (", ..." if len(shapes) > 6 else "")
+
+
+class Trial:
+    """Runs a step in a sandbox, and reads its cost off."""
+
+    def __init__(
+        self, device: torch.device, gpu: Gpu | None, compute: bool, guess: Guess, on_copy: bool
+    ) -> None:
+        self._copier = Copier(lambda tensor: tensor)  # shadows keep these from being written
+        self._on_copy = on_copy
+        self.sandbox = Sandbox(
+            partial(Interpreter, device, gpu, compute, guess), self._backward_begins
+        )
+        self.interpreter = self.sandbox.interpreter
+        self.optimizer_problem: str | None = None
+        self._stepped: list[Optimizer] = []
+        self._first = True
+        self._forward_began: int | None = None
+        self._backward_passes = 0
+        self._gradients: dict[int, int] = {}
+        self._calls: dict[str, int] = {}
+        self._inputs = ""
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        try:
+            with closing(self._copier), self.sandbox.opened():
+                yield
+        except RuntimeError as error:
+            if any(words in str(error) for words in _NO_ADDRESS):
+                raise NeedsValues("the step hands a tensor's memory to other code") from error
+            raise
+        finally:
+            if self.interpreter.obstacle:
+                raise self.interpreter.obstacle
+
+    def own(self, value: Any) -> Any:
+        """The user's objects, as the trial may change them."""
+        return self._copier(value) if self._on_copy else value
+
+    def run(
+        self,
+        step: Callable[[Any], None],
+        inputs: Any,
+        steps: int,
+        resize: Resize | None,
+        others: bool,
+    ) -> None:
+        """`resize` applies to the inputs, and with `others` to every tensor that the step meets."""
+        self._inputs = describe_inputs(inputs)
+        self.sandbox.resize = resize
+        renewals = [self.sandbox.renewable(real) for real in tensors_in(inputs)]
+        self.sandbox.resize = resize if others else None
+        for self._first in (True, False)[:steps]:
+            with closing(Copier(self.sandbox.adopt)) as copy:
+                given = copy(inputs)  # a step may pop its labels from the batch
+                self._forward_began = len(self.interpreter.allocations.entries)
+                with self.interpreter, self.sandbox:
+                    step(given)
+            del copy, given
+            for renew in renewals:
+                renew()
+            self._note_gradients()
+            self.interpreter.counter.counting = False
+            self._calls = self._calls or dict(self.interpreter.counter.tree.calls)
+
+    def forward_ends(self) -> None:
+        torch.clear_autocast_cache()
+        self.interpreter.autocast.expire_cache()
+        if self._forward_began is None:
+            return
+        for entry in self.interpreter.allocations.entries[self._forward_began :]:
+            if entry.alive and entry.kind == TEMPORARIES:
+                entry.kind = ACTIVATIONS
+                if self._first and entry.origin:
+                    self.interpreter.counter.add_activation(entry)
+        self._forward_began = None
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        counter = self.interpreter.counter
+        counting, counter.counting = counter.counting, False
+        yield
+        counter.counting = counting
+
+    def _backward_begins(self) -> None:
+        self.forward_ends()
+        self._backward_passes += self._first
+
+    def _note_gradients(self) -> None:
+        with torch_api.no_torch_function():
+            for weight in self.sandbox.parameters:
+                if isinstance(weight.grad, Shadow):
+                    weight.grad.block.entry.kind = GRADIENTS
+                    self._gradients[id(weight)] = weight.grad.nbytes
+
+    def drop_gradients(self) -> None:
+        with torch_api.no_torch_function():
+            for weight in self.sandbox.parameters:
+                weight.grad = None
+
+    @contextmanager
+    def optimizing(self) -> Iterator[None]:
+        """An optimizer that cannot be followed costs the estimate its memory, not its counts."""
+        interpreter = self.interpreter
+        earlier, interpreter.optimizing = interpreter.obstacle, True
+        try:
+            with nullcontext() if interpreter.gpu else torch_api.no_torch_function():
+                yield
+        except Exception as error:  # noqa: BLE001  # the user's optimizer may raise anything
+            self.optimizer_problem, interpreter.obstacle = describe(error), earlier
+        finally:
+            interpreter.optimizing = False
+
+    def step(self, optimizer: Optimizer) -> None:
+        self._note_gradients()
+        if optimizers.needs_closure(optimizer):
+            self.optimizer_problem = (
+                f"{type(optimizer).__name__} decides by values how often to run"
+            )
+        if self.optimizer_problem is None:
+            self._stepped += [optimizer] * (optimizer not in self._stepped)
+            with self.optimizing():
+                optimizer.step()
+
+    def result(self) -> StepCost:
+        """To be called while the sandbox is open."""
+        interpreter, sandbox = self.interpreter, self.sandbox
+        rows = interpreter.counter.modules()
+        modules = {"": self._with_weights(rows[""], sandbox.parameters, calls=1)}
+        for module, name in sandbox.names.items():
+            if name not in modules:
+                modules[name] = self._with_weights(
+                    rows[name], module.parameters(), self._calls.get(name, 0)
+                )
+        state = {
+            tensor.block.entry
+            for optimizer in self._stepped
+            for tensor in tensors_in(list(optimizer.state.values()))
+            if isinstance(tensor, Shadow)
+        }
+        for entry in state:
+            entry.kind = OPTIMIZER_STATE
+        total, whole = modules[""], self.optimizer_problem is None
+        peak_parts = interpreter.allocations.peak_parts() if whole else {}
+        return StepCost(
+            parameters=total.parameters,
+            parameter_bytes=total.parameter_bytes,
+            buffer_bytes=sum(buffer.nbytes for buffer in sandbox.buffers),
+            forward_macs=total.forward_macs,
+            backward_macs=total.backward_macs,
+            forward_flops=total.forward_flops,
+            backward_flops=total.backward_flops,
+            activation_bytes=total.activation_bytes,
+            gradient_bytes=total.gradient_bytes,
+            optimizer_bytes=sum(entry.size for entry in state) if whole else None,
+            peak_bytes=sum(peak_parts.values()) if whole else None,
+            peak_parts=peak_parts,
+            backward_passes=self._backward_passes,
+            route="real step" if interpreter.compute else "shapes",
+            inputs=self._inputs,
+            modules=modules,
+            operators=dict(interpreter.counter.operators),
+            uncounted=sorted(interpreter.counter.uncounted),
+            notes=list(self._notes()),
+        )
+
+    def _with_weights(self, row: Cost, weights: Iterable[Tensor], calls: int) -> Cost:
+        row.calls = calls
+        for weight in weights:
+            row.parameters += weight.numel()
+            row.parameter_bytes += weight.nbytes
+            row.gradient_bytes += self._gradients.get(id(weight), 0)
+        return row
+
+    def _notes(self) -> Iterator[str]:
+        interpreter = self.interpreter
+        if interpreter.counter.uncounted:
+            names = ", ".join(sorted(interpreter.counter.uncounted))
+            yield f"The estimate leaves out the work of {names}; fitprof.register_cost adds a rule."
+        if self.optimizer_problem:
+            yield f"The estimate has no optimizer state and no peak: {self.optimizer_problem}."
+        if interpreter.device.type == "cuda":
+            yield (
+                "The estimated peak leaves out the CUDA context, cuDNN's workspaces, and what the "
+                "allocator reserves and does not hand out."
+            )

@@ -1,0 +1,60 @@
+"""Adds up work and activations by module and by operator."""
+
+from collections import defaultdict
+from typing import Any
+
+from fitprof.estimator.call_tree import CallTree, ModuleCall
+from fitprof.estimator.costs.matrix import VECTOR_PRODUCTS
+from fitprof.estimator.costs.registry import Rule
+from fitprof.estimator.shapes.allocations import Entry
+from fitprof.record.parts import Cost
+
+_ADDED = ("forward_macs", "backward_macs", "forward_flops", "backward_flops", "activation_bytes")
+
+
+class WorkCounter:
+    """The work and the activations so far, by module call and by operator."""
+
+    def __init__(self) -> None:
+        self.tree = CallTree()
+        self.counting = True
+        self.operators: defaultdict[str, Cost] = defaultdict(Cost)
+        self.uncounted: set[str] = set()
+        self._own: defaultdict[ModuleCall, Cost] = defaultdict(Cost)
+
+    def count(
+        self, name: str, rule: Rule | None, node: Any, args: Any, kwargs: Any, out: Any
+    ) -> None:
+        """`node` is the autograd node that runs the operator, or None in the forward pass."""
+        if rule is None:
+            self.uncounted.add(name)
+            return
+        work = rule(*args, **{**kwargs, "out": out})
+        macs, flops = work if isinstance(work, tuple) else (work, 0)
+        if node is not None and name == "aten.mul" and node.name().startswith(VECTOR_PRODUCTS):
+            macs, flops = flops, 0
+        if not (macs or flops):
+            return
+        recomputing = len(self.tree.stack) > 1
+        call = self.tree.stack[-1] if node is None or recomputing else self.tree.owner(node)
+        self.operators[name].calls += 1
+        for row in (self._own[call], self.operators[name]):
+            if node is None:
+                row.forward_macs += int(macs)
+                row.forward_flops += int(2 * macs + flops)
+            else:
+                row.backward_macs += int(macs)
+                row.backward_flops += int(2 * macs + flops)
+
+    def add_activation(self, entry: Entry) -> None:
+        call, operator = entry.origin
+        self._own[call].activation_bytes += entry.size
+        self.operators[operator].activation_bytes += entry.size
+
+    def modules(self) -> defaultdict[str, Cost]:
+        rows: defaultdict[str, Cost] = defaultdict(Cost)
+        for call, own in self._own.items():
+            for name in self.tree.enclosing(call):
+                for field in _ADDED:
+                    setattr(rows[name], field, getattr(rows[name], field) + getattr(own, field))
+        return rows

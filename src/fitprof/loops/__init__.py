@@ -1,0 +1,1 @@
+"""What each framework's loop means. Only these modules know a Trainer."""

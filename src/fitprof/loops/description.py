@@ -1,0 +1,110 @@
+"""Describes what the runs of every loop have: a machine, a model, loaders and optimizers."""
+
+import inspect
+import os
+import platform
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fitprof
+from fitprof.collect.steps.batches import batch_size_of, flatten_loaders
+from fitprof.estimator.devices.peak_flops import peak_flops, uses_tf32
+from fitprof.private import torch_api
+from fitprof.record.parts import Setup
+from fitprof.record.redact import redact
+
+_MOST_HYPERPARAMETERS = 200
+
+
+def describe_machine(
+    model: torch.nn.Module, device: torch.device, world_size: int, ranks_here: int
+) -> Setup:
+    setup = Setup(
+        model=type(model).__name__,
+        device=_device_name(device),
+        device_type=device.type,
+        world_size=world_size,
+        data_replicas=world_size,
+        compiled=any(map(torch_api.is_compiled, model.modules())),
+        cpu_cores=max(1, _cores() // max(1, ranks_here)),
+        torch_threads=torch.get_num_threads(),
+        versions=_versions(),
+        hyperparameters=_hyperparameters(model),
+    )
+    with suppress(RuntimeError):  # it refuses to be read once its successor is set
+        setup.matmul_precision = torch.get_float32_matmul_precision()
+    return setup
+
+
+def describe_precision(
+    setup: Setup, model: torch.nn.Module, precision: str, given_peak: float | None
+) -> None:
+    """`precision` is by Lightning's names."""
+    setup.precision, setup.peak_flops = precision, given_peak
+    if setup.device_type == "cuda" and given_peak is None:
+        setup.peak_flops = peak_flops(setup.device or "", precision, uses_tf32(model))
+
+
+def describe_loaders(setup: Setup, loaders: Any) -> None:
+    each = flatten_loaders(loaders)
+    first = each[0] if each else None
+    setup.batch_size = batch_size_of(first)
+    if isinstance(first, torch.utils.data.DataLoader):
+        setup.num_workers, setup.pin_memory = first.num_workers, first.pin_memory
+        setup.persistent_workers = first.persistent_workers
+
+
+def describe_optimizers(setup: Setup, optimizers: Sequence[Any]) -> None:
+    if not optimizers:
+        return
+    setup.optimizer = ", ".join(dict.fromkeys(type(each).__name__ for each in optimizers))
+    group: dict[str, Any] = next(iter(optimizers[0].param_groups), {})
+    foreach = group.get("foreach", False)
+    foreach = setup.device_type == "cuda" if foreach is None else foreach
+    setup.optimizer_kernels = "fused" if group.get("fused") else "foreach" if foreach else "loop"
+    setup.optimizer_can_fuse = "fused" in inspect.signature(type(optimizers[0])).parameters
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type in ("cuda", "xpu"):
+        return str(getattr(torch, device.type).get_device_name(device))
+    if device.type != "cpu":
+        return device.type
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return f"cpu ({line.partition(':')[2].strip()})"
+    return f"cpu ({platform.processor() or platform.machine()})"
+
+
+def _cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container's quota
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(1, quota // period))
+    return cores
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for library in ("pytorch-lightning", "lightning"):
+        with suppress(metadata.PackageNotFoundError):
+            versions["lightning"] = metadata.version(library)
+    if accelerator := torch.version.cuda or torch.version.hip:
+        versions["cuda" if torch.version.cuda else "rocm"] = accelerator
+    return versions | {"fitprof": fitprof.__version__}
+
+
+def _hyperparameters(model: Any) -> dict[str, str]:
+    plain = {
+        str(name): value
+        for name, value in list(getattr(model, "hparams", {}).items())[:_MOST_HYPERPARAMETERS]
+        if isinstance(value, str | int | float | None)
+    }
+    return {name: str(value)[:200] for name, value in redact(plain).items()}

@@ -1,0 +1,142 @@
+"""`ProfilingCallback`: routes Lightning's hooks to a session."""
+
+import functools
+from typing import Any
+
+import lightning.pytorch
+import pytorch_lightning
+import torch
+
+from fitprof.loops.base import BaseProfiler, guarded
+from fitprof.loops.lightning.stage import Stage
+from fitprof.private.lightning_api import logging_step
+from fitprof.session.launch import Launch
+from fitprof.session.session import Session
+from fitprof.settings import SettingsError, takes_settings
+
+
+@takes_settings
+class ProfilingCallback(BaseProfiler, lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """Estimates a Lightning Trainer's step, times it, traces it, and logs all that to MLflow."""
+
+    _stage: Stage | None = None
+    _launch: Launch | None = None  # of the process that spawned this one
+
+    def _check_settings(self) -> None:
+        hooks = [name for name in vars(lightning.pytorch.Callback) if name.startswith("on_")]
+        for name, ends in (self._settings.spans or {}).items():
+            for hook in set(ends) - set(hooks):
+                raise SettingsError(
+                    f"fitprof setting spans: {hook!r} in {name!r} is no Lightning hook. "
+                    f"The hooks are: {', '.join(hooks)}"
+                )
+
+    def __getstate__(self) -> dict[str, Any]:
+        launch = self._guard()(Launch.for_child) if self._settings.enabled else None
+        return super().__getstate__() | {"_stage": None, "_launch": launch}
+
+    @guarded
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        ours = (each for each in trainer.callbacks if isinstance(each, ProfilingCallback))
+        if self._session is None and next((c for c in ours if c._settings.enabled), None) is self:
+            name, settings = getattr(stage, "value", stage), self._settings
+            self._session = Session(settings, name, trainer.global_rank, self._mailbox)
+            self._stage = Stage(self, settings, trainer, name, self._session, self._launch)
+            self._stage.attach()
+
+    @guarded
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._end(trainer, None)
+
+    @guarded
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end(trainer, exception)
+
+    def _end(self, trainer: Any, error: BaseException | None) -> None:
+        if self._stage is None or self._stage.trainer is trainer:
+            self._stage = None
+            self._finish(error)
+
+    def _running(self, trainer: Any, name: str) -> Stage | None:
+        stage = self._stage
+        ours = stage is not None and stage.name == name and stage.trainer is trainer
+        return stage if ours and self._session and self._session.guard.on else None
+
+    @guarded
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if stage := self._running(trainer, "fit"):
+            stage.begin()
+
+    @guarded
+    def _loop_starts(self, trainer: Any, name: str) -> None:
+        if stage := self._running(trainer, name):
+            stage.loop_starts()
+        self._pass_requests()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._loop_starts(trainer, "fit")
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._loop_starts(trainer, "validate")
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._loop_starts(trainer, "test")
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._loop_starts(trainer, "predict")
+
+    @guarded
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if (stage := self._running(trainer, "fit")) and stage.events:
+            stage.events.validation_ends()
+
+    def _batch_starts(self, trainer: Any, name: str, batch: Any, index: int, loader: int) -> None:
+        try:
+            if (stage := self._running(trainer, name)) and stage.events:
+                step = logging_step(trainer) if name == "fit" else None
+                stage.events.batch_arrives(None if stage.fetches else batch, index, loader, step)
+        except Exception as error:  # noqa: BLE001  # `guarded`, written out to spare a call
+            self._guard().fail(error)
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._batch_starts(trainer, "fit", batch, batch_idx, 0)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._batch_starts(trainer, "validate", batch, batch_idx, dataloader_idx)
+
+    def on_test_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._batch_starts(trainer, "test", batch, batch_idx, dataloader_idx)
+
+    def on_predict_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._batch_starts(trainer, "predict", batch, batch_idx, dataloader_idx)
+
+    # Most steps need neither of these two hooks, and return from them at once.
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._stage is not None and self._stage.fetches:
+            self._tell(trainer, "batch_used", batch)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+        stage = None if torch.compiler.is_dynamo_compiling() else self._stage
+        if stage is not None and stage.events is not None and stage.events.watching:
+            self._tell(trainer, "loss_ready", loss)
+
+    @guarded
+    def _tell(self, trainer: Any, event: str, value: Any) -> None:
+        if (stage := self._running(trainer, "fit")) and stage.events:
+            getattr(stage.events, event)(value)
+
+    @functools.cached_property
+    def state_key(self) -> str:
+        """As Lightning's, which it asks for at every hook."""
+        return type(self).__qualname__

@@ -1,0 +1,108 @@
+"""Lets a LightningModule's `training_step` run without its Trainer hearing of it."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fitprof.estimator.isolation.muting import Sink
+from fitprof.private import torch_api
+
+
+class _ReadOnly:
+    """A stand-in: reads reach the real object, writes stay here, and methods do nothing."""
+
+    def __init__(self, real: Any, protect: Callable[[Any], Any], **own: Any) -> None:
+        vars(self).update(own, _real=real, _protect=protect)
+
+    def __getattr__(self, name: str) -> Any:
+        with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
+            value = getattr(self._real, name)
+        return Sink() if inspect.ismethod(value) else self._protect(value)
+
+
+class Stepper:
+    """A stand-in for a LightningOptimizer."""
+
+    def __init__(self, optimizer: Any, step: Callable[[Any], None]) -> None:
+        self.optimizer, self._step = optimizer, step
+
+    def step(self, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
+        result = closure() if closure else None
+        self._step(self.optimizer)
+        return result
+
+    def toggle_model(self, sync_grad: bool = True) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.optimizer, name)
+
+
+class DetachedTrainer:
+    """Stands in for a Trainer, its backward and its optimizers, which would reach the real run."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        protect: Callable[[Any], Any],
+        steppers: list[Stepper],
+        backward: Callable[..., None],
+    ) -> None:
+        self.stand_ins: dict[int, Any] = {}  # by the id of what they stand for
+        self._trainer, self._steppers, self._backward = trainer, steppers, backward
+        if trainer is None:
+            return
+        ranks = trainer.world_size
+        optimizers = [stepper.optimizer for stepper in steppers]
+
+        def gather(tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+            return tensor if ranks == 1 else torch.stack([tensor] * ranks)
+
+        local = dict.fromkeys(("reduce", "broadcast"), lambda value, *_, **__: value)
+        strategy = _ReadOnly(
+            trainer.strategy, protect, optimizers=optimizers, all_gather=gather, **local
+        )
+        loggers = [Sink() for _ in trainer.loggers]
+        self.stand_ins |= {id(real): sink for real, sink in zip(trainer.loggers, loggers)}
+        self.stand_ins[id(trainer)] = _ReadOnly(
+            trainer,
+            protect,
+            strategy=strategy,
+            optimizers=optimizers,
+            loggers=loggers,
+            logger=next(iter(loggers), None),
+            profiler=Sink(),
+            log_dir=trainer.default_root_dir,  # reading the real one is a collective
+        )
+        self.stand_ins |= {id(real): twin for real, twin in zip(trainer.optimizers, optimizers)}
+
+    def attach(self, model: nn.Module) -> None:
+        """For a copy of the model, or a child's own: nothing takes this off again."""
+        for module in model.modules():
+            if hasattr(module, "manual_backward"):
+                silenced = ["log", "log_dict", "print"]
+                if self._trainer is None:
+                    silenced += ["toggle_optimizer", "untoggle_optimizer"]
+                else:
+                    module.trainer = self.stand_ins[id(self._trainer)]
+                vars(module).update(dict.fromkeys(silenced, Sink()))
+                vars(module).update(optimizers=self._optimizers, manual_backward=self._backward)
+
+    def _optimizers(self, use_pl_optimizer: bool = True) -> Any:
+        return self._steppers[0] if len(self._steppers) == 1 else list(self._steppers)
+
+    def training_step(self, model: Any, batch: Any, batch_index: int) -> Tensor | None:
+        """Returns the loss that Lightning would call backward on."""
+        takes = inspect.signature(type(model).training_step).parameters.values()
+        indexed = len(takes) > 2 or any(p.kind is p.VAR_POSITIONAL for p in takes)
+        precision = self._trainer and self._trainer.precision_plugin
+        with precision.train_step_context() if precision else nullcontext():
+            output = model.training_step(*((batch, batch_index) if indexed else (batch,)))
+        if not model.automatic_optimization or output is None:
+            return None
+        loss: Tensor = output if isinstance(output, Tensor) else output["loss"]
+        return loss

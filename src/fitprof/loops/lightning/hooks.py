@@ -1,0 +1,70 @@
+"""Times what Lightning does not report: optimizers stepped by hand, and waits for other ranks."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from fitprof.collect.steps.timer import FORWARD, OPTIMIZER, SlotTimer
+from fitprof.guard import Guard
+from fitprof.record.parts import REDUCING
+
+
+def watch_optimizers(
+    optimizers: Iterable[Any], timer: SlotTimer, guard: Guard, undo: ExitStack
+) -> None:
+    """A closure's work is forward and backward."""
+    enter = torch.compiler.disable(lambda slot: guard(timer.enter_phase, slot))
+    leave = torch.compiler.disable(lambda slot: guard(timer.pop, slot))
+
+    def run(closure: Callable[[], Any]) -> Any:
+        enter(FORWARD)
+        try:
+            return closure()
+        finally:
+            leave(FORWARD)
+
+    def before(optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        enter(OPTIMIZER)
+        if callable(closure := kwargs.get("closure")):
+            return args, {**kwargs, "closure": partial(run, closure)}
+        if len(args) == 2 and callable(args[1]):
+            return (args[0], partial(run, args[1])), kwargs
+        return None
+
+    for optimizer in optimizers:
+        with suppress(AttributeError):  # not every optimizer is torch's
+            undo.enter_context(optimizer.register_step_pre_hook(before))
+            undo.enter_context(optimizer.register_step_post_hook(lambda *_: leave(OPTIMIZER)))
+
+
+class _TimedReduce:
+    """A strategy's `reduce`, whose waits inside the forward pass go to a slot of their own."""
+
+    def __init__(self, reduce: Callable[..., Any], timer: SlotTimer, guard: Guard) -> None:
+        self._reduce, self._timer, self._guard = reduce, timer, guard
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._timer.slot is not FORWARD:
+            return self._reduce(*args, **kwargs)
+        self._guard(self._timer.push, REDUCING)
+        try:
+            return self._reduce(*args, **kwargs)
+        finally:
+            self._guard(self._timer.pop, REDUCING)
+
+    def __eq__(self, other: object) -> bool:
+        """`self.log` raises if its reduction differs from the last call's."""
+        return bool(self._reduce == getattr(other, "_reduce", other))
+
+    def __hash__(self) -> int:
+        return hash(self._reduce)
+
+
+def watch_reductions(strategy: Any, timer: SlotTimer, guard: Guard, undo: ExitStack) -> None:
+    """With `sync_dist=True`, every rank's forward would look as slow as the slowest's."""
+    if "reduce" not in vars(strategy):
+        strategy.reduce = _TimedReduce(strategy.reduce, timer, guard)
+        undo.callback(vars(strategy).pop, "reduce", None)

@@ -1,0 +1,37 @@
+"""What a run tells its user."""
+
+import sys
+import warnings
+from contextlib import suppress
+
+from fitprof.record.notes import Note, NoteKind
+from fitprof.render.terminal import emit, inert
+
+
+class Notifier:
+    """Keeps the notes for the profile, gives warnings, and prints. None of it can raise."""
+
+    def __init__(self, verbose: bool, strict: bool) -> None:
+        self.verbose, self.strict = verbose, strict
+        self.notes: list[Note] = []
+        self._causes: set[str | None] = set()
+
+    def note(self, kind: NoteKind, text: str) -> None:
+        if (kind, text) not in self.notes:
+            self.notes.append(Note(kind, text))
+
+    def warn(self, message: str, cause: str | None = None) -> None:
+        """One cause, such as a full disk, gets one warning however many parts it stops."""
+        if cause is not None and cause in self._causes:
+            return
+        self._causes.add(cause)
+        try:
+            warnings.warn(inert(message), stacklevel=2)
+        except Warning:  # under `-W error`, which is no reason to end the user's job
+            with suppress(OSError, ValueError):
+                emit(inert(message), sys.stderr)
+
+    def say(self, text: str) -> None:
+        if self.verbose:
+            with suppress(OSError, ValueError):  # a closed pipe, or a full disk
+                emit(text)

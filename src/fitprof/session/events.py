@@ -1,0 +1,251 @@
+"""The events of a loop, which an adapter in `loops/` reports. They are cut into steps here."""
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+from fitprof.collect.protocol import Context
+from fitprof.collect.steps import timer as slots
+from fitprof.collect.steps.backlog import Backlog
+from fitprof.collect.steps.batches import Batch, BatchReaders
+from fitprof.collect.steps.timer import IDLE, LOADER, PROFILER, STARTUP, SlotTimer, Step
+from fitprof.guard import Guard
+from fitprof.private import torch_api
+from fitprof.record.parts import LOGGING, Totals
+from fitprof.session.collectors import Collectors
+
+_BOOK_EVERY_NS = 100_000_000
+
+
+class LoopEvents:
+    """Opens and closes steps, moves the timer, and tells the collectors.
+
+    An adapter gives a step's phases to `timer` itself. With `may_defer`, it passes every event
+    through `backlog`. `upkeep` is called after each lot of steps.
+    """
+
+    def __init__(
+        self, context: Context, collectors: Collectors, upkeep: Callable[[], None], may_defer: bool
+    ) -> None:
+        run, notifier = context.run, context.notifier
+        on_clock_error = Guard("the device's clock", notifier).fail
+        self.timer = SlotTimer(context.clock, self._slot_begins, on_clock_error)
+        self.backlog = Backlog(self.timer)
+        self.in_epoch = False
+        self.watching = True  # False while steps need nothing but their timing
+        self._collectors, self._tell, self._upkeep = collectors, collectors.tell, upkeep
+        self._may_defer = may_defer and context.clock is None  # a device's events cannot wait
+        self._fitting = run.stage == "fit"
+        self._readers = BatchReaders(run.model, run.loaders, combined=self._fitting)
+        self._counting = Guard("counting samples", notifier)
+        self._totals = Totals()
+        self._first_startup_ns: float | None = None
+        self._fresh = True  # the loader has yet to give its first batch
+        self._has_batch = False
+        self._trial_batch: tuple[Any, int] | None = None
+        self._loader_index = self._book_at = 0
+        self._graphs = torch_api.compiled_graphs()
+
+    def loader_ready(self) -> None:
+        self.timer.switch(PROFILER)
+        self._readers.clear()
+        self._tell(lambda each: each.loader_ready())
+        self._fresh = True
+        self.timer.switch(STARTUP)
+
+    def loop_starts(self, steps: float, epochs: float) -> None:
+        if self.timer.step is None:
+            self.timer.switch(IDLE)
+        self._tell(lambda each: each.loop_starts(steps, epochs))
+
+    def epoch_begins(self) -> None:
+        self.in_epoch = self._fresh = True
+        self._totals.epochs += 1
+        self.timer.switch(STARTUP)
+
+    def epoch_ends(self) -> None:
+        self._end_step()
+        if self.in_epoch:
+            self._tell(lambda each: each.epoch_ends(self._totals.epochs - 1))
+        self.timer.switch(IDLE)
+        self.in_epoch = False
+        if self._first_startup_ns is None and self._totals.epochs:
+            self._first_startup_ns = self.timer.apart[STARTUP]
+
+    def fetch_begins(self) -> None:
+        if not self.in_epoch:
+            return
+        timer = self.timer
+        # A step may fetch for itself, and reading ahead fetches twice.
+        if timer.step is None or (self._has_batch and not timer.stack):
+            self._begin_step()
+        if self._fresh and timer.step is not None:
+            timer.step.edge = True
+        timer.enter_phase(STARTUP if self._fresh else LOADER)
+
+    def fetch_ends(self, raised: type | None = None) -> None:
+        timer, step = self.timer, self.timer.step
+        if step is None or not timer.stack:
+            return
+        timer.switch(timer.stack.pop()[1])
+        self._fresh = self._fresh and not self._has_batch
+        if raised is StopIteration:
+            self._edge(step)
+        else:
+            step.fetches += 1
+
+    def batch_arrives(
+        self, batch: Any, batch_index: int, loader_index: int = 0, logging_step: int | None = None
+    ) -> None:
+        """`batch` is None for a step that fetches its own."""
+        if not self.in_epoch:
+            return
+        read = None if batch is None else self._counting(self._readers.read, batch, loader_index)
+        if (now := (backlog := self.backlog).now()) < backlog.until_ns:
+            backlog.events.append((now, self._batch_read, (read, loader_index, logging_step)))
+            return
+        backlog.replay()
+        step = self._batch_read(read, loader_index, logging_step)
+        if step.watched:
+            self._tell(lambda each: each.batch_arrives(batch))
+        elif step.trial:
+            self._trial_batch = (batch, batch_index)
+
+    def _batch_read(self, batch: Batch | None, loader_index: int, logging_step: int | None) -> Step:
+        step = self._begin_step() if self._has_batch else self.timer.step or self._begin_step()
+        step.batch, self._has_batch = batch, True
+        step.logging_step = step.index if logging_step is None else logging_step
+        self._fresh = self._fresh and not step.edge
+        if loader_index != self._loader_index:
+            self._loader_index = loader_index
+            self._edge(step)
+        return step
+
+    def batch_used(self, batch: Any) -> None:
+        """A step that fetches for itself shows its batch only now, and only its last."""
+        if (step := self.timer.step) is not None and step.fetches == 1:
+            step.batch = self._counting(self._readers.read, batch, 0)
+
+    def batch_runs(self) -> None:
+        """The hooks that may set up what the step needs have run."""
+        if self._trial_batch is None or (step := self.timer.step) is None:
+            return
+        arguments, self._trial_batch, step.instrumented = self._trial_batch, None, True
+        self.timer.push(PROFILER)
+        self._collectors.run_trials(*arguments)
+        if not self._collectors.trial_due():
+            self._watch(step)
+        self.timer.pop(PROFILER)
+
+    def loss_ready(self, loss: Any) -> None:
+        if self.timer.observed:
+            self._tell(lambda each: each.loss_ready(loss))
+
+    def backward_begins(self) -> None:
+        if self.timer.step is not None:
+            self.timer.step.backward_passes += 1
+            self.timer.enter_phase(slots.BACKWARD)
+
+    def update_begins(self) -> None:
+        if self.timer.step is not None:
+            self.timer.step.stepped = True
+            self.timer.enter_phase(slots.OPTIMIZER)
+
+    def logging_begins(self) -> None:
+        if self.timer.step is not None:
+            self.timer.switch(LOGGING)
+
+    def validation_begins(self) -> None:
+        if self.in_epoch and self.timer.slot is not slots.VALIDATION:
+            self._totals.validations += 1
+            self._end_step()
+            self._tell(lambda each: each.validation_begins())
+            self.timer.switch(slots.VALIDATION)
+
+    def validation_ends(self) -> None:
+        self._graphs = torch_api.compiled_graphs()  # what it compiled is no step's doing
+
+    def checkpoint_begins(self) -> None:
+        self._totals.checkpoints += 1
+        self.timer.push(slots.CHECKPOINT)
+
+    def trace_next(self, steps: int) -> None:
+        self._collectors.trace_next(steps)
+        self.watching, self.backlog.until_ns = True, 0
+
+    def stop(self, wait: bool) -> None:
+        """Ends a step that an exception cut short. It counts only if its hooks had run."""
+        if (step := self.timer.step) is not None and LOGGING not in step.spent:
+            step.cut_short = True
+        self._end_step()
+        self.in_epoch = False
+        if wait and self.timer.clock is not None:
+            self.timer.clock.wait()
+        self._book()
+
+    def totals(self, wall_s: float) -> Totals:
+        totals, apart = copy(self._totals), self.timer.apart
+        first_ns = apart[STARTUP] if self._first_startup_ns is None else self._first_startup_ns
+        totals.wall_s, totals.profiler_s = wall_s, apart[PROFILER] / 1e9
+        totals.loader_startup_s = apart[STARTUP] / 1e9
+        totals.loader_restart_s = (apart[STARTUP] - first_ns) / 1e9
+        totals.validation_s = apart[slots.VALIDATION] / 1e9
+        totals.checkpoint_s = apart[slots.CHECKPOINT] / 1e9
+        return totals
+
+    def _edge(self, step: Step) -> None:
+        step.edge = True
+        self.timer.move(LOADER, STARTUP)
+
+    def _begin_step(self) -> Step:
+        self._end_step()
+        step = Step(self._totals.steps)
+        if self.backlog.replaying:
+            pass
+        elif not self.watching:
+            self.backlog.until_ns = self._book_at * self._may_defer
+        elif self._collectors.trial_due():  # a trace that began now would hold the trial
+            step.trial = True
+        else:
+            self._watch(step)
+        self.timer.open(step, slots.OTHER)
+        return step
+
+    def _watch(self, step: Step) -> None:
+        step.watched, step.epoch = True, self._totals.epochs - 1
+        self._tell(lambda each: each.step_begins(step))
+        self.timer.observed = step.instrumented
+
+    def _slot_begins(self, slot: str) -> None:
+        self._tell(lambda each: each.slot_begins(slot))
+
+    def _end_step(self) -> None:
+        timer, had_batch, self._has_batch = self.timer, self._has_batch, False
+        if (step := timer.close(PROFILER)) is None:
+            return
+        step.ran = had_batch and slots.FORWARD in step.spent
+        if step.watched:
+            timer.observed = False
+            self._tell(lambda each: each.step_ends(step), last_first=True)
+        if step.ran and not step.cut_short:
+            self._totals.steps += 1
+            # Compiling is slow, so the step that did it is the first to end after the backlog.
+            if not self.backlog.replaying and torch_api.compiled_graphs() != self._graphs:
+                self._note_compilation(step)
+            timer.pending.append(step)
+        # Booking many quick steps at once costs a fraction of booking each.
+        if step.watched or timer.since >= self._book_at:
+            self._book_at = timer.since + _BOOK_EVERY_NS
+            self._book()
+            self._upkeep()
+
+    def _book(self) -> None:
+        steps = list(self.timer.finished())
+        self._tell(lambda each: each.steps_timed(steps))
+        self.watching = self._collectors.want_steps()
+
+    def _note_compilation(self, step: Step) -> None:
+        self._graphs, step.instrumented = torch_api.compiled_graphs(), True
+        if step.index >= slots.WARMUP_STEPS:
+            self._totals.recompiles += 1
+            self._totals.recompile_s += sum(step.spent.values()) / 1e9

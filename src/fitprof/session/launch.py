@@ -1,0 +1,101 @@
+"""What the launching process knows and a spawned one does not: Hydra's job and MLflow's run."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from multiprocessing.context import get_spawning_popen
+from pathlib import Path
+from typing import Any
+
+from fitprof.record.redact import HIDDEN, is_secret, redact, redact_override
+from fitprof.tracking.destination import Destination, active_run
+
+_run_at_fork: Destination | None = None
+
+
+@dataclass
+class HydraJob:
+    """The Hydra job that a run is part of."""
+
+    output_dir: str
+    overrides: list[str] = field(default_factory=list)
+    config: str | None = None  # resolved YAML, without secrets
+
+
+@dataclass
+class Launch:
+    """The Hydra job and the active MLflow run around a run."""
+
+    hydra: HydraJob | None = None
+    run: Destination | None = None
+
+    @classmethod
+    def here(cls) -> "Launch":
+        return cls(hydra_job(), active_run() or _run_at_fork)
+
+    @classmethod
+    def for_child(cls) -> "Launch | None":
+        """None for a copy that is not on its way to a new process: it will look for itself."""
+        return cls.here() if get_spawning_popen() is not None else None
+
+
+def _before_fork() -> None:
+    global _run_at_fork
+    _run_at_fork = active_run() or _run_at_fork
+
+
+def _after_fork_in_parent() -> None:
+    global _run_at_fork
+    _run_at_fork = None
+
+
+if hasattr(os, "register_at_fork"):  # MLflow forgets its active run in a forked child
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)
+
+
+def hydra_job() -> HydraJob | None:
+    if "hydra" not in sys.modules:
+        return None
+    from hydra.core.hydra_config import HydraConfig
+    from omegaconf import OmegaConf
+
+    if not HydraConfig.initialized():
+        return None
+    hydra: Any = HydraConfig.get()
+    if OmegaConf.is_missing(hydra.runtime, "output_dir"):  # composed, and not run by Hydra
+        return None
+    written: Any = OmegaConf.to_container(hydra.overrides.task)
+    overrides = [redact_override(override) for override in written]
+    job = HydraJob(hydra.runtime.output_dir, overrides)
+    stored = Path(job.output_dir, hydra.output_subdir or "", "config.yaml")
+    if hydra.output_subdir and stored.is_file():
+        config = OmegaConf.load(stored)
+        job.config = OmegaConf.to_yaml(redact(_resolved(config, OmegaConf.to_container(config))))
+    return job
+
+
+def _resolved(config: Any, raw: Any) -> Any:
+    """A value that cannot be resolved stays as it is written. One drawn from a secret is hidden."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    def value_at(key: Any) -> Any:
+        written = raw[key]
+        if isinstance(written, dict | list):
+            return _resolved(config[key], written)
+        references = re.findall(r"\$\{[^{}]*", written) if isinstance(written, str) else []
+        if any(is_secret(word) for text in references for word in re.findall(r"\w+", text)):
+            return HIDDEN
+        try:
+            value = config[key]
+            value = (
+                OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            )
+        except OmegaConfBaseException:
+            return written
+        return value if isinstance(value, str | int | float | dict | list | None) else str(value)
+
+    if isinstance(raw, dict):
+        return {key: value_at(key) for key in raw}
+    return [value_at(index) for index in range(len(raw))]

@@ -1,0 +1,77 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+
+from fitprof.collect.steps.batches import BatchReader
+from fitprof.estimator.devices.peak_flops import peak_flops
+
+
+@dataclass
+class Pair:
+    scale: torch.Tensor
+    x: torch.Tensor
+
+
+LAYOUTS = {
+    "tensor": lambda n: torch.zeros(n, 7),
+    "tuple": lambda n: (torch.zeros(n, 7), torch.zeros(n)),
+    "dict with a shared table first": lambda n: {
+        "table": torch.zeros(9, 2),
+        "x": torch.zeros(n, 7),
+    },
+    "dataclass": lambda n: Pair(torch.tensor(1.0), torch.zeros(n, 7)),
+    "sequence first": lambda n: (torch.zeros(11, n, 7),),
+    "detection": lambda n: ([torch.zeros(3, 9 + i, 9) for i in range(n)], [{} for _ in range(n)]),
+    "as long as the batch, sequence first": lambda n: (torch.zeros(4, n, 7), torch.zeros(n)),
+    "a list of samples": lambda n: [{"x": torch.zeros(4 + i)} for i in range(n)],
+    "boxes": lambda n: ([torch.zeros(4, 9, 9)] * n, [{"boxes": torch.zeros(4, 4)}] * n),
+    "four views": lambda n: ([torch.zeros(n, 7)] * 4, torch.zeros(n)),
+    "text": lambda n: ["words"] * n,
+    "packed": lambda n: (pack_sequence([torch.zeros(6, 2)] * n),),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_samples_of_a_full_batch_and_a_short_one(layout):
+    reader = BatchReader(batch_size=4, embeds=False)
+    assert [reader.read(LAYOUTS[layout](n)).samples for n in (4, 2)] == [4, 2]
+
+
+def test_an_unknown_batch_has_no_count():
+    assert BatchReader(None, embeds=False).read(object()).samples is None
+
+
+def test_tokens_are_counted_only_for_token_ids():
+    ids = torch.zeros(4, 9, dtype=torch.long)
+    assert BatchReader(4, embeds=False).read({"labels": ids[:, 0], "input_ids": ids}).tokens == 36
+    assert BatchReader(4, embeds=True).read([ids, ids]).tokens == 36
+    assert BatchReader(4, embeds=False).read([ids, ids]).tokens is None
+    assert BatchReader(4, embeds=True).read(ids.float()).tokens is None
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "tf32", "tflops"),
+    [
+        ("NVIDIA A100-SXM4-80GB", "bf16-mixed", False, 312),
+        ("NVIDIA A100-SXM4-80GB", "32-true", True, 156),
+        ("NVIDIA A100-SXM4-80GB", "32-true", False, 19.5),
+        ("NVIDIA H100 80GB HBM3", "16-mixed", False, 989.4),
+        ("NVIDIA H100 PCIe", "16-mixed", False, 756),
+        ("Tesla V100-SXM2-16GB", "32-true", True, 15.7),
+        ("NVIDIA GeForce RTX 4090", "bf16-true", False, 165.2),
+        ("AMD Instinct MI300X", "bf16-mixed", False, 1307.4),
+        ("Tesla V100-SXM2-16GB", "bf16-mixed", False, None),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "16-mixed", False, None),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "16-mixed", False, None),
+        ("NVIDIA RTX A4000", "16-mixed", False, None),
+        ("NVIDIA A100-SXM4-80GB", "64-true", False, None),
+    ],
+)
+def test_dense_peaks(name, precision, tf32, tflops):
+    assert peak_flops(name, precision, tf32) == (tflops and pytest.approx(tflops * 1e12))
+
+
+def test_a_first_batch_that_is_short_and_as_wide_as_the_batch_size():
+    assert BatchReader(16, embeds=False).read([torch.zeros(10, 16), torch.zeros(10)]).samples == 10

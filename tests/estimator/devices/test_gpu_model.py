@@ -1,0 +1,148 @@
+"""The model of a GPU, against torch's real CUDA code on drygpu. The results are simulated."""
+
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fitprof.estimator.devices.allocator import CachingAllocator
+from fitprof.private import torch_api
+from tests.training import run
+from tests.zoo import CASES
+
+DRYGPU = Path(__file__).parents[2] / "drygpu/run"
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def on_drygpu():
+    probe = subprocess.run([DRYGPU, sys.executable, "-c", ""], capture_output=True, text=True)
+    if probe.returncode:
+        pytest.skip(f"drygpu cannot be built: {probe.stderr[-200:]}")
+    return lambda *arguments: run(DRYGPU, sys.executable, *arguments).stdout
+
+
+def test_ordinary_models_are_estimated_first_and_within_three_percent(on_drygpu):
+    """Or within 2 MiB, which is what one block's rounding can come to in the smallest.
+
+    All but the first are second fits: a real backward pass has run on the device.
+    """
+    results = list(map(json.loads, on_drygpu("-m", "tests.zoo", "cuda").splitlines()))
+    assert [result["case"] for result in results] == list(CASES)
+    for result in results:
+        case, peak = result["case"], result["profile/estimate/peak_bytes"]
+        assert result["route"] == "shapes", (case, result["notes"])
+        assert peak == pytest.approx(result["allocator"], rel=0.03, abs=2 * MIB), case
+        assert result["profile/estimate/macs_error"] == 0, case
+
+
+def test_autocast_and_the_allocator_are_torchs(on_drygpu):
+    script = """
+        import random, torch
+        from fitprof.estimator.api import model_job
+        from torch.nn import functional as F
+        from torch.utils.checkpoint import checkpoint
+        from fitprof.estimator.devices.allocator import CachingAllocator
+
+        sizes, model, held = random.Random(0), CachingAllocator(), []
+        for _ in range(40):
+            held.append((size := sizes.randrange(1, 1 << sizes.choice((12, 20, 23, 25))),
+                         torch.empty(size, dtype=torch.uint8, device="cuda"), model.allocate(size)))
+            if sizes.random() < 0.4:
+                model.free(held.pop(sizes.randrange(len(held)))[2])
+            assert model.allocated == torch.cuda.memory_allocated()
+            assert model.reserved == torch.cuda.memory_reserved()
+
+        x = torch.ones(4, 8, 8, device="cuda", requires_grad=True)
+        calls = [
+            lambda x: x @ x, lambda x: (x @ x).softmax(-1), lambda x: (x @ x).sum(0),
+            lambda x: F.layer_norm(x @ x, (8,)), lambda x: (x @ x).exp(), lambda x: F.gelu(x @ x),
+            lambda x: torch.addcmul(x @ x, x, x), lambda x: torch.einsum("bij,bjk->bik", x, x),
+            lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None]),
+            lambda x: F.interpolate((x @ x)[None], scale_factor=2), lambda x: F.conv1d(x, x),
+            lambda x: x.new_tensor([1, 2]).half() * torch.ones(2, device=x.device).to("cuda:0"),
+            lambda x: x * torch.ones(8).type(x.type()) * torch.distributions.Beta(1.0, 1).sample(),
+            lambda x: checkpoint(lambda y: y.exp() * y.new_tensor([2]), x, use_reentrant=False),
+            lambda x: x * torch.rand(8, device=x.device, generator=torch.Generator(x.device)),
+            lambda x: x * torch.cuda.max_memory_allocated(),
+        ]
+        for call in calls:
+            cast = torch.autocast("cuda", torch.float16)(call)
+            real = cast(x)
+
+            def checked(x):
+                out = cast(x)
+                assert (out.dtype, out.shape, out.device) == (real.dtype, real.shape, real.device)
+                return out
+
+            assert model_job(checked, ((x,), {}), None, None).estimate()  # in the child alone
+        print("same")
+    """
+    assert "same" in on_drygpu("-c", textwrap.dedent(script))
+
+
+def test_a_step_that_is_too_large_for_the_gpu_names_a_batch_that_fits(on_drygpu, monkeypatch):
+    script = """
+        import re, warnings
+        from tests.training import *
+
+        class Wide(Tiny):
+            def loss(self, batch):
+                return self.net[0](batch[0]).repeat(1, 4096).exp().sum() + batch[1].sum()
+
+        options = {"accelerator": "cuda", "devices": 1}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                fit(Wide(), loader(2, 4096), options=options, trace=False)
+            except torch.OutOfMemoryError:
+                (size,) = re.findall(r"fits is (\\d+)", ours(caught)[0])
+        torch.cuda.empty_cache()
+        fit(Wide(), loader(2, int(0.9 * int(size))), options=options, trace=False)
+        print("fits", size)
+    """
+    monkeypatch.setenv("DRYGPU_MIB", "1000")
+    size = int(on_drygpu("-c", textwrap.dedent(script)).split()[-1])
+    assert 1000 * MIB / 3 < size * 16 * 4096 * 4 < 1000 * MIB / 2  # two or three such tensors
+
+
+def test_a_paused_window_does_not_count_the_pause_as_the_devices_idling(on_drygpu):
+    script = """
+        import time
+        from tests.training import *
+
+        class Slow(Tiny):
+            def validation_step(self, batch):
+                time.sleep(1)
+
+        options = {"accelerator": "cuda", "devices": 1, "max_epochs": 2}
+        figures = fit(Slow(), loader(8), loader(1), options=options).profile.traces[0].figures
+        print(figures["steps"], figures["syncs"], figures["device_span_us"] / figures["step_us"])
+    """
+    steps, syncs, span = map(float, on_drygpu("-c", textwrap.dedent(script)).split())
+    assert (steps, syncs) == (3, 0)
+    assert 0.3 < span < 1.1
+
+
+def test_torch_lists_what_cuda_autocasts():
+    assert {"linear", "softmax.int", "layer_norm"} <= torch_api.cuda_autocast_operators()
+    assert torch_api.has_cuda_kernel(torch.ops.aten.mm.default) == torch.backends.cuda.is_built()
+
+
+@given(st.lists(st.integers(1, 40 * MIB), max_size=30), st.randoms())
+def test_the_allocator_gets_all_its_memory_back(sizes, order):
+    allocator = CachingAllocator()
+    chunks = [allocator.allocate(size) for size in sizes]
+    assert sum(sizes) <= allocator.allocated <= allocator.reserved
+    reserved = allocator.reserved
+    for chunk in order.sample(chunks, len(chunks)):
+        allocator.free(chunk)
+    assert allocator.allocated == 0
+    allocator.free(allocator.allocate(max(sizes, default=0))) if sizes else None
+    assert allocator.reserved == reserved

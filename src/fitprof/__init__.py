@@ -1,4 +1,4 @@
-"""fitprof: what a Lightning step costs, where its time goes, and what to change first.
+"""fitprof: what a training step costs, where its time goes, and what to change first.
 
 The names in `__all__` are the public API. They load on first use, so this import is instant.
 """
@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Estimate": "estimator.result",
+    "HuggingFaceCallback": "loops.hugging_face",
+    "Profiler": "loops.plain",
     "Profile": "profile",
     "ProfilingCallback": "loops.lightning.callback",
     "Timings": "collect.sections.timings",
@@ -32,7 +34,9 @@ if TYPE_CHECKING:
     from fitprof.estimator.costs.registry import register_cost as register_cost
     from fitprof.estimator.result import Estimate as Estimate
     from fitprof.loops.benchmark import benchmark as benchmark
+    from fitprof.loops.hugging_face import HuggingFaceCallback as HuggingFaceCallback
     from fitprof.loops.lightning.callback import ProfilingCallback as ProfilingCallback
+    from fitprof.loops.plain import Profiler as Profiler
     from fitprof.profile import Profile as Profile
     from fitprof.tracking.lookup import load as load
 else:

@@ -111,6 +111,8 @@ class Settings:
     """MLflow's store, when fitprof starts the run."""
     experiment: str | None = None
     """MLflow's experiment, when fitprof starts the run."""
+    loggers: bool = False
+    """Also send the summary and the series to a Lightning Trainer's other loggers."""
     verbose: bool = True
     """Print the summaries."""
     strict: bool = False

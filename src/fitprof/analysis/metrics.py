@@ -129,15 +129,15 @@ def _run(record: Record) -> Figures:
     totals, ranks = record.totals, _all_ranks(record)
     if not totals.wall_s:
         return {}
-    fitting = record.stage == "fit"
+    told = record.stage == "fit" and record.setup.loop != "plain"  # of validation and checkpoints
     return {
         "steps": totals.steps,
         "samples": _job_sum(record, [rank.samples for rank in ranks]),
         "tokens": _job_sum(record, [rank.tokens for rank in ranks]),
         "wall_s": totals.wall_s,
         "loader_startup_s": totals.loader_startup_s,
-        "validation_s": totals.validation_s if fitting else None,
-        "checkpoint_s": totals.checkpoint_s if fitting else None,
+        "validation_s": totals.validation_s if told or totals.validations else None,
+        "checkpoint_s": totals.checkpoint_s if told else None,
         "profiler_s": totals.profiler_s,
     }
 

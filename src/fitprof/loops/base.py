@@ -10,7 +10,7 @@ from fitprof.notifier import Notifier
 from fitprof.profile import Profile
 from fitprof.session.outcome import Mailbox
 from fitprof.session.session import Session
-from fitprof.settings import Settings, check_names, typed_as, whole_number
+from fitprof.settings import Settings, SettingsError, check_names, typed_as, whole_number
 
 Hook = TypeVar("Hook", bound=Callable[..., None])
 
@@ -42,6 +42,12 @@ class BaseProfiler:
 
     def _check_settings(self) -> None:
         """Raises for a setting that this loop cannot follow."""
+        for name in ("spans", "loggers"):
+            if getattr(self._settings, name):
+                raise SettingsError(f"fitprof setting {name} needs a Lightning Trainer")
+
+    def _results_wanted(self) -> None:
+        """Comes before `run_id` and `run_dir` are read."""
 
     @property
     def profile(self) -> Profile | None:
@@ -51,12 +57,14 @@ class BaseProfiler:
     @property
     def run_id(self) -> str | None:
         """The id of that profile's MLflow run. Early in a run, this waits for it to be created."""
+        self._results_wanted()
         session = self._session
         return self._mailbox.get().run_id or (session.wait_for_run() if session else None)
 
     @property
     def run_dir(self) -> Path | None:
         """That profile's folder."""
+        self._results_wanted()
         folder = self._mailbox.get().run_dir
         return Path(folder) if folder else None
 

@@ -3,7 +3,7 @@
 import inspect
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -12,13 +12,16 @@ from typing import Any
 import torch
 
 import fitprof
-from fitprof.collect.steps.batches import batch_size_of, flatten_loaders
+from fitprof.collect.run import RunInfo
+from fitprof.collect.steps.batches import OneLoader, batch_size_of, flatten_loaders
 from fitprof.estimator.devices.peak_flops import peak_flops, uses_tf32
+from fitprof.loops.wrappers import inner_model
 from fitprof.private import torch_api
 from fitprof.record.parts import Setup
 from fitprof.record.redact import redact
 
 _MOST_HYPERPARAMETERS = 200
+_BITS = {torch.bfloat16: "bf16", torch.float16: "16", torch.float32: "32", torch.float64: "64"}
 
 
 def describe_machine(
@@ -41,12 +44,51 @@ def describe_machine(
     return setup
 
 
+def rank_and_world_size() -> tuple[int, int]:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 0, 1
+    return torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+
+def describe_own_loop(
+    called: torch.nn.Module, optimizers: Sequence[Any], loader: Callable[[], Any]
+) -> RunInfo:
+    """A fit outside Lightning, from the objects that its loop uses."""
+    model, (rank, world_size) = inner_model(called), rank_and_world_size()
+    devices = (weight.device for weight in model.parameters())
+    device = next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))
+    ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
+    setup = describe_machine(
+        model, device, world_size, int(ranks_here) if ranks_here.isdecimal() else world_size
+    )
+    setup.model = type(torch_api.uncompiled(model)).__name__
+    describe_optimizers(setup, optimizers)
+    run = RunInfo("fit", model, device, setup, lambda: optimizers, lambda: OneLoader(loader()))
+    run.rank, run.sharded = rank, torch_api.is_sharded(called)
+    run.epoch_length = lambda: _length(loader())
+    if run.sharded:
+        run.obstacle = "a rank of a sharded model cannot run a step alone"
+    return run
+
+
+def _length(loader: Any) -> int | None:
+    with suppress(TypeError):
+        return len(loader)
+    return None
+
+
+def precision(model: torch.nn.Module, autocast: torch.dtype | None) -> str | None:
+    """By Lightning's names."""
+    if autocast in _BITS:
+        return f"{_BITS[autocast]}-mixed"
+    return next((f"{_BITS[w.dtype]}-true" for w in model.parameters() if w.dtype in _BITS), None)
+
+
 def describe_precision(
-    setup: Setup, model: torch.nn.Module, precision: str, given_peak: float | None
+    setup: Setup, model: torch.nn.Module, precision: str | None, given_peak: float | None
 ) -> None:
-    """`precision` is by Lightning's names."""
     setup.precision, setup.peak_flops = precision, given_peak
-    if setup.device_type == "cuda" and given_peak is None:
+    if setup.device_type == "cuda" and precision and given_peak is None:
         setup.peak_flops = peak_flops(setup.device or "", precision, uses_tf32(model))
 
 

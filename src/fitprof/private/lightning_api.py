@@ -8,6 +8,7 @@ EPOCH = "run_training_epoch"
 BATCH = "run_training_batch"
 MANUAL_OPTIMIZER_STEP = "optimizer_step"
 SAVE_CHECKPOINT = "save_checkpoint"
+FABRIC_LOADER = "_dataloader"  # the attribute in which Fabric's wrapper keeps a loader
 FETCH = {
     "fit": "[_TrainingEpochLoop].train_dataloader_next",
     "validate": "[_EvaluationLoop].val_next",
@@ -47,3 +48,14 @@ def batches_done_in_epoch(trainer: Any) -> int:
 def trainer_of(module: Any) -> Any:
     """The Trainer that a module is attached to, or None. The public property raises for none."""
     return vars(module).get("_trainer")
+
+
+def inside_fabric_module(module: Any) -> Any:
+    """What Fabric's wrapper calls, such as DDP or a compiled module. Any other module is itself."""
+    return module._modules.get("_forward_module", module)
+
+
+def fabric_precision(module: Any) -> str | None:
+    """The precision of the Fabric that has set this module up, or None."""
+    plugin = getattr(vars(module).get("_strategy"), "precision", None)
+    return getattr(plugin, "precision", None)

@@ -30,6 +30,7 @@ backward_pass_id: Any = torch._C._current_graph_task_id  # -1 outside one
 is_mapped: Any = torch._C._functorch.is_functorch_wrapped_tensor  # inside vmap or torch.func
 next_sequence_number: Any = torch._C._autograd._get_sequence_nr
 TENSOR_TABLES = ("_parameters", "_buffers")  # the attributes of a module that hold them
+_CALL_SLOT = "_compiled_call_impl"  # a module calls this, if it is set, in place of its own call
 PAD_PACKED_SEQUENCE = torch._pad_packed_sequence
 
 
@@ -158,8 +159,8 @@ def own_attributes(value: Any) -> dict[str, Any]:
         attributes.update(_iterator=None, persistent_workers=False)
     elif isinstance(value, torch.optim.Optimizer):  # a scheduler's wrapper holds the original
         attributes.pop("step", None)
-    elif isinstance(wrapper := attributes.get("_compiled_call_impl"), _WrappedCall):
-        attributes["_compiled_call_impl"] = wrapper.before
+    elif isinstance(wrapper := attributes.get(_CALL_SLOT), _WrappedCall):
+        attributes[_CALL_SLOT] = wrapper.before
     return attributes
 
 
@@ -175,15 +176,32 @@ def compiler_loaded() -> bool:
 def is_compiled(module: torch.nn.Module) -> bool:
     """By `torch.compile(module)`, `module.compile()`, or a compiled forward or step method."""
     methods = (getattr(module, name, None) for name in ("forward", "training_step"))
+    call = getattr(module, _CALL_SLOT, None)
     return (
         type(module).__name__ == "OptimizedModule"
-        or getattr(module, "_compiled_call_impl", None) is not None
+        or (call.before if isinstance(call, _WrappedCall) else call) is not None
         or any(
             hasattr(method, "_torchdynamo_orig_callable")
             and not getattr(method, "_torchdynamo_disable", False)
             for method in methods
         )
     )
+
+
+def uncompiled(module: torch.nn.Module) -> Any:
+    return module._modules.get("_orig_mod", module)
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    """By FSDP, by a DTensor's layout, or by DeepSpeed's third stage."""
+    marks = ("_is_flat_param", "_fsdp_flattened", "_local_tensor", "ds_id")
+    return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    """From inside a backward pass, has `callback` run as its last act, after DDP's wait."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(functools.partial(queue, callback))
 
 
 def plain_name(name: str) -> str:
@@ -280,26 +298,33 @@ class CallWatch(Protocol):
 class _WrappedCall:
     """A module's watched call. A copy or a pickle of the module gets what was there before."""
 
-    def __init__(self, call: Callable[..., Any], before: Any, name: str, watch: CallWatch) -> None:
-        self.call, self.before, self.name = call, before, name
-        self.watch: CallWatch | None = watch
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.had, self.before = _CALL_SLOT in vars(module), vars(module).get(_CALL_SLOT)
+        self.watches: tuple[tuple[str, CallWatch], ...] = ()  # the outermost first
+        self._module, self._call = module, self.before or module._call_impl
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        watch, token, output = self.watch, None, None
-        if watch is None or torch.compiler.is_compiling():
-            return self.call(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return self._call(*args, **kwargs)
+        # A replica of DataParallel's shares the module's attributes, and must run its own weights.
+        caller = sys._getframe(1).f_locals.get("self")
+        if caller is not self._module and isinstance(caller, type(self._module)):
+            return (self.before or caller._call_impl)(*args, **kwargs)
+        entered, output = [], None
         try:
-            token = watch.enter(self.name, args, kwargs)
-        except Exception as error:  # noqa: BLE001  # the boundary
-            watch.fail(error)
-        try:
-            output = self.call(*args, **kwargs)
+            for name, watch in self.watches:
+                try:
+                    entered.append((watch, watch.enter(name, args, kwargs)))
+                except Exception as error:  # noqa: BLE001  # the boundary
+                    watch.fail(error)
+            output = self._call(*args, **kwargs)
         finally:
-            try:
-                if token is not None:
-                    watch.leave(token, output)
-            except Exception as error:  # noqa: BLE001  # the boundary
-                watch.fail(error)
+            for watch, token in reversed(entered):
+                try:
+                    if token is not None:
+                        watch.leave(token, output)
+                except Exception as error:  # noqa: BLE001  # the boundary
+                    watch.fail(error)
         return output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -315,16 +340,18 @@ def wrap_call(module: torch.nn.Module, name: str, watch: CallWatch) -> Callable[
     Forward hooks will not do: scripted modules refuse them, compiled ones skip them, transformer
     layers leave their fast path, and copies of the module keep them.
     """
-    attributes, slot = vars(module), "_compiled_call_impl"
-    had, compiled = slot in attributes, attributes.get(slot)
-    plain = compiled or module._call_impl
-    wrapper = attributes[slot] = _WrappedCall(plain, compiled, name, watch)
+    attributes, entry = vars(module), (name, watch)
+    found = attributes.get(_CALL_SLOT)
+    wrapper = attributes[_CALL_SLOT] = (
+        found if isinstance(found, _WrappedCall) else _WrappedCall(module)
+    )
+    wrapper.watches += (entry,)
 
     def unwrap() -> None:
-        wrapper.watch = None  # a shallow copy may still have it
-        if attributes.get(slot) is wrapper:
-            del attributes[slot]
-            attributes.update({slot: compiled} if had else {})
+        wrapper.watches = tuple(other for other in wrapper.watches if other is not entry)
+        if not wrapper.watches and attributes.get(_CALL_SLOT) is wrapper:
+            del attributes[_CALL_SLOT]
+            attributes.update({_CALL_SLOT: wrapper.before} if wrapper.had else {})
 
     return unwrap
 

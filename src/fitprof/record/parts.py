@@ -16,6 +16,7 @@ class Setup(Struct, kw_only=True):
     """What runs are compared by, and what advice has to know."""
 
     model: str | None = None
+    loop: str | None = None  # plain or hugging_face; None is Lightning's
     batch_size: int | None = None
     num_workers: int | None = None
     persistent_workers: bool | None = None

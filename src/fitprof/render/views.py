@@ -150,9 +150,14 @@ def module_ms(row: Module) -> float:
     return row.forward_ms + (row.backward_ms or 0.0)
 
 
-def modules(rows: Mapping[str, Module], limit: int, least_share: float) -> Table:
+def modules(
+    rows: Mapping[str, Module], limit: int, least_share: float, whole: bool = False
+) -> Table:
+    """Without `whole`, it leaves out the columns that would not fit a summary."""
+
     def cells(node: Node) -> list[str]:
         row = rows[node.name]
+        more = [count(row.backward_flops), size(row.activation_bytes), row.input_shape or ""]
         own_ms = row.self_forward_ms + (row.self_backward_ms or 0.0)
         times = (row.forward_ms, row.backward_ms, own_ms)
         on_device = (row.device_forward_ms, row.device_backward_ms)
@@ -160,11 +165,12 @@ def modules(rows: Mapping[str, Module], limit: int, least_share: float) -> Table
             *(_indented(node), row.type, f"{row.calls:.4g}"),
             *map(ms, times + on_device),
             *(share(row.share), count(row.parameters), count(row.forward_flops)),
+            *more * whole,
         ]
 
     nodes = walk({name: module_ms(row) for name, row in rows.items()}, limit, least_share)
     headers = ["module", "type", "calls", "forward", "backward", "self", "device fwd", "device bwd"]
-    headers += ["share", "params", "FLOPs"]
+    headers += ["share", "params", "FLOPs", *["bwd FLOPs", "activations", "input"] * whole]
     return _table("Modules, a step", headers, [cells(node) for node in nodes], text_columns=2)
 
 

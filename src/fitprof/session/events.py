@@ -1,8 +1,8 @@
 """The events of a loop, which an adapter in `loops/` reports. They are cut into steps here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
-from typing import Any
+from typing import Any, TypeVar
 
 from fitprof.collect.protocol import Context
 from fitprof.collect.steps import timer as slots
@@ -14,6 +14,7 @@ from fitprof.private import torch_api
 from fitprof.record.parts import LOGGING, Totals
 from fitprof.session.collectors import Collectors
 
+T = TypeVar("T")
 _BOOK_EVERY_NS = 100_000_000
 
 
@@ -35,8 +36,8 @@ class LoopEvents:
         self.watching = True  # False while steps need nothing but their timing
         self._collectors, self._tell, self._upkeep = collectors, collectors.tell, upkeep
         self._may_defer = may_defer and context.clock is None  # a device's events cannot wait
-        self._fitting = run.stage == "fit"
-        self._readers = BatchReaders(run.model, run.loaders, combined=self._fitting)
+        self._forward_hidden = run.found_by_hooks  # until a step shows it
+        self._readers = BatchReaders(run.model, run.loaders, combined=run.stage == "fit")
         self._counting = Guard("counting samples", notifier)
         self._totals = Totals()
         self._first_startup_ns: float | None = None
@@ -94,6 +95,24 @@ class LoopEvents:
         else:
             step.fetches += 1
 
+    def fetch(self, iterator: Iterator[T], guard: Guard) -> T:
+        """`next`, timed. The first may fork workers, so it comes before its step and any trace."""
+        first = self._fresh
+        if not first:
+            guard(self.fetch_begins)
+        try:
+            batch = next(iterator)
+        except StopIteration:
+            guard(self.fetch_ends, StopIteration)
+            raise
+        guard(self._first_fetched if first else self.fetch_ends)
+        return batch
+
+    def _first_fetched(self) -> None:
+        if self.in_epoch:
+            step = self._begin_step()
+            step.edge, step.fetches, self._fresh = True, 1, False
+
     def batch_arrives(
         self, batch: Any, batch_index: int, loader_index: int = 0, logging_step: int | None = None
     ) -> None:
@@ -113,7 +132,7 @@ class LoopEvents:
 
     def _batch_read(self, batch: Batch | None, loader_index: int, logging_step: int | None) -> Step:
         step = self._begin_step() if self._has_batch else self.timer.step or self._begin_step()
-        step.batch, self._has_batch = batch, True
+        step.batch, step.prefetched, self._has_batch = batch, not (step.fetches or step.edge), True
         step.logging_step = step.index if logging_step is None else logging_step
         self._fresh = self._fresh and not step.edge
         if loader_index != self._loader_index:
@@ -156,11 +175,18 @@ class LoopEvents:
             self.timer.switch(LOGGING)
 
     def validation_begins(self) -> None:
-        if self.in_epoch and self.timer.slot is not slots.VALIDATION:
+        if self.timer.slot is not slots.VALIDATION:
             self._totals.validations += 1
             self._end_step()
             self._tell(lambda each: each.validation_begins())
             self.timer.switch(slots.VALIDATION)
+
+    def validation_call(self, again: bool) -> None:
+        """For a loop that shows only the calls. `again` adds the time since the last one."""
+        if again:
+            self.timer.relabel(slots.VALIDATION)
+        self._totals.validations += not again
+        self.timer.switch(slots.VALIDATION)
 
     def validation_ends(self) -> None:
         self._graphs = torch_api.compiled_graphs()  # what it compiled is no step's doing
@@ -223,7 +249,8 @@ class LoopEvents:
         timer, had_batch, self._has_batch = self.timer, self._has_batch, False
         if (step := timer.close(PROFILER)) is None:
             return
-        step.ran = had_batch and slots.FORWARD in step.spent
+        self._forward_hidden &= slots.FORWARD not in step.spent
+        step.ran = had_batch and (slots.FORWARD in step.spent or self._forward_hidden)
         if step.watched:
             timer.observed = False
             self._tell(lambda each: each.step_ends(step), last_first=True)

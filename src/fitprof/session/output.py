@@ -7,12 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from fitprof import host
-from fitprof.analysis.metrics import live_metrics
+from fitprof.analysis.metrics import live_metrics, metrics
 from fitprof.collect.run import RunInfo
 from fitprof.guard import Guard
 from fitprof.notifier import Notifier
@@ -47,6 +47,7 @@ class Output:
         self._sender: Sender | None = None
         self._mlflow = Guard("logging to MLflow", notifier)
         self._files = Guard("writing the report", notifier)
+        self._loggers: list[tuple[Guard, Any]] = []
         self._warned_of_disk = self._warned_of_mlflow = False
         self._synced_at = self._saved_at = self._exchanged_at = time.monotonic()
         self._save_interval_s, self._traces_saved = 1.0, 0
@@ -75,6 +76,10 @@ class Output:
             self._write(_write_config, hydra)
         if settings.mlflow and (settings.tracking_uri or not run.dry_run):
             self._mlflow(lambda: self._connect(own_run() or launch.run))
+        for logger in run.loggers if settings.loggers else ():
+            self._loggers.append(
+                (Guard(f"logging to {type(logger).__name__}", self._notifier), logger)
+            )
         self._save(head)
 
     def _new_folder(self, root: str, hydra: HydraJob | None) -> Path:
@@ -119,8 +124,20 @@ class Output:
             self._mlflow(self._sender.send_params, self._head)
 
     def log(self, point: Point) -> None:
+        values = live_metrics(self._head, point)
         if self._sender is not None:
-            self._mlflow(self._sender.log, live_metrics(self._head, point), point.global_step)
+            self._mlflow(self._sender.log, values, point.global_step)
+        self._tell_loggers(values, point.global_step)
+
+    def log_summary(self, record: Record) -> None:
+        if self._loggers:
+            self._tell_loggers(
+                metrics(record), record.series[-1].global_step if record.series else 0
+            )
+
+    def _tell_loggers(self, values: dict[str, float], step: int) -> None:
+        for guard, logger in self._loggers if values else ():
+            guard(logger.log_metrics, dict(values), step)
 
     def save_due(self, traces: int) -> bool:
         """Also hands the MLflow process what has been logged, and hears how it is doing."""

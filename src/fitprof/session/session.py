@@ -150,7 +150,9 @@ class Session:
             self._mailbox.keep(Outcome(record))
             return
         others = self._link.gather(self._output.folder, timeout_s)
-        self._add_notes(record, *ranks.merge(record, others))
+        on_ranks = ranks.merge(record, others)
+        self._output.log_summary(record)
+        self._add_notes(record, *on_ranks)
         self._publish(record)
         self._output.write_all(record)
         if self.notifier.verbose:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fitprof.analysis.findings.finding import Finding, matters
+from fitprof.analysis.findings.options import option
 from fitprof.analysis.units import ms, share
 from fitprof.record.parts import Setup, Steps, Trace
 
@@ -90,9 +91,9 @@ def no_tensor_cores(traced: TracedSteps) -> Finding | None:
     if "16" in (traced.setup.precision or ""):
         advice = "Make layer sizes multiples of 8, and check for code that casts to float32."
     elif any(old in (traced.trace.device or "") for old in ("V100", "T4", "RTX 20")):
-        advice = "Train with precision='16-mixed'."
+        advice = f"Train with {option(traced.setup, 'fp16')}."
     else:
-        advice = "Train with precision='bf16-mixed'."
+        advice = f"Train with {option(traced.setup, 'bf16')}."
     evidence = (
         f"Matrix kernels that use no tensor cores take {traced.of_step(plain_ms)}; "
         f"{share(used)} of kernel time is on tensor cores."
@@ -106,9 +107,9 @@ def exposed_communication(traced: TracedSteps) -> Finding | None:
     if not matters(cost_ms, traced.step_ms):
         return None
     evidence = f"Communication runs with no compute beside it for {traced.of_step(cost_ms)}."
-    twice = 2 * (traced.setup.accumulate_grad_batches or 1)
+    more = option(traced.setup, "accumulate", 2 * (traced.setup.accumulate_grad_batches or 1))
     advice = (
-        f"Communicate less often (accumulate_grad_batches={twice}), compress gradients with a DDP "
+        f"Communicate less often ({more}), compress gradients with a DDP "
         "communication hook, and check for a slow rank."
     )
     return Finding("exposed_communication", evidence, advice, cost_ms)

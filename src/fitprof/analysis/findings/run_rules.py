@@ -4,6 +4,7 @@ from itertools import pairwise
 from statistics import median
 
 from fitprof.analysis.findings.finding import Finding, matters
+from fitprof.analysis.findings.options import option
 from fitprof.analysis.units import ms, plural, seconds, share, size
 from fitprof.record.parts import Record, Steps
 
@@ -32,7 +33,7 @@ def loader_startup(record: Record, steps: Steps) -> Finding | None:
     if cost is None or "loader" not in steps.phases_ms:
         return None
     if setup.num_workers and not setup.persistent_workers:
-        advice = "Set persistent_workers=True on the DataLoader."
+        advice = f"Set {option(setup, 'persistent')} {option(setup, 'on the loader')}."
     else:
         advice = "Make epochs longer, or do the data set's set-up once instead of every epoch."
     evidence = f"Restarting the loader for {plural(restarts, 'epoch')} took {cost[1]}."
@@ -45,10 +46,7 @@ def validation_heavy(record: Record, steps: Steps) -> Finding | None:
     if cost is None or not totals.validations:
         return None
     every = plural(totals.steps / totals.validations, "step")
-    advice = (
-        "Validate less often (val_check_interval, check_val_every_n_epoch) "
-        "or on less (limit_val_batches)."
-    )
+    advice = f"Validate less often {option(record.setup, 'validate less')}."
     return Finding("validation_heavy", f"Validating every {every} took {cost[1]}.", advice, cost[0])
 
 
@@ -57,7 +55,7 @@ def checkpoint_heavy(record: Record, steps: Steps) -> Finding | None:
     if cost is None or record.totals.checkpoints < 2:  # one save is the least that keeps the work
         return None
     evidence = f"Saving {plural(record.totals.checkpoints, 'checkpoint')} took {cost[1]}."
-    advice = "Save less often (ModelCheckpoint's train_time_interval), or to a faster disk."
+    advice = f"Save less often ({option(record.setup, 'save less')}), or to a faster disk."
     return Finding("checkpoint_heavy", evidence, advice, cost[0])
 
 
@@ -128,9 +126,9 @@ def memory_near_limit(record: Record) -> Finding | None:
     ):
         if used and limit and used >= _NEAR_LIMIT * limit:
             evidence = f"The peak, {size(used)}, is {share(used / limit)} of the {where}'s memory."
-            advice = "Halve the batch and double accumulate_grad_batches"
+            advice = f"Halve the batch and double {option(record.setup, 'accumulation')}"
             if where == "device" and (record.setup.precision or "").startswith("32"):
-                advice += ", or use precision='bf16-mixed'"
+                advice += f", or use {option(record.setup, 'bf16')}"
             return Finding("memory_near_limit", evidence, advice + ".")
     return None
 

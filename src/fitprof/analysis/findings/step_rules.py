@@ -4,6 +4,7 @@ import math
 
 from fitprof.analysis import ranks
 from fitprof.analysis.findings.finding import Finding, matters
+from fitprof.analysis.findings.options import option
 from fitprof.analysis.units import ms, plural, share
 from fitprof.record.parts import GETITEM, LOGGING, REDUCING, TRANSFORM, Record, Steps
 
@@ -18,7 +19,8 @@ def loader_bound(record: Record, steps: Steps) -> Finding | None:
     if not matters(wait_ms, steps.total_ms):
         return None
     evidence, saving_ms = _takes("The loader", wait_ms, steps), wait_ms
-    workers, cores = record.setup.num_workers, record.setup.cpu_cores or 1
+    setup = record.setup
+    workers, cores = setup.num_workers, setup.cpu_cores or 1
     if workers is None:
         advice = "Make batches in the background, for example in a DataLoader with workers."
     elif workers >= cores:
@@ -31,8 +33,8 @@ def loader_bound(record: Record, steps: Steps) -> Finding | None:
         wanted = min(cores, max(workers + 1, 2, math.ceil(1.25 * batch_ms / rest_ms)))
         saving_ms = steps.total_ms - max(rest_ms, batch_ms / wanted)
         evidence += f" with num_workers={workers}, and this process has {plural(cores, 'core')}"
-        advice = f"Try num_workers={wanted}"
-        advice += "." if record.setup.persistent_workers else " with persistent_workers=True."
+        advice = f"Try {option(setup, 'workers', wanted)}"
+        advice += "." if setup.persistent_workers else f" with {option(setup, 'persistent')}."
     transforms = {n: s.total_ms for n, s in record.sections.items() if n.startswith(TRANSFORM)}
     if transforms and GETITEM in record.sections:
         name = max(transforms, key=transforms.__getitem__)
@@ -63,11 +65,12 @@ def slow_optimizer(record: Record, steps: Steps) -> Finding | None:
     cost_ms, setup = steps.phases_ms.get("optimizer", 0.0), record.setup
     if not matters(cost_ms, steps.total_ms, least_share=0.3):
         return None
-    if setup.optimizer_can_fuse and setup.optimizer_kernels != "fused":
-        advice = f"Pass fused=True to {setup.optimizer}."
+    offered = setup.loop != "hugging_face" or setup.optimizer == "AdamW"
+    if setup.optimizer_can_fuse and setup.optimizer_kernels != "fused" and offered:
+        advice = option(setup, "fuse", setup.optimizer) + "."
     else:
         twice = 2 * (setup.accumulate_grad_batches or 1)
-        advice = f"Step less often, with a larger batch or accumulate_grad_batches={twice}."
+        advice = f"Step less often, with a larger batch or {option(setup, 'accumulate', twice)}."
     evidence = _takes(f"The optimizer ({setup.optimizer or 'unknown'})", cost_ms, steps)
     return Finding("slow_optimizer", evidence + ".", advice, cost_ms)
 
@@ -85,7 +88,7 @@ def slow_hooks(record: Record, steps: Steps) -> Finding | None:
     if name == LOGGING:
         every = setup.log_every_n_steps or 1
         name = f"Logging to {setup.loggers} every {plural(every, 'step')}"
-        advice = f"Log less often: Trainer(log_every_n_steps={max(50, 10 * every)})."
+        advice = f"Log less often: {option(setup, 'log every', max(50, 10 * every))}."
     elif name == REDUCING:
         advice = "Make the ranks wait for each other once an epoch: on_step=False, on_epoch=True."
     elif "ProgressBar" in name:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitprof.analysis.traces.events import ANNOTATION, OPERATOR, Events, Inputs, Mask
-from fitprof.analysis.traces.names import PHASE_ANNOTATION, STEP_ANNOTATION
+from fitprof.analysis.traces.names import BOTH_PASSES, PHASE_ANNOTATION, STEP_ANNOTATION
 
 _BACKWARD_NODE = "autograd::engine::evaluate_function: "
-_PASSES = (f"{PHASE_ANNOTATION}forward", f"{PHASE_ANNOTATION}backward")
+_PASSES = [PHASE_ANNOTATION + name for name in ("forward", "backward", BOTH_PASSES)]
 
 
 class OperatorCall(NamedTuple):

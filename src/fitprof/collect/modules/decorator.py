@@ -1,21 +1,28 @@
 """`fitprof.profile_modules`: the module table without a Trainer."""
 
 import functools
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 import torch
+from msgspec.structs import asdict
 from torch import nn
 
 from fitprof.collect.modules.timer import ModuleTimer, visible_modules, wrap_modules
 from fitprof.collect.steps.clock import clock_for
+from fitprof.estimator.api import model_job
+from fitprof.estimator.isolation.child import ChildFailed, NoChild
 from fitprof.estimator.shapes.sandbox import TRIAL_THREADS
+from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.estimator.shapes.trial import tensors_in
+from fitprof.private import torch_api
+from fitprof.record.parts import StepCost
 from fitprof.render import terminal, views
 
 M = TypeVar("M", bound=type[nn.Module])
-_MOST_ROWS = 200
+_ESTIMATE_TIMEOUT_S = 30.0
 
 
 class _State:
@@ -25,6 +32,7 @@ class _State:
         self.timer: ModuleTimer | None = None
         self.calls = 0
         self.busy = False
+        self.cost: StepCost | str | None = None  # the estimate, or why there is none
 
 
 # Kept beside the model, which so pickles, copies and loads as before.
@@ -77,6 +85,8 @@ def _instrument(kind: Any, profile_gpu: bool, skip_first: bool) -> None:
             state.timer = ModuleTimer(next(filter(None, clocks), None) if profile_gpu else None)
         state.busy = True
         try:
+            if state.cost is None and not any(map(nn.parameter.is_lazy, self.parameters())):
+                state.cost = _estimate(self, args, kwargs)
             return _timed(state.timer, self, functools.partial(plain_call, self), args, kwargs)
         finally:
             state.busy = False
@@ -87,10 +97,30 @@ def _instrument(kind: Any, profile_gpu: bool, skip_first: bool) -> None:
         if timer is None or not timer.steps:
             return f"{plain_repr(self)}\nfitprof: no call has been timed yet"
         timer.read_device()
-        table = views.modules(timer.rows(self, None), _MOST_ROWS, least_share=0.0)
-        return f"{plain_repr(self)}\n{terminal.table(table)}"
+        cost = _states[self].cost or "the model's lazy parameters had no shapes yet"
+        rows = timer.rows(self, None if isinstance(cost, str) else cost)
+        table = terminal.table(views.modules(rows, len(rows), least_share=0.0, whole=True))
+        if isinstance(cost, str):
+            source = f"There are no FLOPs and no activations: {cost}."
+        else:
+            source = f"FLOPs and activations are estimated for a training step on {cost.inputs}."
+            source += "".join(f" {note}" for note in cost.notes)
+        return f"{plain_repr(self)}\n{terminal.inert(source)}\n{table}"
 
     kind.__call__, kind.__repr__ = call, describe
+
+
+def _estimate(model: nn.Module, args: Any, kwargs: Any) -> StepCost | str:
+    """Only ever in a child, so that the model is not called once more in this process."""
+    try:
+        torch_api.load_compiler()
+        job = model_job(model, (args, kwargs), None, None)
+        if not job.in_child:
+            return f"fitprof has no model of a device of type {job.device.type}"
+        job.deadline = time.monotonic() + _ESTIMATE_TIMEOUT_S
+        return StepCost(**asdict(job.estimate()))
+    except (Obstacle, NoChild, ChildFailed) as obstacle:
+        return str(obstacle)
 
 
 def _timed(timer: ModuleTimer, model: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:

@@ -34,6 +34,13 @@ class Batch(NamedTuple):
         )
 
 
+class OneLoader:
+    """Marks a loader as a single one, though it may be a list of batches."""
+
+    def __init__(self, loader: Any) -> None:
+        self.flattened = [loader]
+
+
 def flatten_loaders(loaders: Any) -> list[Any]:
     """A loop may take one loader, or lists and mappings of them."""
     if hasattr(loaders, "flattened"):

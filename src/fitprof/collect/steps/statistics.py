@@ -14,7 +14,10 @@ from fitprof.record.parts import PHASES, Point, Steps
 MAX_POINTS = 512
 _MOST_LAYOUTS = 1024
 _BINS_PER_E = 400  # percentiles are right to an eighth of a percent
-_LIKENESS = attrgetter("batch", "stepped", "edge", "instrumented", "traced", "backward_passes")
+_KIND = attrgetter("stepped", "prefetched")
+_LIKENESS = attrgetter(
+    "batch", "stepped", "prefetched", "edge", "instrumented", "traced", "backward_passes"
+)
 
 Sampler = Callable[[bool], tuple[int | None, int | None]]
 
@@ -70,7 +73,7 @@ class Stretch(Sums):
 
 
 class _Kind(Sums):
-    """The steps that step the optimizer, or those that only accumulate."""
+    """Steps that are alike in whether they run the optimizer, and in whether they fetch."""
 
     __slots__ = ("all_steps", "host_loader_ns", "layouts", "sizes", "slots", "tokens")
 
@@ -87,12 +90,12 @@ class _Population:
     """The steps that figures are taken from: their sums by kind, and a histogram."""
 
     def __init__(self) -> None:
-        self.kinds = (_Kind(), _Kind())
+        self.kinds: defaultdict[tuple[bool, bool], _Kind] = defaultdict(_Kind)
         self.bins: Counter[int] = Counter()
 
     @property
     def count(self) -> int:
-        return self.kinds[0].count + self.kinds[1].count
+        return sum(kind.count for kind in self.kinds.values())
 
     def percentile_ms(self, share: float) -> float:
         wanted, seen = max(1, math.ceil(share * self.count)), 0
@@ -155,8 +158,8 @@ class StepStatistics:
         self.steps += count
         self.samples = _plus(self.samples, samples, count)
         self.tokens = _plus(self.tokens, tokens, count)
-        self._clean.kinds[step.stepped].all_steps += count
-        self._edges.kinds[step.stepped].all_steps += count
+        self._clean.kinds[_KIND(step)].all_steps += count
+        self._edges.kinds[_KIND(step)].all_steps += count
         stretch = self._stretch
         stretch.steps += count
         stretch.logging_step = step.logging_step
@@ -170,7 +173,7 @@ class StepStatistics:
     def _count(self, steps: list[Step], spent: list[dict[str, float]], totals: list[float]) -> None:
         step, count, total = steps[-1], len(totals), sum(totals)
         population, batch = self._edges if step.edge else self._clean, step.batch
-        kind, samples = population.kinds[step.stepped], count * ((batch and batch.samples) or 0)
+        kind, samples = population.kinds[_KIND(step)], count * ((batch and batch.samples) or 0)
         slots = {s: sum(map(methodcaller("get", s, 0.0), spent)) for s in set().union(*spent)}
         phases = [slots.get(name, 0.0) for name in PHASES[:-1]]
         phases.append(max(0.0, total - sum(phases)))
@@ -220,7 +223,7 @@ class StepStatistics:
 
     def workload(self) -> Workload:
         """For a run that has a `result`, and weighed as that is."""
-        kinds = [kind for kind in self._population().kinds if kind.count]
+        kinds = [kind for kind in self._population().kinds.values() if kind.count]
         all_steps = sum(kind.all_steps for kind in kinds)
         step_ns, sizes = 0.0, [0.0, 0.0, 0.0]
         shares: defaultdict[int, float] = defaultdict(float)
@@ -238,7 +241,7 @@ class StepStatistics:
     def result(self, on_device: bool) -> Steps | None:
         """Each kind of step weighs as it does in the whole run, however few of it were clean."""
         population = self._population()
-        kinds = [kind for kind in population.kinds if kind.count]
+        kinds = [kind for kind in population.kinds.values() if kind.count]
         if not kinds:
             return None
         all_steps = sum(kind.all_steps for kind in kinds)

@@ -27,6 +27,7 @@ class Step:
     backward_passes = fetches = epoch = 0
     stepped = False  # it ran the optimizer, and did not only accumulate gradients
     edge = False  # its fetch started or ended a loader
+    prefetched = False  # an earlier step fetched its batch
     trial = False  # fitprof first runs it on the side
     watched = instrumented = traced = ran = cut_short = False
 
@@ -111,6 +112,18 @@ class SlotTimer:
             while (top := stack.pop())[0] != slot:
                 pass
             self.switch(top[1])
+
+    def split(self) -> None:
+        """Books the time so far, so that a later `relabel` does not reach it."""
+        if self._marks is not None:
+            self._mark()
+        now = self.now()
+        self._spent[self.slot] += now - self.since
+        self.since = now
+
+    def relabel(self, slot: str) -> None:
+        """The time since the last switch or split has turned out to be another slot's."""
+        self.slot = slot
 
     def move(self, source: str, target: str) -> None:
         self._spent[target] += self._spent.pop(source, 0.0)

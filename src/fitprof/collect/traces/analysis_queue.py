@@ -29,7 +29,7 @@ class Exported(NamedTuple):
 
     raws: list[Path]
     target: Path
-    cut_steps: list[int]
+    no_steps: list[str]
     exported_at: float
 
 
@@ -80,7 +80,7 @@ class AnalysisQueue:
         job = self.jobs[0]
         size = sum(raw.stat().st_size for raw in job.raws if raw.exists())
         output = tempfile.TemporaryFile(dir=job.target.parent, prefix=".")  # noqa: SIM115
-        arguments = (job.target, " ".join(map(str, job.cut_steps)), *job.raws)
+        arguments = (job.target, " ".join(job.no_steps), *job.raws)
         process = processes.start("fitprof.collect.traces.trace_file", *arguments, stdout=output)
         self._running = _Running(process, output, _LEAST_WAIT_S + size / _SLOWEST_BYTES_PER_S)
         return self._running

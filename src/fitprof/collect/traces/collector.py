@@ -18,6 +18,7 @@ from fitprof.render import frames, terminal, views
 
 _MOST_SLOWDOWN_TRACES = 3
 _KEPT_OPERATORS = 200
+_QUICKLY_ENDED_EVENTS = 1000  # a longer recording that holds no step is discarded
 _BESIDE_ANOTHER = "another torch profiler is in use, and two at once would crash the process"
 
 
@@ -101,11 +102,12 @@ class TraceCollector(Collector):
             return
         window.step_ends(step)
         events, most = 0, settings.max_trace_events
-        if recording.state == "running":
+        if running := recording.state == "running":
             events = recording.count_events(self._size.others_growth(step))
         else:
-            window.cut_steps += [step.index] * step.ran
             self._note("A traced step forked a process, so its trace ends at that point.")
+        if not (running and step.ran):
+            window.disown(step)
             self._pause()
         if events > most:
             self._step_too_large(f"about {round(events, -3):,}")
@@ -189,7 +191,7 @@ class TraceCollector(Collector):
         window, handler = self._window, None
         if window is None or (recording := window.recording) is None:
             return
-        recording.stop(keep=bool(window.recorded) or not recording.events)
+        recording.stop(keep=bool(window.recorded) or recording.events < _QUICKLY_ENDED_EVENTS)
         window.recording = None
         try:
             if recording.state == "displaced":
@@ -212,7 +214,7 @@ class TraceCollector(Collector):
         if window is not None and window.raws:
             target = window.raws[0].with_name(f"{window.stem}.pt.trace.json.gz")
             self._queue.jobs.append(
-                Exported(window.raws, target, window.cut_steps, time.monotonic())
+                Exported(window.raws, target, window.no_steps, time.monotonic())
             )
             self._exported[target.name] = (window, window.standing_bytes())
 

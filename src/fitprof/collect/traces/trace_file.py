@@ -1,6 +1,6 @@
 """Turns a trace as torch exported it into the stored file, and analyses it. It needs no torch.
 
-During a run it is a process of its own, `python -m ... TARGET CUT_STEPS RAW...`, which prints the
+During a run it is a process of its own, `python -m ... TARGET NO_STEPS RAW...`, which prints the
 analysis. So it never holds the training process's interpreter lock or memory.
 """
 
@@ -37,14 +37,17 @@ _EVENTS_END = re.compile(rb'\]\s*(,\s*"\w+"\s*:\s*("[^"]*"|[\d.]+)\s*)*\}\s*$')
 _TAIL_BYTES = 1 << 16
 
 
-def pack(raws: list[Path], target: Path, cut_steps: Iterable[int] = ()) -> Trace:
-    """`raws` are one window's parts, and are removed. A cut step loses its name as a step."""
+def pack(raws: list[Path], target: Path, no_steps: Iterable[str] = ()) -> Trace:
+    """`raws` are one window's parts, and are removed. `no_steps` lose their names as steps."""
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    cut = [f'"{STEP_ANNOTATION}{step}"'.encode() for step in cut_steps]
+    places = [entry.split(":") for entry in no_steps]
     try:
         if parts := [raw for raw in raws if raw.exists()]:  # else `fitprof report` has packed them
             with gzip.open(partial, "wb", compresslevel=4) as packed:
-                for block in _joined(parts):
+                for part, block in _joined(parts):
+                    cut = [
+                        f'"{STEP_ANNOTATION}{n}"'.encode() for at, n in places if int(at) == part
+                    ]
                     packed.write(_mended(block, cut))
             os.replace(partial, target)
     finally:
@@ -65,8 +68,8 @@ def analyse_with_work(file: Path) -> Trace:
     return trace
 
 
-def _joined(raws: list[Path]) -> Iterator[bytes]:
-    """The first part's opening, every part's events, and the last part's ending."""
+def _joined(raws: list[Path]) -> Iterator[tuple[int, bytes]]:
+    """By part: the first part's opening, every part's events, and the last part's ending."""
     for position, raw in enumerate(raws, 1):
         with raw.open("rb") as source:
             tail_at = source.seek(max(0, raw.stat().st_size - _TAIL_BYTES))
@@ -82,21 +85,21 @@ def _joined(raws: list[Path]) -> Iterator[bytes]:
                 block += source.readline()
                 while not block.rstrip().endswith((b"}", b"},")) and (line := source.readline()):
                     block += line
-                yield block[:left]
-            yield ending[0] if position == len(raws) else b","
+                yield position - 1, block[:left]
+            yield position - 1, ending[0] if position == len(raws) else b","
 
 
 def _mended(block: bytes, cut_steps: list[bytes]) -> bytes:
     block = block.translate(_CONTROLS_TO_SPACES).decode(errors="replace").encode()
     for name in cut_steps:
-        block = block.replace(name, b'"[a step that a fork cut short]"')
+        block = block.replace(name, b'"[no whole step]"')
     return _LAUNCH_CATEGORY.sub(b'"cat": "Runtime"', _LOADER_CATEGORY.sub(b'"cpu_op"', block))
 
 
-def main(target: str, cut_steps: str, *raws: str) -> None:
+def main(target: str, no_steps: str, *raws: str) -> None:
     answer: Trace | str
     try:
-        answer = pack(list(map(Path, raws)), Path(target), map(int, cut_steps.split()))
+        answer = pack(list(map(Path, raws)), Path(target), no_steps.split())
     except Exception as error:  # noqa: BLE001  # the training process reports it
         answer = describe(error)
     sys.stdout.buffer.write(msgspec.json.encode(answer))

@@ -4,10 +4,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fitprof.analysis.traces.names import PHASE_ANNOTATION, RECORDING_ANNOTATION, STEP_ANNOTATION
+from fitprof.analysis.traces.names import (
+    BOTH_PASSES,
+    PHASE_ANNOTATION,
+    RECORDING_ANNOTATION,
+    STEP_ANNOTATION,
+)
 from fitprof.collect.memory import StandingMemory
 from fitprof.collect.run import RunInfo
-from fitprof.collect.steps.timer import Step
+from fitprof.collect.steps.timer import BACKWARD, FORWARD, Step
 from fitprof.collect.traces import annotations
 from fitprof.collect.traces.analysis_queue import remove
 from fitprof.collect.traces.recording import Recording
@@ -26,7 +31,8 @@ class Window:
         self.recording: Recording | None = None
         self.recorded: list[Step] = []  # by the recording that is not yet exported
         self.whole_steps: dict[int, Step] = {}  # of those that are exported, by index
-        self.cut_steps: list[int] = []
+        self.cut_steps: list[int] = []  # by a fork
+        self.no_steps: list[str] = []  # as "raw:index", the ranges that must not count as steps
         self.raws: list[Path] = []
         self.exported_events = 0
         self.unbroken_steps = 0  # since it began, or since a validation freed memory unseen
@@ -36,6 +42,9 @@ class Window:
         self._step_range: Any = None
         self._phase_range: Any = None
         self._phase = ""
+        self._names = {name: name for name in PHASES[:-1]}
+        if run.found_by_hooks:  # ranges must nest
+            self._names[FORWARD] = self._names[BACKWARD] = BOTH_PASSES
 
     def resume(self) -> None:
         self.recording, self.recorded = Recording(self._settings, self._device), []
@@ -48,7 +57,7 @@ class Window:
         self._step_range = annotations.begin(f"{STEP_ANNOTATION}{step.index}")
 
     def slot_begins(self, slot: str) -> None:
-        phase = slot if slot in PHASES[:-1] else ""
+        phase = self._names.get(slot, "")
         if phase != self._phase:
             annotations.end(self._phase_range)
             self._phase = phase
@@ -59,6 +68,12 @@ class Window:
         annotations.end(self._step_range)
         self.recorded += [step] * step.ran
         self.steps_left -= step.ran
+
+    def disown(self, step: Step) -> None:
+        """For a step that the recording holds only in part, or that turned out to have no batch."""
+        self.cut_steps += [step.index] * step.ran
+        if self.recorded:
+            self.no_steps.append(f"{len(self.raws)}:{step.index}")
 
     def export(self, recording: Recording, folder: Callable[[], Path]) -> None:
         self.raws.append(folder() / f".{self.stem}.{len(self.raws):04d}.raw")

@@ -103,7 +103,7 @@ class Actions:
         if hook == "on_before_batch_transfer" and _overrides(module, hook):
             return self._phase(TRANSFER)
         if self._stage == "fit" and hook.startswith("on_validation_model_"):
-            return None if hook.endswith("train") else Span(events.validation_begins, None, False)
+            return None if hook.endswith("train") else Span(self._validation_begins, None, False)
         if hook == f"on_{self._word}_batch_end":  # what is then left of a step is the logger's
             return _then(own, events.logging_begins) if own else Span(events.logging_begins, None)
         if not module.automatic_optimization:  # these hooks are all that shows of its backward
@@ -129,6 +129,10 @@ class Actions:
             self._events.epoch_ends()
         else:
             self._timer.switch(IDLE)
+
+    def _validation_begins(self) -> None:
+        if self._events.in_epoch:  # the sanity check is not timed
+            self._events.validation_begins()
 
     def _checkpoint_ends(self, raised: type | None) -> None:
         self._timer.pop(CHECKPOINT)

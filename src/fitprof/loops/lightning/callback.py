@@ -14,6 +14,12 @@ from fitprof.session.launch import Launch
 from fitprof.session.session import Session
 from fitprof.settings import SettingsError, takes_settings
 
+_HUGGING_FACES_FIRST_HOOKS = ("on_init_end", "on_train_begin", "on_prediction_step", "on_log")
+
+
+def _refuse_hugging_face(*_: Any, **__: Any) -> None:
+    raise TypeError("in a transformers.Trainer, use fitprof.HuggingFaceCallback()")
+
 
 @takes_settings
 class ProfilingCallback(BaseProfiler, lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -135,6 +141,11 @@ class ProfilingCallback(BaseProfiler, lightning.pytorch.Callback, pytorch_lightn
     def _tell(self, trainer: Any, event: str, value: Any) -> None:
         if (stage := self._running(trainer, "fit")) and stage.events:
             getattr(stage.events, event)(value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _HUGGING_FACES_FIRST_HOOKS:
+            return _refuse_hugging_face
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     @functools.cached_property
     def state_key(self) -> str:

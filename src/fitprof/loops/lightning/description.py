@@ -64,6 +64,7 @@ def describe(trainer: Any, stage: str, given_peak: float | None) -> RunInfo:
         dry_run=bool(trainer.fast_dev_run),  # under which Lightning's loggers are off too
         other_profiler=_is_a(trainer.profiler, "PyTorchProfiler"),
         copies_gradients=not getattr(strategy.model, "gradient_as_bucket_view", True),
+        loggers=[each for each in trainer.loggers if each is not _mlflow_logger(trainer)],
         why_absent=_WHY_ABSENT,
         trial_step=partial(TrialStep, trainer),
         copy_step=partial(copied_step, model, None, trainer),
@@ -72,8 +73,12 @@ def describe(trainer: Any, stage: str, given_peak: float | None) -> RunInfo:
     )
 
 
+def _mlflow_logger(trainer: Any) -> Any:
+    return next((each for each in trainer.loggers if _is_a(each, "MLFlowLogger")), None)
+
+
 def logger_run(trainer: Any) -> Destination | None:
-    logger = next((each for each in trainer.loggers if _is_a(each, "MLFlowLogger")), None)
+    logger = _mlflow_logger(trainer)
     return Destination(logger.experiment.tracking_uri, logger.run_id) if logger else None
 
 

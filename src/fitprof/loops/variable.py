@@ -1,9 +1,5 @@
-"""Attaches the callback to an unchanged script, when the variable FITPROF is set.
+"""Reads the variable FITPROF."""
 
-Lightning calls this for every Trainer, so without the variable it imports nothing more.
-"""
-
-import inspect
 import os
 import re
 from typing import Any
@@ -13,19 +9,17 @@ _ON = ("1", "true", "yes", "on")
 _BEFORE_SETTING = re.compile(r",(?=\s*\w+\s*=)")
 
 
-def callbacks() -> list[Any]:
+def is_on() -> bool:
+    return os.environ.get("FITPROF", "").strip().lower() not in _OFF
+
+
+def settings() -> dict[str, Any] | None:
+    """None if it is off."""
     text = os.environ.get("FITPROF", "").strip()
-    if text.lower() in _OFF:
-        return []
-    from fitprof.loops.lightning.callback import ProfilingCallback
-
-    settings = {} if text.lower() in _ON else parse(text)
-    if any(isinstance(callback, ProfilingCallback) for callback in _callbacks_so_far()):
-        return []
-    return [ProfilingCallback(**settings)]
+    return None if not is_on() else {} if text.lower() in _ON else _parse(text)
 
 
-def parse(text: str) -> dict[str, Any]:
+def _parse(text: str) -> dict[str, Any]:
     """Reads `wait=1,activities=[cpu,cuda]`. A value is YAML, unless the setting is text."""
     import yaml
 
@@ -46,14 +40,3 @@ def parse(text: str) -> dict[str, Any]:
         except yaml.YAMLError:
             raise SettingsError(f"in the variable FITPROF, {name}={value} cannot be read") from None
     return settings
-
-
-def _callbacks_so_far() -> list[Any]:
-    """Lightning passes nothing in, so the Trainer is found among the callers."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        trainer = getattr(frame.f_locals.get("self"), "trainer", None)
-        if frame.f_code.co_name == "on_trainer_init" and trainer is not None:
-            return list(trainer.callbacks)
-        frame = frame.f_back if frame.f_code.co_name != "__init__" else None
-    return []

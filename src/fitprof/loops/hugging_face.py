@@ -1,0 +1,255 @@
+"""`fitprof.HuggingFaceCallback`: the adapter for `transformers.Trainer`.
+
+That Trainer tells its callbacks of no fetch, batch, backward pass or exception. So for the length
+of a run, a few of its methods have wrappers.
+"""
+
+import atexit
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from lightning_utilities.core.imports import package_available
+
+from fitprof.collect.steps.timer import BACKWARD, CHECKPOINT, FORWARD, IDLE, OPTIMIZER
+from fitprof.loops import description, variable, wrappers
+from fitprof.loops.base import BaseProfiler, guarded
+from fitprof.loops.phase_hooks import hook_optimizers
+from fitprof.private import transformers_api
+from fitprof.record.parts import LOGGING
+from fitprof.session.session import Session
+from fitprof.settings import Settings, takes_settings
+
+# `from fitprof import *` must work without transformers.
+_base: Any = (
+    import_module("transformers").TrainerCallback if package_available("transformers") else object
+)
+
+_STEP_EVENTS = ["on_step_begin", "on_pre_optimizer_step", "on_optimizer_step"]
+_STEP_EVENTS += ["on_substep_end", "on_step_end"]
+_WHY_ABSENT = {
+    "transfer": "The transfer is absent: the Trainer's loader moves the batch, so it is in loader.",
+    "backward": "Backward is absent: no timed step called accelerator.backward.",
+    "optimizer": "The optimizer's time is absent: no timed step ran one of torch's.",
+}
+
+
+@takes_settings
+class HuggingFaceCallback(BaseProfiler, _base):  # type: ignore[misc]
+    """Times and traces the steps of a `transformers.Trainer`, and logs all that to MLflow."""
+
+    _stands_back = False  # for a callback that the user has added
+
+    def _check_settings(self) -> None:
+        if _base is object:
+            raise ImportError(
+                "HuggingFaceCallback needs transformers: install fitprof[transformers]"
+            )
+        super()._check_settings()
+
+    @guarded
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._end(RuntimeError("the Trainer began anew"))
+
+    @guarded
+    def on_epoch_begin(self, *_: Any, train_dataloader: Any = None, **__: Any) -> None:
+        """The run begins here, after any callback has started its MLflow run."""
+        if self._session is None and self._is_first(trainer := _calling_trainer()):
+            settings, rank = self._settings, trainer.args.process_index
+            session = self._session = Session(settings, "fit", rank, self._mailbox)
+            atexit.register(self._end_at_exit)
+            _Training(trainer, train_dataloader, settings, session, self._end).attach()
+            self._pass_requests()
+        if self._session is not None and self._session.events is not None:
+            self._session.guard(self._session.events.epoch_begins)
+
+    @guarded
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._end(None)
+
+    def _is_first(self, trainer: Any) -> bool:
+        ours = [c for c in trainer.callback_handler.callbacks if isinstance(c, HuggingFaceCallback)]
+        wanted = [each for each in ours if not each._stands_back] or ours
+        return next((each for each in wanted if each._settings.enabled), None) is self
+
+    def _end(self, error: BaseException | None) -> None:
+        atexit.unregister(self._end_at_exit)
+        self._finish(error)
+
+    def _end_at_exit(self) -> None:
+        self._end(RuntimeError("the process ended before the training did"))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("state_key", "state_dict", "setup"):  # the first that Lightning asks for
+            raise TypeError("in a Lightning Trainer, use fitprof.ProfilingCallback()")
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+class CallbackFromVariable(HuggingFaceCallback):
+    """The callback that FITPROF adds to every Trainer."""
+
+    _stands_back = True
+
+    def __init__(self) -> None:
+        settings = variable.settings()
+        super().__init__(**{"enabled": False} if settings is None else settings)
+
+
+def _calling_trainer() -> Any:
+    """A callback is given the Trainer's parts, and not the Trainer."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if "callback_handler" in getattr(caller := frame.f_locals.get("self"), "__dict__", {}):
+            return caller
+        frame = frame.f_back
+    raise RuntimeError("HuggingFaceCallback was called by no transformers.Trainer")
+
+
+class _Method:
+    """A wrapper that runs a method inside a context. It is pickled and copied as the method."""
+
+    def __init__(self, method: Any, around: Callable[..., AbstractContextManager[Any]]) -> None:
+        self.__wrapped__, self._around = method, around
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._around(*args, **kwargs) as replaced:
+            return self.__wrapped__(*replaced or args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return partial, (self.__wrapped__,)
+
+
+class _Training:
+    """One call of `Trainer.train`. A step is one batch, also under gradient accumulation."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        loader: Any,
+        settings: Settings,
+        session: Session,
+        end: Callable[[BaseException], None],
+    ) -> None:
+        self._trainer, self._loader, self._session, self._end = trainer, loader, session, end
+        self._guard, args, inner = session.guard, trainer.args, wrappers.inner_loader(loader)
+        optimizers = [wrappers.inner_optimizer(trainer.optimizer)]
+        run = description.describe_own_loop(trainer.model_wrapped, optimizers, lambda: inner)
+        run.root_dir, run.why_absent, setup = args.output_dir, _WHY_ABSENT, run.setup
+        mixed = "bf16-mixed" if args.bf16 else "16-mixed" if args.fp16 else None
+        precision = mixed or description.precision(run.model, None)
+        description.describe_precision(setup, run.model, precision, settings.peak_flops)
+        description.describe_loaders(setup, run.loaders())
+        setup.loop, setup.loggers = "hugging_face", ", ".join(args.report_to or ()) or None
+        setup.accumulate_grad_batches = args.gradient_accumulation_steps
+        setup.log_every_n_steps = max(1, int(trainer.state.logging_steps))
+        self._optimizers, self._events = optimizers, session.begin(run)
+
+    def attach(self) -> None:
+        trainer, events, timer = self._trainer, self._events, self._events.timer
+        self._wrap(trainer, transformers_api.RUN_EPOCH, self._epoch)
+        self._wrap(trainer, "get_batch_samples", self._fetches)
+        self._wrap(trainer, "training_step", self._step)
+        self._wrap(trainer, "evaluate", self._between(events.validation_begins, self._validated))
+        saved = partial(timer.pop, CHECKPOINT)
+        self._wrap(trainer, transformers_api.SAVE, self._between(events.checkpoint_begins, saved))
+        self._wrap(trainer, "log", self._phase(LOGGING))
+        self._wrap(trainer.accelerator, "backward", self._backward)
+        self._wrap(trainer.accelerator, "clip_grad_norm_", self._phase(OPTIMIZER))
+        self._wrap(trainer.callback_handler, "call_event", self._callbacks)
+        updated = partial(self._guard, timer.pop, OPTIMIZER)
+        updates = partial(self._guard, events.update_begins)
+        hook_optimizers(self._optimizers, updates, updated, self._session.undo)
+        self._session.send_params()
+        events.loader_ready()
+        state, batches = trainer.state, trainer.args.gradient_accumulation_steps
+        left = (state.max_steps - state.global_step) * batches
+        events.loop_starts(left, state.num_train_epochs - int(state.epoch or 0))
+
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        if not hasattr(owner, name):  # an older version's
+            return
+        attributes, wrapper = vars(owner), _Method(getattr(owner, name), around)
+        earlier = {name: attributes[name]} if name in attributes else {}
+
+        def unwrap() -> None:
+            if attributes.get(name) is wrapper:
+                del attributes[name]
+                attributes.update(earlier)
+
+        attributes[name] = wrapper
+        self._session.undo.callback(unwrap)
+
+    def _between(self, enter: Callable[[], None], leave: Callable[[], None]) -> Any:
+        @contextmanager
+        def around(*_: Any, **__: Any) -> Iterator[None]:
+            self._guard(enter)
+            try:
+                yield
+            finally:
+                self._guard(leave)
+
+        return around
+
+    def _phase(self, slot: str, enter: Callable[[], None] | None = None) -> Any:
+        timer = self._events.timer
+        return self._between(enter or partial(timer.enter_phase, slot), partial(timer.pop, slot))
+
+    @contextmanager
+    def _epoch(self, *_: Any, **__: Any) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    @contextmanager
+    def _fetches(self, *args: Any, **kwargs: Any) -> Iterator[tuple[Any, ...]]:
+        """The Trainer fetches all the batches of an update at once."""
+        fetch = partial(self._events.fetch, args[0], self._guard) if args else None
+        with self._epoch():
+            yield (_Fetching(fetch), *args[1:]) if fetch else ()
+        # Accelerate reads one batch ahead, so the last fetch takes no time.
+        if getattr(self._loader, "end_of_dataloader", False) and self._events.timer.step:
+            self._events.timer.step.edge = True
+
+    @contextmanager
+    def _step(self, model: Any = None, inputs: Any = None, *_: Any, **__: Any) -> Iterator[None]:
+        self._guard(self._events.batch_arrives, inputs, 0, 0, self._trainer.state.global_step)
+        self._guard(self._events.batch_runs)
+        with self._epoch(), self._phase(FORWARD)():
+            yield
+
+    def _backward(self, loss: Any = None, *_: Any, **__: Any) -> Any:
+        self._guard(self._events.loss_ready, loss)
+        return self._phase(BACKWARD, self._events.backward_begins)()
+
+    def _validated(self) -> None:
+        self._events.validation_ends()
+        self._events.timer.switch(IDLE)
+
+    def _callbacks(self, event: str, *_: Any, **__: Any) -> Any:
+        if event == "on_epoch_end":
+            self._guard(self._events.epoch_ends)
+        name = self._guard(self._hook_name, event) if event in _STEP_EVENTS else None
+        return self._phase(name)() if name else nullcontext()
+
+    def _hook_name(self, event: str) -> str:
+        """The callbacks of one event run in one call, so they share a slot."""
+        kinds = map(type, self._trainer.callback_handler.callbacks)
+        flow = import_module("transformers").DefaultFlowCallback  # it only sets flags
+        idle = (getattr(_base, event, None), getattr(flow, event, None))
+        names = [kind.__name__ for kind in kinds if getattr(kind, event, idle[0]) not in idle]
+        return " or ".join(f"{name}.{event}" for name in names)
+
+
+class _Fetching(Iterator[Any]):
+    """An iterator over what a function fetches. Unlike `iter`, it compares no batch."""
+
+    def __init__(self, fetch: Callable[[], Any]) -> None:
+        self._fetch = fetch
+
+    def __next__(self) -> Any:
+        return self._fetch()

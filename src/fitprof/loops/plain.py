@@ -1,0 +1,249 @@
+"""`fitprof.Profiler`: the adapter for a loop that the user writes, in plain PyTorch or Fabric."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from fitprof.collect.steps.timer import BACKWARD, OPTIMIZER, VALIDATION
+from fitprof.loops import description, wrappers
+from fitprof.loops.base import BaseProfiler
+from fitprof.loops.phase_hooks import PhaseHooks
+from fitprof.private import lightning_api, torch_api
+from fitprof.session.session import Session
+from fitprof.settings import Settings, takes_settings
+
+T = TypeVar("T")
+_LOG_EVERY_N_STEPS = 50
+_WHY_ABSENT = {
+    "transfer": "The transfer and checkpoints are absent: a loop of your own does not show them. "
+    "Inside a step they count as other, and so does zero_grad. fitprof.section times any of them.",
+    "forward": "Forward is absent: no timed step called the model that the Profiler was given. "
+    "If you compile the model, give it the compiled one. A step compiled whole cannot be split.",
+    "backward": "Backward is absent: no timed step ran it after a call of the model.",
+    "optimizer": "The optimizer's time is absent: no timed step ran one that the Profiler has.",
+}
+
+
+@takes_settings
+class Profiler(BaseProfiler):
+    """Profiles a training loop of your own. Enter it, and take the batches from `steps(loader)`.
+
+    `model` is the module that the loop calls, or a list of them. `optimizer` is one, a list, or
+    None. The other keywords are the settings of `ProfilingCallback`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Iterable[nn.Module],
+        optimizer: Optimizer | Iterable[Optimizer] | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(**settings)
+        models, optimizers = _listed(model), _listed(optimizer)
+        if not models or not all(isinstance(each, nn.Module) for each in models):
+            raise TypeError(f"Profiler takes an nn.Module or a list of them, not {_kind(model)}")
+        if not all(hasattr(each, "param_groups") for each in optimizers):
+            raise TypeError(
+                f"Profiler takes an optimizer or a list of them, not {_kind(optimizer)}"
+            )
+        self._model = models[0] if len(models) == 1 else nn.ModuleList(models)
+        self._optimizers = [wrappers.inner_optimizer(each) for each in optimizers]
+        self._loop: _Loop | None = None
+        self._entered = False
+
+    def __enter__(self) -> "Profiler":
+        if self._entered:
+            raise RuntimeError("this Profiler is open already")
+        self._entered = True
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        loop = self._loop if error else self._started()
+        self._entered, self._loop = False, None
+        try:
+            if loop is not None:
+                loop.close(error)
+        finally:
+            self._finish(error or (loop.interruption if loop else None))
+        if loop is not None and error is None:
+            loop.raise_interruption()
+
+    def steps(self, loader: Iterable[T]) -> "Batches[T]":
+        """The loader's batches. Each pass over them is an epoch, and each batch is a step."""
+        if not self._entered:
+            raise RuntimeError("call steps(loader) inside `with fitprof.Profiler(...) as profiler`")
+        return Batches(loader, self)
+
+    def _started(self) -> "_Loop | None":
+        """The run begins as late as it can: the model may be moved after the Profiler is made."""
+        if self._entered and self._session is None and self._settings.enabled:
+            rank, _ = description.rank_and_world_size()
+            session = self._session = Session(self._settings, "fit", rank, self._mailbox)
+            self._loop = session.guard(
+                _Loop, self._model, self._optimizers, self._settings, session
+            )
+            self._pass_requests()
+        return self._loop
+
+    def _results_wanted(self) -> None:
+        self._started()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_loop": None, "_entered": False}
+
+
+def _listed(value: Any) -> list[Any]:
+    several = isinstance(value, Iterable) and not isinstance(value, nn.Module | str)
+    return list(value) if several else [] if value is None else [value]
+
+
+def _kind(value: object) -> str:
+    return f"a {type(value).__name__}"
+
+
+class Batches(Generic[T]):
+    """A loader whose batches are steps. It has the loader's length, for progress bars."""
+
+    def __init__(self, loader: Iterable[T], profiler: Profiler) -> None:
+        self._loader, self._start = loader, profiler._started
+        self._by_hand: Iterator[T] | None = None
+
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[T]:
+        if self._by_hand is not None:
+            return self._by_hand
+        loop = self._start()
+        return loop.epoch(self._loader) if loop else iter(self._loader)
+
+    def __next__(self) -> T:
+        self._by_hand = iter(self)
+        return next(self._by_hand)
+
+
+class _Loop:
+    """One run of the user's loop. All that it does besides fetching goes through the guard."""
+
+    def __init__(
+        self, model: nn.Module, optimizers: list[Any], settings: Settings, session: Session
+    ) -> None:
+        self.interruption: BaseException | None = None
+        self._session, self._guard, self._settings = session, session.guard, settings
+        self._loader: Any = None
+        self._epoch: object = None  # the pass that is followed: a later one takes over
+        self._validating = self._described = self._trained_in_train_mode = False
+        run = self._run = description.describe_own_loop(model, optimizers, lambda: self._loader)
+        run.setup.loop, run.setup.log_every_n_steps = "plain", _LOG_EVERY_N_STEPS
+        run.why_absent, run.found_by_hooks = _WHY_ABSENT, True
+        self._fabric_precision = lightning_api.fabric_precision(model)
+        self._graphs = torch_api.compiled_graphs()
+        self._events = session.begin(run)
+        self._hooks = PhaseHooks(model, self._events, self._guard, session.undo)
+        self._hooks.attach(optimizers)
+
+    def epoch(self, loader: Iterable[T]) -> Iterator[T]:
+        self.raise_interruption()
+        guard, events, ours = self._guard, self._events, object()
+        guard(self._pass_begins, loader, ours)
+        try:
+            iterator = iter(loader)
+            while True:
+                followed = self._epoch is ours and not self._validating
+                try:
+                    held = [events.fetch(iterator, guard) if followed else next(iterator)]
+                except StopIteration:
+                    break
+                if followed:
+                    guard(self._step_begins, held[0])
+                yield held.pop()  # the loop may free its batch before the step ends
+                if self._epoch is ours:
+                    guard(self._step_ends, loader)
+        except GeneratorExit:  # a `break`, or an exception in the loop's body
+            try:
+                guard(self._pass_ends, ours)
+            except BaseException as error:  # noqa: BLE001  # Python would drop it here
+                self.interruption = error
+            raise
+        except BaseException:
+            guard(self._pass_ends, ours)
+            raise
+        guard(self._pass_ends, ours)
+
+    def raise_interruption(self) -> None:
+        """Such as a Ctrl-C that came while fitprof ended an abandoned epoch."""
+        error, self.interruption = self.interruption, None
+        if error is not None:
+            raise error
+
+    def _pass_begins(self, loader: Any, ours: object) -> None:
+        self._pass_ends(self._epoch)
+        self._epoch, hooks = ours, self._hooks
+        evaluates = self._trained_in_train_mode and not self._run.model.training
+        other = wrappers.inner_loader(loader) is not self._loader
+        self._validating = hooks.saw_backward and (
+            not torch.is_grad_enabled() or (evaluates and other)
+        )
+        if self._validating:
+            hooks.saw_gradients = False
+            self._events.validation_call(again=False)
+        else:
+            self._epoch_begins(loader)
+
+    def _epoch_begins(self, loader: Any) -> None:
+        earlier, self._loader = self._loader, wrappers.inner_loader(loader)
+        if self._loader is not earlier:
+            self._events.loader_ready()
+        if earlier is None:
+            description.describe_loaders(self._run.setup, self._run.loaders())
+            self._events.loop_starts(math.inf, math.inf)
+        self._events.epoch_begins()
+
+    def _step_begins(self, batch: Any) -> None:
+        self._events.batch_arrives(batch, 0)
+        self._events.batch_runs()
+
+    def _step_ends(self, loader: Any) -> None:
+        hooks, training = self._hooks, self._run.model.training
+        hooks.reset()
+        if self._validating and hooks.saw_gradients and training:  # it trains after all
+            self._validating = False
+            self._epoch_begins(loader)
+        self._trained_in_train_mode |= training and hooks.saw_backward
+        if not self._described:
+            self._describe()
+            if not hooks.saw_forward and torch_api.compiled_graphs() == self._graphs:
+                hooks.follow_parts()
+
+    def _describe(self) -> None:
+        """The precision shows only as the model runs."""
+        run, self._described = self._run, True
+        precision = self._fabric_precision or description.precision(run.model, self._hooks.autocast)
+        description.describe_precision(run.setup, run.model, precision, self._settings.peak_flops)
+        run.setup.compiled = run.setup.compiled or torch_api.compiled_graphs() != self._graphs
+        self._session.send_params()
+
+    def _pass_ends(self, ours: object) -> None:
+        if ours is None or self._epoch is not ours:
+            return
+        self._epoch, timer = None, self._events.timer
+        if (step := timer.step) is not None:  # the loop left it, so its time is not a step's
+            step.instrumented = True
+            untrained = self._hooks.saw_backward and not step.backward_passes
+            step.cut_short = untrained or timer.slot in (BACKWARD, OPTIMIZER)
+        self._hooks.reset()
+        if timer.slot is VALIDATION:
+            self._events.validation_ends()
+        self._events.epoch_ends()
+
+    def close(self, error: BaseException | None) -> None:
+        notifier = self._session.notifier
+        notifier.strict &= error is None  # the user's exception must arrive unchanged
+        self._guard(self._pass_ends, self._epoch)
+        self._hooks.detach()
+        if self._loader is None and error is None:
+            notifier.warn("fitprof saw no step. Take the batches from profiler.steps(loader).")

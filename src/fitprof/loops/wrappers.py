@@ -1,0 +1,34 @@
+"""Looks through the wrappers that Fabric, Accelerate and DDP put around the user's objects."""
+
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fitprof.private import lightning_api
+
+
+def inner_model(model: nn.Module) -> nn.Module:
+    """A compiled module stays as it is, since nothing may reach inside it."""
+    inner: nn.Module = lightning_api.inside_fabric_module(model)
+    if isinstance(inner, nn.parallel.DistributedDataParallel):
+        inner = inner.module
+    return inner
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The one whose step runs hooks."""
+    inner = getattr(optimizer, "optimizer", None)
+    return (
+        inner_optimizer(inner)
+        if isinstance(inner, Optimizer) and inner is not optimizer
+        else optimizer
+    )
+
+
+def inner_loader(loader: Any) -> Any:
+    """Also looks through a tqdm bar."""
+    attributes = getattr(loader, "__dict__", {})
+    names = (lightning_api.FABRIC_LOADER, "base_dataloader", "iterable")
+    inner = next((attributes[name] for name in names if attributes.get(name) is not None), None)
+    return loader if inner is None else inner_loader(inner)

@@ -1,0 +1,14 @@
+"""Every private name of transformers that fitprof needs. tests/private fails when one changes."""
+
+from typing import Any
+
+# Methods of the Trainer. Every callback but `on_epoch_begin` runs inside the first, and so does
+# all else that can fail during the training.
+RUN_EPOCH = "_run_epoch"
+SAVE = "_save_checkpoint"
+TRAINER_MODULE = "transformers.trainer"
+
+
+def add_to_every_trainer(trainer_module: Any, callback: type) -> None:
+    """Each Trainer that is made from now on makes one of this class."""
+    trainer_module.DEFAULT_CALLBACKS.append(callback)

@@ -1,0 +1,391 @@
+"""A loop of the user's own on a fake clock: each phase takes a planted time."""
+
+import copy
+import pickle
+import threading
+import warnings
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import given, settings, strategies
+from lightning import Fabric
+from mlflow import MlflowClient
+from torch import nn
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+import fitprof
+from tests.fake_time import Clock, Device, InBackward
+from tests.jobs import Noisy
+from tests.loops.lightning.test_step_timing import BARE, Sized, Stepping, Unsized, split
+from tests.training import events, has_note, loader, ours, trace_files, traced_steps
+
+# The loss takes 2 ms forward and 3 ms backward, and the loop 4 ms before the model and 1 ms after.
+PLANTED = {"loader": 10, "forward": 7 + 2, "backward": 13 + 3, "optimizer": 5, "other": 4 + 1}
+MACS = 4 * (8 * 16 + 16 * 2)
+
+
+def profiler(model, optimizer=None, **given):
+    quiet = {"strict": True, "mlflow": "tracking_uri" in given, "verbose": False}
+    return fitprof.Profiler(model, optimizer, **quiet | given)
+
+
+def network():
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 2))
+
+
+class Timed(nn.Module):
+    def __init__(self, spend):
+        super().__init__()
+        self.net, self.spend = network(), spend
+
+    def forward(self, x):
+        self.spend(7)
+        return InBackward.apply(self.net(x), lambda: self.spend(13))
+
+
+class Job:
+    def __init__(self, clock):
+        self.spend, self.model = clock.spend, Timed(clock.spend)
+        self.optimizer = Stepping(self.model.parameters(), clock.spend)
+
+    def profiler(self, **given):
+        return profiler(self.model, self.optimizer, **given)
+
+    def loss(self, batch):
+        loss = nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+        self.spend(2)
+        return InBackward.apply(loss, lambda: self.spend(3))
+
+    def step(self, batch, update=True):
+        self.spend(4)
+        self.loss(batch).backward()
+        if update:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        self.spend(1)
+
+
+@pytest.mark.parametrize("kind", [Sized, Unsized])
+def test_each_phase_gets_its_time_and_flops_come_from_the_trace(clock, kind):
+    job = Job(clock)
+    with job.profiler() as run:
+        for _ in range(3):
+            for batch in run.steps(kind(clock, 9, start_ms=500)):
+                job.step(batch)
+            clock.spend(1000)
+    profile, metrics = run.profile, run.profile.metrics()
+    assert split(run) == PLANTED
+    assert (profile.totals.steps, profile.totals.samples, profile.totals.epochs) == (27, 108, 3)
+    assert metrics["profile/run/loader_startup_s"] == pytest.approx(3 * 0.51)
+    assert traced_steps(trace_files(run)[0]) == [7, 8, 9]  # across the end of an epoch
+    assert (profile.estimate.forward_macs, profile.estimate.route) == (MACS, "trace")
+    assert profile.steps.macs == 3 * MACS - 4 * 8 * 16
+    assert profile.modules[""].forward_ms == pytest.approx(7 + 2)
+    assert profile.modules["net.0"].parameters == 8 * 16 + 16
+    assert [found.id for found in profile.findings()] == ["loader_startup", "loader_bound"]
+    assert has_note(profile, "transfer and checkpoints are absent")
+    assert not {"profile/run/checkpoint_s", "profile/run/validation_s"} & metrics.keys()
+
+
+def test_the_ranges_of_a_trace_nest():
+    model = network()
+    with profiler(model, modules=False) as run:
+        for x, _ in run.steps(loader(10)):
+            model(x).sum().backward()
+    spans = [
+        e for e in events(trace_files(run)[0]) if e.get("cat") in ("cpu_op", "user_annotation")
+    ]
+    phases = [e for e in spans if e["name"] == "[phase] forward and backward"]
+    edges = [edge for e in phases for edge in (e["ts"], e["ts"] + e["dur"])]
+    inner = [e for e in spans if e["cat"] == "cpu_op"]
+    assert len(phases) == 3
+    assert not [e for e in inner for edge in edges if e["ts"] < edge < e["ts"] + e["dur"]]
+
+
+@settings(max_examples=8)
+@given(
+    every=strategies.integers(1, 4), stop=strategies.integers(12, 23), early=strategies.booleans()
+)
+def test_accumulation_and_a_break_anywhere(every, stop, early):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fitprof.collect.steps.timer.time", clock := Clock())
+        job = Job(clock)
+        with job.profiler(**BARE) as run:
+            for index, batch in enumerate(run.steps(Sized(clock, 24))):
+                if early and index == stop:
+                    break
+                job.step(batch, update=index % every == every - 1)
+                if index == stop:
+                    break
+            clock.spend(1000)
+    steps = stop + (not early)
+    assert run.profile.totals.steps == steps
+    assert split(run) == PLANTED | {"optimizer": 5 * (steps // every) / steps}
+
+
+def test_a_grad_scaler_that_skips_some_updates(clock):
+    job, scaler = Job(clock), torch.amp.GradScaler("cpu")
+    with job.profiler() as run:
+        for index, batch in enumerate(run.steps(Sized(clock, 24))):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = job.loss(batch)
+            scaler.scale(loss * (torch.inf if index % 4 == 0 else 1)).backward()
+            scaler.step(job.optimizer)
+            scaler.update()
+            job.optimizer.zero_grad()
+    assert split(run) == PLANTED | {"optimizer": 5 * 3 / 4, "other": 0}
+    assert run.profile.setup.precision == "bf16-mixed"
+
+
+@pytest.mark.parametrize("where", ["loader", "forward", "backward"])
+@pytest.mark.parametrize("error", [KeyError("mine"), KeyboardInterrupt()])
+def test_an_exception_passes_unchanged_and_all_so_far_is_kept(clock, where, error):
+    def fail(place, index):
+        if (place, index) == (where, 9):
+            raise error
+
+    def batches():
+        for index, batch in enumerate(Sized(clock)):
+            fail("loader", index)
+            yield batch
+
+    job = Job(clock)
+    with pytest.raises(type(error)) as raised, job.profiler() as run:
+        for index, batch in enumerate(run.steps(batches())):
+            job.model.net[1].forward = lambda x, i=index: (
+                fail("forward", i) or InBackward.apply(x, lambda: fail("backward", i))
+            )
+            job.step(batch)
+    profile = fitprof.load(run.run_dir)
+    assert raised.value is error
+    assert (profile.status, profile.totals.steps) == (
+        "failed" if isinstance(error, KeyError) else "killed",
+        9,
+    )
+    assert split(run) == PLANTED
+    assert traced_steps(trace_files(run)[0])[:2] == [7, 8]
+    assert not torch.autograd._profiler_enabled()
+
+
+def test_a_closure_and_a_gradient_penalty(clock):
+    job = Job(clock)
+    job.optimizer.closure_calls = 2
+
+    def closure(batch):
+        loss = job.loss(batch)
+        (slope,) = torch.autograd.grad(loss, job.model.net[0].weight, create_graph=True)
+        clock.spend(6)
+        slope.square().sum().backward()
+
+    with job.profiler(**BARE) as run:
+        for batch in run.steps(Sized(clock)):
+            job.optimizer.step(lambda batch=batch: closure(batch))
+    phases = run.profile.steps.phases_ms
+    assert (phases["forward"], phases["optimizer"], phases["other"]) == pytest.approx((30, 5, 0))
+    assert phases["backward"] == pytest.approx(2 * (16 + 13))  # the loss's node is passed once
+
+
+@pytest.mark.parametrize("way", ["between epochs", "inside a step", "through steps"])
+def test_validation_is_in_no_step(clock, way):
+    job = Job(clock)
+
+    def validate(wrap=lambda data: data):
+        job.model.eval()
+        for batch in wrap(Sized(clock, 3, fetch_ms=100)):
+            with torch.no_grad():
+                job.model(batch[0])
+        job.model.train()
+
+    with job.profiler(**BARE) as run:
+        for _ in range(2):
+            for index, batch in enumerate(run.steps(Sized(clock))):
+                job.step(batch)
+                if way == "inside a step" and index == 0:
+                    validate()
+            if way != "inside a step":
+                validate(run.steps if way == "through steps" else iter)
+            clock.spend(1000)
+    totals = run.profile.totals
+    seen_ms = 3 * 107 if way == "through steps" else 3 * 107 - 100  # from the model's first call
+    assert split(run) == PLANTED
+    assert (totals.steps, totals.epochs, totals.validations) == (40, 2, 2)
+    assert totals.validation_s == pytest.approx(2 * seen_ms / 1000)
+
+
+@pytest.mark.parametrize("gradients", [True, False])
+def test_without_a_backward_pass_forward_ends_with_the_call(clock, gradients):
+    job = Job(clock)
+    with profiler(job.model) as run, torch.set_grad_enabled(gradients):
+        for batch in run.steps(Sized(clock)):
+            job.loss(batch)
+    assert split(run) == {"loader": 10, "forward": 7, "other": 2}
+    assert has_note(run.profile, "Backward is absent")
+    assert run.profile.estimate.forward_macs == MACS
+
+
+def test_two_models_with_an_optimizer_each(clock):
+    jobs = [Job(clock), Job(clock)]
+    with profiler([job.model for job in jobs], [job.optimizer for job in jobs]) as run:
+        for batch in run.steps(Sized(clock)):
+            for job in jobs:
+                job.step(batch)
+    assert split(run) == {name: 2 * ms for name, ms in PLANTED.items()} | {"loader": 10}
+    assert run.profile.modules["0"].forward_ms == pytest.approx(7)
+    assert run.profile.estimate.forward_macs == 2 * MACS
+
+
+def test_a_loop_that_calls_only_the_models_parts(clock):
+    job, whole = Job(clock), nn.Linear(1, 1)
+    whole.part = job.model
+    with profiler(whole, job.optimizer) as run:
+        for batch in run.steps(Sized(clock)):
+            job.step(batch)
+    assert split(run) == PLANTED
+    assert run.profile.totals.steps == 20
+
+
+@pytest.mark.parametrize("given", ["compiled", "original", "whole step"])
+def test_compiled_code_is_not_compiled_again(given):
+    torch.compiler.reset()
+    graphs, model = [], network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def step(net, x):
+        net(x).square().sum().backward()
+        optimizer.step()
+
+    compiled = model if given == "whole step" else torch.compile(model, backend=backend)
+    step = torch.compile(step, backend=backend) if given == "whole step" else step
+    with profiler(compiled if given == "compiled" else model, optimizer) as run:
+        for index, (x, _) in enumerate(run.steps(loader())):
+            step(compiled, x)
+            first = len(graphs) if index < 2 else first  # noqa: F821
+    assert len(graphs) == first > 0
+    assert (run.profile.totals.steps, run.profile.setup.compiled) == (20, True)
+    assert "forward" in run.profile.steps.phases_ms or has_note(run.profile, "Forward is absent")
+    assert given != "compiled" or {"forward", "backward"} <= run.profile.steps.phases_ms.keys()
+
+
+def test_a_device_behind_the_host(clock, monkeypatch):
+    device, model = Device(clock), network()
+    monkeypatch.setattr("fitprof.session.session.clock_for", lambda _: device)
+
+    def work(device_ms):
+        device.launch(device_ms)
+        clock.spend(5)
+
+    model.register_forward_hook(lambda *_: work(30))
+    with profiler(model, **BARE) as run:
+        for x, _ in run.steps(Sized(clock)):
+            InBackward.apply(model(x).sum(), lambda: work(60)).backward()
+    assert split(run) == {"loader": 0, "forward": 30, "backward": 60, "other": 0}
+    assert device.waits == 1  # after the last step
+
+
+def test_fabric(clock):
+    fabric, job = Fabric(accelerator="cpu", precision="bf16-mixed"), Job(clock)
+    job.model, job.optimizer = fabric.setup(job.model, job.optimizer)
+    data = fabric.setup_dataloaders(loader(num_workers=1))
+    with job.profiler(wait=18, warmup=0, transforms=True) as run:
+        for _ in range(2):
+            for batch in run.steps(data):
+                fabric.backward(job.loss(batch))
+                job.optimizer.step()
+    profile, setup = run.profile, run.profile.setup
+    assert split(run) == PLANTED | {"loader": 0, "other": 0}
+    assert (setup.model, setup.precision, setup.num_workers) == ("Timed", "bf16-mixed", 1)
+    assert traced_steps(trace_files(run)[0]) == [18, 19, 20]  # the workers' start cuts no step
+    assert ("net.0" in profile.modules, profile.estimate.forward_macs) == (True, MACS)
+    assert profile.sections["loader/__getitem__"].count == 160
+
+
+def trained(make):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 2))
+    optimizer, copies = torch.optim.Adam(model.parameters()), []
+    data = DataLoader(Noisy(), 4, shuffle=True, num_workers=1)
+    with make(model, optimizer) as run:
+        for _ in range(2):
+            for x, y in run.steps(data) if run else data:
+                nn.functional.cross_entropy(model(x), y).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    left = [sorted(vars(module)) for each in (model, *copies) for module in each.modules()]
+    hooks = len(optimizer._optimizer_step_pre_hooks), len(optimizer._optimizer_step_post_hooks)
+    return [v.tolist() for v in model.state_dict().values()], torch.rand(1).item(), left, hooks
+
+
+@pytest.mark.parametrize("given", [{"transforms": True, "benchmark": True}, {"enabled": False}])
+def test_training_is_bit_identical_and_nothing_is_left(given):
+    assert trained(lambda *both: profiler(*both, **given)) == trained(lambda *_: nullcontext())
+
+
+def test_a_fault_of_ours_costs_one_warning(monkeypatch):
+    monkeypatch.setattr("fitprof.private.torch_api.after_backward", None)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        faulty = trained(lambda *both: profiler(*both, strict=False))
+    assert faulty == trained(lambda *_: nullcontext())
+    assert len(ours(caught)) == 1
+
+
+def test_a_replica_as_data_parallel_makes_them_runs_its_own_weights():
+    model, x, seen = nn.Linear(8, 1), torch.ones(8), []
+    with profiler(model, **BARE) as run:
+        for _ in run.steps([0]):
+            replica = model._replicate_for_data_parallel()
+            replica.weight, replica.bias = torch.ones(1, 8), None
+            thread = threading.Thread(target=lambda r=replica: seen.append(r(x).item()))
+            thread.start()
+            thread.join()
+    assert seen == [8]
+
+
+def test_batches_pass_for_the_loader_and_are_not_held():
+    model, data = network(), list(loader(5))
+    with profiler(model, **BARE) as run:
+        batches = run.steps(data)
+        bar = tqdm(batches, disable=True)
+        for _ in range(2):
+            for x, _ in bar:
+                model(x).sum().backward()
+        by_hand = run.steps(tqdm(loader(3, batch_size=2), disable=True))
+        model(next(by_hand)[0]).sum().backward()
+    assert len(bar) == 5
+    assert (run.profile.totals.steps, run.profile.totals.samples) == (11, 42)
+
+
+def test_it_all_lands_in_mlflow(store):
+    model = network()
+    with profiler(model, tracking_uri=store) as run:
+        early = run.run_id
+        for x, _ in run.steps(loader(60)):
+            model(x).sum().backward()
+    data = MlflowClient(store).get_run(early).data
+    assert (data.params["profile.loop"], data.params["profile.precision"]) == ("plain", "32-true")
+    assert run.profile.metrics().items() <= data.metrics.items()
+    assert "profile/live/total_ms" in data.metrics
+    assert fitprof.load(run.run_id, store).id == run.profile.id
+    assert (run.run_dir / "report.html").exists()
+
+
+def test_mistakes_are_named():
+    model = network()
+    with pytest.raises(RuntimeError, match="inside `with"):
+        profiler(model).steps([])
+    with pytest.raises(TypeError, match="not a SGD"):
+        profiler(torch.optim.SGD(model.parameters()), model)
+    with pytest.raises(ValueError, match="loggers needs a Lightning Trainer"):
+        profiler(model, loggers=True)
+    with pytest.raises(ValueError, match="Did you mean 'wait'"):
+        profiler(model, wiat=1)
+    with pytest.warns(UserWarning, match="saw no step"), profiler(model) as run:
+        pass
+    assert run.profile.totals.steps == 0

@@ -32,7 +32,7 @@ class Classifier(lightning.LightningModule):
 def noise_folder(root=Path("noise")):
     for index in range(160):
         (root / str(index % 2)).mkdir(parents=True, exist_ok=True)
-        image = torch.randint(256, (3, 256, 256), dtype=torch.uint8)
+        image = torch.randint(256, (3, 128, 128), dtype=torch.uint8)
         write_jpeg(image, str(root / str(index % 2) / f"{index}.jpg"))
     return root
 

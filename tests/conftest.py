@@ -1,5 +1,6 @@
 import gc
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,7 +14,8 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["KINETO_LOG_LEVEL"] = "6"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+TESTS = Path(__file__).parent
+os.environ["PYTHONPATH"] = f"{TESTS.parent}{os.pathsep}{TESTS / 'startup'}"
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -89,3 +91,14 @@ def server(tmp_path_factory):
 def browser():
     with servers.chromium() as launched:
         yield launched
+
+
+@pytest.fixture(scope="session")
+def on_drygpu():
+    from tests.training import run
+
+    launcher = TESTS / "drygpu/run"
+    probe = subprocess.run([launcher, sys.executable, "-c", ""], capture_output=True, text=True)
+    if probe.returncode:
+        pytest.skip(f"drygpu cannot be built: {probe.stderr[-200:]}")
+    return lambda *arguments: run(launcher, sys.executable, *arguments).stdout

@@ -151,6 +151,29 @@ def model_parallel():
     return describe(callback) | {"same": weights[0] == weights[1]}
 
 
+def fabric_ddp():
+    from lightning import Fabric
+
+    from fitprof import Profiler
+
+    def train(fabric):
+        weights = []
+        for enabled in (True, False):
+            torch.manual_seed(0)
+            net = Tiny().net
+            model, optimizer = fabric.setup(net, torch.optim.Adam(net.parameters()))
+            quiet = {"mlflow": False, "verbose": False, "strict": True, "trace_ranks": "all"}
+            with Profiler(model, optimizer, enabled=enabled, **quiet) as run:
+                for x, _ in run.steps(fabric.setup_dataloaders(loader(40))):
+                    fabric.backward(model(x).square().sum())
+                    time.sleep(0.03 * enabled * (1 - fabric.global_rank))
+                    optimizer.step()
+            weights.append((run.run_dir, [weight.tolist() for weight in net.parameters()]))
+        return {"folder": str(weights[0][0]), "same": weights[0][1] == weights[1][1]}
+
+    return Fabric(accelerator="cpu", devices=2, strategy="ddp_fork").launch(train)
+
+
 def endless(store):
     class Slow(Tiny):
         def on_train_batch_end(self, *_):

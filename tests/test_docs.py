@@ -10,7 +10,7 @@ import fitprof
 from fitprof.analysis.metrics import summary
 from fitprof.analysis.traces.summary import analyse
 from fitprof.record.parts import Rank, Record
-from fitprof.settings import Settings
+from fitprof.settings import Settings, help_texts
 from tests.analysis.test_findings import PLANTED
 from tests.training import Tiny, loader
 
@@ -48,10 +48,13 @@ def test_links_lead_somewhere():
 
 
 def test_the_settings_table():
-    documented = {name: default for (name,), (default,), *_ in table("settings.md", "setting")}
-    assert documented == {
-        name: repr(value) for name, value in dataclasses.asdict(Settings()).items()
-    }
+    """When a setting changes, paste in the rows that this prints."""
+    defaults = dataclasses.asdict(Settings()).items()
+    rows = "".join(
+        f"| `{name}` | `{value!r}` | {help_texts()[name]} |\n" for name, value in defaults
+    )
+    print(rows)
+    assert f"|---|\n{rows}\n" in (ROOT / "docs/settings.md").read_text()
 
 
 def test_the_metrics_table():

@@ -18,7 +18,7 @@ def example(store, monkeypatch, tmp_path):
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        folders = list(tmp_path.glob("fitprof_logs/*"))
+        folders = list(tmp_path.glob("**/fitprof_logs/*"))
         return fitprof.load(*folders) if folders else None
 
     os.environ["MLFLOW_TRACKING_URI"] = store
@@ -96,9 +96,24 @@ def test_language_model(example):
     assert profile.metrics()["profile/throughput/tflops_per_s"] > 0
 
 
+@pytest.mark.parametrize("name", ["plain_loop.py", "fabric_loop.py", "hugging_face.py"])
+def test_other_loops(example, name):
+    metrics = example(name).metrics()
+    assert metrics["profile/step/backward_ms"] > 0
+    assert metrics["profile/throughput/tflops_per_s"] > 0
+    assert len(mlflow.search_runs(search_all_experiments=True)) == 1
+
+
+def test_other_loggers(example):
+    example("other_loggers.py")
+    (table,) = Path().glob("logs/*/*/metrics.csv")
+    assert "profile/step/total_ms" in table.read_text()
+
+
 def test_without_a_trainer(example, capsys):
     example("without_a_trainer.py")
     out = capsys.readouterr().out
     assert all(
-        words in out for words in ("11,689,512", "Modules, a step", "BasicBlock", "Sections")
+        words in out
+        for words in ("11,689,512", "Modules, a step", "activations", "BasicBlock", "Sections")
     )

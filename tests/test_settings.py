@@ -7,11 +7,11 @@ import pytest
 import pytorch_lightning
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
-from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from omegaconf import OmegaConf
 
-from fitprof import ProfilingCallback
-from fitprof.settings import Settings
+from fitprof import Profiler, ProfilingCallback
+from fitprof.settings import Settings, help_texts
 from tests.training import QUIET, Tiny, loader, profiler, trainer
 
 
@@ -21,7 +21,9 @@ def test_the_callbacks_keywords_are_the_settings():
     }
     assert list(defaults) == [field.name for field in dataclasses.fields(Settings)]
     assert Settings(**defaults) == Settings()
-    assert all(f"{name}:" in ProfilingCallback.__doc__ for name in defaults)
+    for kind in (ProfilingCallback, Profiler):
+        assert all(f"{name}: {help_texts()[name]}" in kind.__doc__ for name in defaults)
+    assert list(inspect.signature(Profiler).parameters) == ["model", "optimizer", *defaults]
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,19 @@ def test_lightning_cli_from_yaml_and_the_command_line(monkeypatch):
         cli = LightningCLI(Tiny, args=arguments, run=False, seed_everything_default=False)
         (callback,) = (c for c in cli.trainer.callbacks if isinstance(c, ProfilingCallback))
         assert callback._settings == expected
+
+
+class Subclass(ProfilingCallback):
+    def __init__(self, colour: str = "red", **settings):
+        super().__init__(**settings)
+
+
+def test_lightning_cli_shows_the_help_and_follows_a_subclass():
+    parser = LightningArgumentParser()
+    parser.add_class_arguments(Subclass, "profiler")
+    parsed = parser.parse_args(["--profiler.wait=1", "--profiler.colour=blue"])
+    assert parser.instantiate_classes(parsed).profiler._settings == Settings(wait=1)
+    assert "Batches that each trace records." in " ".join(parser.format_help().split())
 
 
 def test_a_pytorch_lightning_trainer():

@@ -1,6 +1,7 @@
 """A loop of the user's own on a fake clock: each phase takes a planted time."""
 
 import copy
+import json
 import pickle
 import threading
 import warnings
@@ -389,3 +390,29 @@ def test_mistakes_are_named():
     with pytest.warns(UserWarning, match="saw no step"), profiler(model) as run:
         pass
     assert run.profile.totals.steps == 0
+
+
+def test_on_drygpu_each_phase_gets_the_devices_time_and_no_clean_step_waits(on_drygpu):
+    script = """
+import ctypes, json, os, torch, fitprof
+from tests.fake_time import InBackward
+
+def work(ms):
+    torch.cuda._sleep(ms * 1_000_000)
+
+model = torch.nn.Linear(64, 32).cuda()
+model.register_forward_hook(lambda *_: work(100))
+optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+optimizer.register_step_post_hook(lambda *_: work(50))
+syncs, count = [], ctypes.CDLL(os.environ["DRYGPU"]).drygpu_syncs
+with fitprof.Profiler(model, optimizer, mlflow=False, verbose=False, strict=True) as run:
+    for x in run.steps([torch.ones(8, 64).cuda()] * 20):
+        InBackward.apply(model(x).sum(), lambda: work(200)).backward()
+        optimizer.step()
+        syncs.append(count())
+print(json.dumps([run.profile.steps.phases_ms, run.profile.estimate.forward_macs, syncs[-5:]]))
+"""
+    phases, macs, syncs = json.loads(on_drygpu("-c", script))
+    planted = {"forward": 100, "backward": 200, "optimizer": 50}
+    assert {name: phases[name] for name in planted} == pytest.approx(planted, rel=0.2)
+    assert (macs, len(set(syncs))) == (8 * 64 * 32, 1)

@@ -69,6 +69,16 @@ def test_a_wrapped_call_runs_is_not_copied_and_comes_off():
     assert vars(layer).keys() == before
 
 
+def test_a_callback_that_is_queued_first_runs_last_in_its_backward_pass():
+    order, x = [], torch.ones(1, requires_grad=True)
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    x.register_hook(lambda _: queue(lambda: order.append("as DDP's")))
+    y = x.exp()
+    y.register_hook(lambda _: torch_api.after_backward(lambda: order.append("ours")))
+    y.backward()
+    assert order == ["as DDP's", "ours"]
+
+
 def test_a_profiler_is_found_while_it_waits_warms_up_and_records():
     theirs = torch.profiler.profile(schedule=torch.profiler.schedule(wait=1, warmup=1, active=1))
     count, seen = torch_api.profiler_count(), []

@@ -29,6 +29,18 @@ def test_a_profile_of_format_1_opens_whole():
         assert len(profile.to_dataframe(table)) > 0
 
 
+def test_the_first_releases_notes_get_their_kinds_and_later_ones_keep_theirs():
+    notes = ["No trace: trace=False.", "There are no module times: modules=False.", "Else."]
+    stored = json.loads(SAMPLE.read_text()) | {"notes": notes, "traces": [], "modules": {}}
+    Path("old.json").write_text(json.dumps(stored))
+    assert fitprof.load("old.json").note_kinds == ["traces", "modules", "run"]
+
+    Path("new.json").write_text(json.dumps(stored | {"note_kinds": ["run", "run", "traces"]}))
+    section = pages.report(fitprof.load("new.json")).partition('id="traces"')[2]
+    assert "Else." in section.partition("</section>")[0]
+    assert "No trace:" not in section.partition("</section>")[0]
+
+
 def test_unknown_fields_are_ignored():
     stored = json.loads(SAMPLE.read_text())
     stored["later"] = stored["steps"]["later"] = {"x": 1}

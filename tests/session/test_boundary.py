@@ -18,7 +18,7 @@ ENTRIES = {
     "base.py": {"call"},
     "callback.py": {
         *("on_train_batch_start", "_batch_starts", "on_train_batch_end", "on_before_backward"),
-        *("on_validation_start", "on_validation_batch_start"),
+        *("on_train_start", "on_validation_start", "on_validation_batch_start"),
     },
     "profiler_proxy.py": {
         "span",

@@ -75,6 +75,16 @@ def test_a_model_parallel_run_is_unharmed_and_counts_a_shared_batch_once():
     assert has_note(profile, "There is no estimate: a rank of a sharded model")
 
 
+def test_a_fabric_loop_gets_every_rank_and_backward_holds_the_wait():
+    result = job("fabric_ddp")
+    profile = fitprof.load(result["folder"])
+    waiting = profile.ranks[1].steps.phases_ms
+    assert result["same"]
+    assert (profile.metrics()["profile/run/samples"], len(profile.traces)) == (160, 2)
+    assert waiting["backward"] > 15 > waiting["other"]
+    assert (profile.estimate.forward_macs, "0" in profile.modules) == (4 * 160, True)
+
+
 def test_the_straggler_and_its_phase_are_named():
     (forward,), (loader,) = job("stragglers")
     assert forward.startswith("Rank 1") and "in forward" in forward

@@ -31,7 +31,7 @@ def estimate_step(
     """The estimate and the job that can repeat it, or why there is none."""
     step, device = run.trial_step, run.device
     if run.obstacle or step is None:
-        return run.obstacle or "fitprof cannot run this loop's step ahead of it"
+        return run.obstacle or "outside Lightning, call fitprof.estimate(model, batch) for one"
     if device.type not in ("cpu", "cuda"):
         return f"fitprof has no model of a device of type {device.type}"
     torch_api.load_compiler()
@@ -66,7 +66,8 @@ class EstimateCollector(Collector):
         if isinstance(outcome, str):
             self.obstacle = outcome
             counts = settings.trace and settings.record_shapes and not self.run.sharded
-            self.notifier.say(terminal.no_estimate(outcome, counts))
+            if self.run.trial_step is not None:  # other loops never have one
+                self.notifier.say(terminal.no_estimate(outcome, counts))
             return
         self._job, self._estimate = outcome
         cost = self.cost = StepCost(**asdict(self._estimate))

@@ -3,6 +3,7 @@
 It ends when it has delivered a closed run, or soon after the training process has gone.
 """
 
+import gc
 import os
 import sys
 import threading
@@ -193,6 +194,7 @@ def _printer(output: BinaryIO) -> Callable[[Status], None]:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # the collector would take a quarter of the time to import MLflow
     output = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # MLflow prints too
     decoder = msgspec.json.Decoder(Request)

@@ -188,6 +188,25 @@ def test_the_decorator_prints_the_table_without_the_first_call(clock):
     assert str(model).splitlines()[-1].split()[:7] == ["layer", "Slow", "1", "3", "ms", "5", "ms"]
 
 
+def test_the_decorators_table_is_whole_and_costs_no_extra_call():
+    model, calls = Decorated(nn.Sequential(nn.Linear(8, 64, bias=False), nn.Sigmoid())), []
+    model.layer.extend(nn.Identity() for _ in range(300))
+    model.register_forward_hook(lambda *_: calls.append(1))
+    for _ in range(3):
+        model(torch.ones(4, 8)).sum().backward()
+    rows = {line.split()[0]: line for line in str(model).partition("Modules, a")[2].splitlines()}
+    assert len(calls) == 3
+    assert rows["0"].split()[-8:-4] == ["4.096", "k", "4.096", "k"]  # 2 * 4 * 8 * 64, each way
+    assert "1.0 KiB" in rows["1"]  # the sigmoid keeps its output
+    assert "301" in rows
+
+
+def test_the_decorator_says_why_it_has_no_flops(no_child):
+    model = Decorated(nn.Linear(8, 8))
+    [model(torch.ones(8)) for _ in range(2)]
+    assert "There are no FLOPs and no activations" in str(model)
+
+
 def test_a_decorated_model_pickles_copies_and_touches_no_other_class():
     model, x = Decorated(nn.Linear(8, 8)), torch.ones(2, 8)
     expected = [model(x), model(x)][1]

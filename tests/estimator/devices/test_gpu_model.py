@@ -1,10 +1,7 @@
 """The model of a GPU, against torch's real CUDA code on drygpu. The results are simulated."""
 
 import json
-import subprocess
-import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,19 +10,9 @@ from hypothesis import strategies as st
 
 from fitprof.estimator.devices.allocator import CachingAllocator
 from fitprof.private import torch_api
-from tests.training import run
 from tests.zoo import CASES
 
-DRYGPU = Path(__file__).parents[2] / "drygpu/run"
 MIB = 1 << 20
-
-
-@pytest.fixture(scope="module")
-def on_drygpu():
-    probe = subprocess.run([DRYGPU, sys.executable, "-c", ""], capture_output=True, text=True)
-    if probe.returncode:
-        pytest.skip(f"drygpu cannot be built: {probe.stderr[-200:]}")
-    return lambda *arguments: run(DRYGPU, sys.executable, *arguments).stdout
 
 
 def test_ordinary_models_are_estimated_first_and_within_three_percent(on_drygpu):

@@ -23,7 +23,7 @@ ui: .venv/.base
 	$(BIN)/mlflow ui
 
 benchmarks: .venv/.bench
-	for name in overhead first_step trace_memory long_run estimator_speed estimator_accuracy \
+	for name in overhead other_loops first_step trace_memory long_run estimator_speed estimator_accuracy \
 		trace_speed advice; do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; done
 

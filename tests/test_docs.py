@@ -34,7 +34,9 @@ def test_snippets_run(page, store, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(snippet, {"model": Tiny(), "loader": loader()})
-    assert bool(list(Path().glob("fitprof_logs/*/report.html"))) == (page.name == "README.md")
+    assert bool(list(Path().glob("fitprof_logs/*/report.html"))) == (
+        page.name in ("README.md", "loops.md")
+    )
 
 
 def test_links_lead_somewhere():

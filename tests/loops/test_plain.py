@@ -1,6 +1,7 @@
 """A loop of the user's own on a fake clock: each phase takes a planted time."""
 
 import copy
+import itertools
 import json
 import pickle
 import threading
@@ -13,6 +14,7 @@ from hypothesis import given, settings, strategies
 from lightning import Fabric
 from mlflow import MlflowClient
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
@@ -188,31 +190,108 @@ def test_a_closure_and_a_gradient_penalty(clock):
     assert phases["backward"] == pytest.approx(2 * (16 + 13))  # the loss's node is passed once
 
 
-@pytest.mark.parametrize("way", ["between epochs", "inside a step", "through steps"])
-def test_validation_is_in_no_step(clock, way):
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize(
+    "way", ["before an epoch", "after an epoch", "before a step", "after a step"]
+)
+def test_validation_is_in_no_step(clock, way, wrapped, listed):
     job = Job(clock)
 
-    def validate(wrap=lambda data: data):
-        job.model.eval()
-        for batch in wrap(Sized(clock, 3, fetch_ms=100)):
-            with torch.no_grad():
+    @torch.no_grad()
+    def validate(place):
+        if place == way:
+            job.model.eval()
+            for batch in (run.steps if wrapped else iter)(Sized(clock, 3, fetch_ms=100)):
                 job.model(batch[0])
-        job.model.train()
+            job.model.train()
 
-    with job.profiler(**BARE) as run:
+    model = [job.model, nn.ReLU().eval()] if listed else job.model
+    with profiler(model, job.optimizer, **BARE) as run:
+        assert run.run_dir  # the run begins with this, or with the first step
         for _ in range(2):
+            validate("before an epoch")
             for index, batch in enumerate(run.steps(Sized(clock))):
+                validate(index == 0 and "before a step")
                 job.step(batch)
-                if way == "inside a step" and index == 0:
-                    validate()
-            if way != "inside a step":
-                validate(run.steps if way == "through steps" else iter)
+                validate(index == 0 and "after a step")
+            validate("after an epoch")
             clock.spend(1000)
-    totals = run.profile.totals
-    seen_ms = 3 * 107 if way == "through steps" else 3 * 107 - 100  # from the model's first call
+    totals, seen_ms = run.profile.totals, 3 * 107 - 100 * (not wrapped)  # from the first call
     assert split(run) == PLANTED
     assert (totals.steps, totals.epochs, totals.validations) == (40, 2, 2)
     assert totals.validation_s == pytest.approx(2 * seen_ms / 1000)
+
+
+def test_a_baseline_through_steps_and_skipped_batches_are_no_steps(clock):
+    job = Job(clock)
+    with job.profiler() as run:
+        job.model.eval()
+        for x, _ in run.steps(loader(15, batch_size=2)):
+            with torch.no_grad():
+                job.model(x)
+        job.model.train()
+        for index, batch in enumerate(run.steps(Sized(clock, 30))):
+            if index >= 10:
+                job.step(batch)
+    assert split(run) == PLANTED
+    assert (run.profile.totals.steps, run.profile.totals.validations) == (20, 1)
+    assert run.profile.steps.macs == 3 * MACS - 4 * 8 * 16
+
+
+def test_targets_that_every_step_makes_in_eval_mode_are_forward(clock):
+    job = Job(clock)
+    with job.profiler(**BARE) as run:
+        for batch in run.steps(Sized(clock)):
+            with torch.no_grad():
+                [job.model.eval()(batch[0]) for _ in range(2)]
+            job.model.train()
+            job.step(batch)
+    assert split(run) == PLANTED | {"forward": 9 + 14}
+
+
+def test_updates_outside_a_step_are_named(clock):
+    job = Job(clock)
+    with pytest.warns(UserWarning, match="outermost"), job.profiler(**BARE) as run:
+        for batch in itertools.islice(itertools.cycle(run.steps(Sized(clock))), 30):
+            job.step(batch)
+    assert has_note(run.profile, "outside a step")
+
+
+def test_a_model_that_is_scripted_compiled_midway_or_traced_midway():
+    with profiler(scripted := torch.jit.script(network()), **BARE) as run:
+        for x, _ in run.steps(loader()):
+            scripted(x).sum().backward()
+    assert {"forward", "backward"} <= run.profile.steps.phases_ms.keys()
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters())
+    with profiler(model, optimizer) as run:
+        for index, (x, _) in enumerate(run.steps(loader(24))):
+            torch.jit.trace(model, x) if index == 8 else None
+            model.compile(backend="eager") if index == 12 else None
+            model(x).sum().backward()
+            optimizer.step()
+    assert run.profile.totals.steps == 24
+    assert all(point.phases_ms[2] for point in run.profile.series if point.clean)
+    assert run.profile.series[-1].clean
+
+
+def test_work_that_a_hook_or_a_trace_cannot_see_whole_is_right_or_absent():
+    def checkpointed(x):
+        checkpoint(model, x.requires_grad_(), use_reentrant=True).sum().backward()
+
+    def mapped(x):
+        torch.vmap(model)(x).sum().backward()
+
+    model, found = network(), []
+    for step in (checkpointed, mapped):
+        with profiler(model, optimizer := torch.optim.SGD(model.parameters())) as run:
+            for x, _ in run.steps(loader()):
+                step(x)
+                optimizer.step()
+        found.append(run.profile.steps.macs)
+    assert found == [4 * MACS, None]  # forward twice, and both gradients of each layer
+    assert has_note(run.profile, "Nor could real steps be counted")
 
 
 @pytest.mark.parametrize("gradients", [True, False])
@@ -349,7 +428,7 @@ def test_a_replica_as_data_parallel_makes_them_runs_its_own_weights():
     assert seen == [8]
 
 
-def test_batches_pass_for_the_loader_and_are_not_held():
+def test_batches_pass_for_the_loader():
     model, data = network(), list(loader(5))
     with profiler(model, **BARE) as run:
         batches = run.steps(data)
@@ -359,6 +438,7 @@ def test_batches_pass_for_the_loader_and_are_not_held():
                 model(x).sum().backward()
         by_hand = run.steps(tqdm(loader(3, batch_size=2), disable=True))
         model(next(by_hand)[0]).sum().backward()
+        assert [len(list(by_hand)) for _ in range(2)] == [3, 3]
     assert len(bar) == 5
     assert (run.profile.totals.steps, run.profile.totals.samples) == (11, 42)
 

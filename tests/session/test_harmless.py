@@ -109,17 +109,17 @@ def broken(*_, **__):
 @pytest.mark.parametrize(
     "part",
     [
-        "collect.recording.Recording.export",
-        "collect.modules.ModuleTimer.claim",
-        "collect.modules.ModuleTimer.note_inputs",
-        "collect.batches.BatchReader.read",
-        "collect.memory.MemoryWatch.sample",
-        "collect.step_estimate.StepEstimator.run",
-        "collect.steps.StepStatistics.add",
-        "collect.spool.Inbox.__init__",
-        "collect.setup.describe_run",
-        "collect.setup.planned_length",
-        "session.assembly.notes",
+        "collect.traces.recording.Recording.export",
+        "collect.modules.timer.ModuleTimer.claim",
+        "collect.modules.timer.ModuleTimer.note_inputs",
+        "collect.steps.batches.BatchReader.read",
+        "collect.memory.MemoryCollector._sample",
+        "collect.estimate.estimate_step",
+        "collect.steps.statistics.StepStatistics.add",
+        "collect.sections.worker_files.Inbox.__init__",
+        "loops.lightning.description.describe",
+        "loops.lightning.description.planned_length",
+        "session.collectors.Collectors.notes",
     ],
 )
 def test_a_part_that_fails_gives_one_warning_and_training_goes_on(part, monkeypatch, recwarn):

@@ -1,8 +1,6 @@
 """The estimate of a loop's real step before it first runs, which is made in a forked child."""
 
 import time
-from collections import UserDict
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,12 +12,12 @@ from fitprof.collect.memory import GRADIENT_BUCKETS, free_bytes, is_out_of_memor
 from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.run import RunInfo
 from fitprof.estimator.api import constants_of
+from fitprof.estimator.batch_mapping import NotPlain, map_batch
 from fitprof.estimator.devices.gpu import Gpu, copy_to_host
 from fitprof.estimator.isolation.child import ChildFailed, NoChild, OutOfTime
 from fitprof.estimator.result import Estimate
 from fitprof.estimator.routes import EstimateJob
 from fitprof.estimator.shapes.shadow import Obstacle
-from fitprof.estimator.shapes.trial import tensors_in
 from fitprof.private import torch_api
 from fitprof.record.parts import StepCost
 from fitprof.render import terminal
@@ -113,25 +111,8 @@ class EstimateCollector(Collector):
             return twin
 
         try:
-            job.inputs = _mapped(job.inputs, hollow)
+            job.inputs = map_batch(job.inputs, hollow)
             job.host_copies |= copies
-        except _NotPlain:
+        except NotPlain:
             self._job = None
             del self._estimate
-
-
-class _NotPlain(Exception):
-    """A batch holds its tensors in a container of the user's own."""
-
-
-def _mapped(batch: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-    """Into plain containers only: rebuilding any other would call the user's code."""
-    if isinstance(batch, Tensor):
-        return convert(batch) if type(batch) is Tensor else batch
-    if isinstance(batch, dict | UserDict):
-        return {key: _mapped(item, convert) for key, item in batch.items()}
-    if type(batch) in (list, tuple):
-        return type(batch)(_mapped(item, convert) for item in batch)
-    if next(tensors_in(batch), None) is not None:
-        raise _NotPlain
-    return batch

@@ -211,9 +211,8 @@ class _Training:
         fetch = partial(self._events.fetch, args[0], self._guard) if args else None
         with self._epoch():
             yield (_Fetching(fetch), *args[1:]) if fetch else ()
-        # Accelerate reads one batch ahead, so the last fetch takes no time.
-        if getattr(self._loader, "end_of_dataloader", False) and self._events.timer.step:
-            self._events.timer.step.edge = True
+        if (step := self._events.timer.step) is not None:
+            step.edge |= wrappers.read_ahead_to_its_end(self._loader)
 
     @contextmanager
     def _step(self, model: Any = None, inputs: Any = None, *_: Any, **__: Any) -> Iterator[None]:
@@ -231,6 +230,8 @@ class _Training:
         self._events.timer.switch(IDLE)
 
     def _callbacks(self, event: str, *_: Any, **__: Any) -> Any:
+        if event == "on_epoch_begin":
+            return self._epoch()
         if event == "on_epoch_end":
             self._guard(self._events.epoch_ends)
         name = self._guard(self._hook_name, event) if event in _STEP_EVENTS else None

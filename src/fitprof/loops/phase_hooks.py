@@ -1,5 +1,6 @@
 """Finds forward, backward and the optimizer in a loop that reports none of them, by hooks."""
 
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -9,13 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from fitprof.collect.steps.timer import BACKWARD, FORWARD, OPTIMIZER, OTHER, VALIDATION
+from fitprof.collect.steps.timer import BACKWARD, FORWARD, OPTIMIZER, OTHER, VALIDATION, Step
 from fitprof.estimator.shapes.sandbox import TRIAL_THREADS
 from fitprof.estimator.shapes.trial import tensors_in
-from fitprof.guard import Guard
 from fitprof.private import torch_api
 from fitprof.session.events import LoopEvents
+from fitprof.session.session import Session
 
+_MISSED = (
+    "The optimizer also ran outside a step, and that work is not in the profile. steps() must be "
+    "the outermost wrapper, as in steps(itertools.cycle(loader)), and one iterator must be kept."
+)
 # Without it, as in older versions of torch, the loss's own backward pass counts as forward.
 _on_node_creation = getattr(torch.autograd.graph, "node_creation_hook", None)
 
@@ -40,28 +45,36 @@ def hook_optimizers(
             undo.enter_context(optimizer.register_step_post_hook(hook(after)))
 
 
+def _is_container(module: nn.Module) -> bool:
+    return inspect.getattr_static(type(module), "forward") is nn.Module.forward
+
+
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
     """Its children, and in place of a container such as a ModuleList that one's."""
     for child in module.children():
-        yield from _callable_parts(child) if type(child).forward is nn.Module.forward else [child]
+        yield from _callable_parts(child) if _is_container(child) else [child]
 
 
 class PhaseHooks:
     """Follows one thread's calls of a model, the backward passes through them, and the updates.
 
     Forward lasts from the model's call until backward begins, so it holds the loss. If no backward
-    pass follows, it ends with the call. A call without gradients is validation if it comes between
-    steps, or in eval mode after its step's backward pass.
+    pass follows, it ends with the call.
     """
 
-    def __init__(self, model: nn.Module, events: LoopEvents, guard: Guard, undo: ExitStack) -> None:
-        self.fail = guard.fail
+    def __init__(
+        self, model: nn.Module, optimizers: list[Any], events: LoopEvents, session: Session
+    ) -> None:
+        self.fail = session.guard.fail
         self.autocast: torch.dtype | None = None  # of the last forward pass
-        self.saw_forward = self.saw_backward = self.saw_gradients = False
-        self._model, self._events, self._timer = model, events, events.timer
-        self._guard, self._undo, self._thread = guard, undo, threading.get_ident()
+        self.trains = bool(optimizers)  # or a backward pass has run
+        self.saw_forward = self.saw_gradients = False
+        self._model, self._optimizers = model, optimizers
+        self._events, self._timer, self._notifier = events, events.timer, session.notifier
+        self._guard, self._undo, self._thread = session.guard, session.undo, threading.get_ident()
+        self._evaluated_in: int | None = None  # the last step that evaluated before its backward
         self._device_type = next((weight.device.type for weight in model.parameters()), "cpu")
-        self._on, self._has_parts = True, False
+        self._on, self._has_parts, self._validating, self._missed = True, False, False, False
         self._marking = ExitStack()
         self.reset()
         # A compiled function around these must not take them in.
@@ -69,13 +82,17 @@ class PhaseHooks:
         self.leave: Any = torch.compiler.disable(self._leave)
         self._node_runs = torch.compiler.disable(self._first_node_runs)
 
-    def attach(self, optimizers: Iterable[Any]) -> None:
+    def attach(self) -> None:
         self._undo.callback(self.detach)
-        self._undo.callback(torch_api.wrap_call(self._model, "", self))
-        if type(self._model).forward is nn.Module.forward:
+        self.follow_model()
+        if _is_container(self._model):
             self.follow_parts()
         before, after = (partial(self._guard, self._update, begins) for begins in (True, False))
-        hook_optimizers(optimizers, before, after, self._undo)
+        hook_optimizers(self._optimizers, before, after, self._undo)
+
+    def follow_model(self) -> None:
+        if not torch_api.is_watched(self._model):
+            self._undo.callback(torch_api.wrap_call(self._model, "", self))
 
     def follow_parts(self) -> None:
         """For a loop that calls the model's parts or its methods, and never the model."""
@@ -93,22 +110,43 @@ class PhaseHooks:
         if self._timer.slot is FORWARD:
             self._timer.relabel(OTHER)
         self._marking.close()
-        self._base, self._in_call, self._in_backward, self._validating = OTHER, False, False, False
+        self._base, self._in_call, self._in_backward = OTHER, False, False
+        step = self._timer.step  # one that only validated leads on to the next
+        self._validating &= step is not None and FORWARD not in step.spent
+
+    def in_eval_mode(self) -> bool:
+        """A container's own mode says nothing: the loop sets those of its parts."""
+        parts = _callable_parts(self._model) if _is_container(self._model) else [self._model]
+        return not any(part.training for part in parts)
+
+    def _validates(self, step: Step | None) -> bool:
+        """Whether a call without gradients is validation, and no part of the training."""
+        if step is None or not (self.trains and self.in_eval_mode()):
+            return step is None and self.trains
+        if step.backward_passes:
+            return True
+        # One that comes before backward in every step makes targets, as pseudo-labels do.
+        earlier, self._evaluated_in = self._evaluated_in, step.index
+        return earlier != step.index - 1 and FORWARD not in step.spent
 
     def _here(self) -> bool:
         return threading.get_ident() == self._thread and torch_api.running_node() is None
 
     def _enter(self, name: str, args: Any, kwargs: Any) -> str | None:
         """Returns the slot that the call interrupts."""
-        if self._in_call or TRIAL_THREADS or not self._here():
+        if self._in_call or TRIAL_THREADS:
             return None
+        if torch_api.running_node() is not None and not self._in_backward:
+            self._backward_begins(self._base)  # a checkpoint had hidden the model's nodes
         timer, step, earlier = self._timer, self._timer.step, self._timer.slot
+        if not self._here():
+            return None
         gradients, self._in_backward = torch.is_grad_enabled(), False
         self.saw_gradients |= gradients
-        after_training = step is None or (step.backward_passes and not self._model.training)
-        if after_training and self.saw_backward and not gradients:
-            if earlier is not VALIDATION:
-                self._events.validation_call(again=self._validating)
+        if earlier is VALIDATION:  # a whole pass is
+            return None
+        if not gradients and self._validates(step):
+            self._events.validation_call(again=self._validating)
             self._validating = True
         elif step is None:
             return None
@@ -132,6 +170,8 @@ class PhaseHooks:
         else:
             for tensor in tensors_in(output, 3):
                 self._mark(tensor.grad_fn)
+                if self._timer.step is not None and torch_api.is_mapped(tensor):
+                    self._timer.step.countable = False  # a trace lacks the mapped dimension
             self._events.loss_ready(output)
         self._timer.split()
         if _on_node_creation is not None:
@@ -144,16 +184,15 @@ class PhaseHooks:
 
     def _first_node_runs(self, gradients: Any) -> None:
         if self._on and not self._in_backward:
-            self._guard(self._backward_begins)
+            # A pass that builds a graph, as for a gradient penalty, is on the way to the loss.
+            self._guard(self._backward_begins, FORWARD if torch.is_grad_enabled() else self._base)
 
-    def _backward_begins(self) -> None:
+    def _backward_begins(self, then: str) -> None:
         if (step := self._timer.step) is None:
             return
-        self._in_backward = self.saw_backward = True
+        self._in_backward = self.trains = True
         step.backward_passes += 1
         self._timer.switch(BACKWARD)
-        # A pass that builds a graph, as for a gradient penalty, is on the way to the loss.
-        then = FORWARD if torch.is_grad_enabled() else self._base
         torch_api.after_backward(partial(self._guard, self._backward_ends, then))
 
     def _backward_ends(self, then: str) -> None:
@@ -166,3 +205,7 @@ class PhaseHooks:
             self.reset()
             step.stepped, self._base = True, OPTIMIZER if begins else OTHER
             self._timer.switch(self._base)
+        elif self._timer.step is None and not self._missed and self._here():
+            self._missed = True
+            self._notifier.note("steps", _MISSED)
+            self._notifier.warn(f"fitprof: {_MISSED}")

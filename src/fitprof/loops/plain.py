@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from fitprof.collect.steps.timer import BACKWARD, OPTIMIZER, VALIDATION
+from fitprof.collect.steps.timer import BACKWARD, FORWARD, OPTIMIZER, VALIDATION
 from fitprof.loops import description, wrappers
 from fitprof.loops.base import BaseProfiler
 from fitprof.loops.phase_hooks import PhaseHooks
@@ -116,14 +117,22 @@ class Batches(Generic[T]):
         return len(self._loader)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[T]:
-        if self._by_hand is not None:
-            return self._by_hand
+        """Begins a new pass, as a DataLoader does."""
         loop = self._start()
         return loop.epoch(self._loader) if loop else iter(self._loader)
 
     def __next__(self) -> T:
-        self._by_hand = iter(self)
+        if self._by_hand is None:
+            self._by_hand = iter(self)
         return next(self._by_hand)
+
+
+@dataclass
+class _Pass:
+    """One pass over a loader."""
+
+    loader: Any
+    interrupts: str | None = None  # for validation, the slot that goes on after it
 
 
 class _Loop:
@@ -135,34 +144,33 @@ class _Loop:
         self.interruption: BaseException | None = None
         self._session, self._guard, self._settings = session, session.guard, settings
         self._loader: Any = None
-        self._epoch: object = None  # the pass that is followed: a later one takes over
-        self._validating = self._described = self._trained_in_train_mode = False
+        self._epoch: _Pass | None = None  # the pass that trains: a later one takes over
+        self._described = self._trained_in_train_mode = False
         run = self._run = description.describe_own_loop(model, optimizers, lambda: self._loader)
         run.setup.loop, run.setup.log_every_n_steps = "plain", _LOG_EVERY_N_STEPS
         run.why_absent, run.found_by_hooks = _WHY_ABSENT, True
         self._fabric_precision = lightning_api.fabric_precision(model)
         self._graphs = torch_api.compiled_graphs()
         self._events = session.begin(run)
-        self._hooks = PhaseHooks(model, self._events, self._guard, session.undo)
-        self._hooks.attach(optimizers)
+        self._hooks = PhaseHooks(model, optimizers, self._events, session)
+        self._hooks.attach()
 
     def epoch(self, loader: Iterable[T]) -> Iterator[T]:
         self.raise_interruption()
-        guard, events, ours = self._guard, self._events, object()
-        guard(self._pass_begins, loader, ours)
+        guard, events, ours = self._guard, self._events, _Pass(loader)
+        guard(self._pass_begins, ours)
         try:
             iterator = iter(loader)
             while True:
-                followed = self._epoch is ours and not self._validating
+                followed = self._epoch is ours
                 try:
                     held = [events.fetch(iterator, guard) if followed else next(iterator)]
                 except StopIteration:
                     break
                 if followed:
-                    guard(self._step_begins, held[0])
+                    guard(self._step_begins, held[0], loader)
                 yield held.pop()  # the loop may free its batch before the step ends
-                if self._epoch is ours:
-                    guard(self._step_ends, loader)
+                guard(self._step_ends if self._epoch is ours else self._other_batch_ends, ours)
         except GeneratorExit:  # a `break`, or an exception in the loop's body
             try:
                 guard(self._pass_ends, ours)
@@ -180,70 +188,89 @@ class _Loop:
         if error is not None:
             raise error
 
-    def _pass_begins(self, loader: Any, ours: object) -> None:
-        self._pass_ends(self._epoch)
-        self._epoch, hooks = ours, self._hooks
-        evaluates = self._trained_in_train_mode and not self._run.model.training
-        other = wrappers.inner_loader(loader) is not self._loader
-        self._validating = hooks.saw_backward and (
-            not torch.is_grad_enabled() or (evaluates and other)
-        )
-        if self._validating:
-            hooks.saw_gradients = False
+    def _pass_begins(self, ours: _Pass) -> None:
+        hooks, other = self._hooks, wrappers.inner_loader(ours.loader) is not self._loader
+        evaluates = other and self._trained_in_train_mode and hooks.in_eval_mode()
+        if hooks.trains and (evaluates or not torch.is_grad_enabled()):
+            hooks.reset()
+            hooks.saw_gradients, ours.interrupts = False, self._events.timer.slot
             self._events.validation_call(again=False)
         else:
-            self._epoch_begins(loader)
+            self._epoch_begins(ours)
 
-    def _epoch_begins(self, loader: Any) -> None:
-        earlier, self._loader = self._loader, wrappers.inner_loader(loader)
+    def _epoch_begins(self, ours: _Pass) -> None:
+        self._pass_ends(self._epoch)
+        earlier, self._loader = self._loader, wrappers.inner_loader(ours.loader)
+        self._hooks.reset()
         if self._loader is not earlier:
             self._events.loader_ready()
         if earlier is None:
-            description.describe_loaders(self._run.setup, self._run.loaders())
             self._events.loop_starts(math.inf, math.inf)
         self._events.epoch_begins()
+        self._epoch, ours.interrupts = ours, None
 
-    def _step_begins(self, batch: Any) -> None:
+    def _other_batch_ends(self, ours: _Pass) -> None:
+        if ours.interrupts and self._hooks.saw_gradients and not self._hooks.in_eval_mode():
+            self._epoch_begins(ours)  # it trains after all
+
+    def _step_begins(self, batch: Any, loader: Any) -> None:
         self._events.batch_arrives(batch, 0)
         self._events.batch_runs()
+        if (step := self._events.timer.step) is not None:
+            step.edge |= wrappers.read_ahead_to_its_end(loader)
 
-    def _step_ends(self, loader: Any) -> None:
-        hooks, training = self._hooks, self._run.model.training
+    def _step_ends(self, ours: _Pass) -> None:
+        hooks, step = self._hooks, self._events.timer.step
         hooks.reset()
-        if self._validating and hooks.saw_gradients and training:  # it trains after all
-            self._validating = False
-            self._epoch_begins(loader)
-        self._trained_in_train_mode |= training and hooks.saw_backward
-        if not self._described:
+        if step is None:
+            return
+        step.countable &= bool(step.backward_passes) or not step.stepped
+        if FORWARD not in step.spent:  # the loop skipped the batch, or its forward pass is hidden
+            step.ran = step.stepped or not (hooks.saw_forward or self._awaits_gradients())
+            if step.ran and hooks.saw_forward:
+                step.instrumented = True
+                hooks.follow_model()
+        if step.backward_passes and not self._trained_in_train_mode:
+            self._trained_in_train_mode = not hooks.in_eval_mode()
+        if not self._described and (step.ran or hooks.saw_forward):
             self._describe()
-            if not hooks.saw_forward and torch_api.compiled_graphs() == self._graphs:
+            if not (hooks.saw_forward or self._run.setup.compiled):
                 hooks.follow_parts()
 
+    def _awaits_gradients(self) -> bool:
+        return self._hooks.trains and all(w.grad is None for w in self._run.model.parameters())
+
     def _describe(self) -> None:
-        """The precision shows only as the model runs."""
+        """Only a step shows which loader trains, and in what precision."""
         run, self._described = self._run, True
         precision = self._fabric_precision or description.precision(run.model, self._hooks.autocast)
         description.describe_precision(run.setup, run.model, precision, self._settings.peak_flops)
+        description.describe_loaders(run.setup, run.loaders())
         run.setup.compiled = run.setup.compiled or torch_api.compiled_graphs() != self._graphs
         self._session.send_params()
 
-    def _pass_ends(self, ours: object) -> None:
+    def _pass_ends(self, ours: _Pass | None) -> None:
+        timer = self._events.timer
+        if ours is not None and ours.interrupts and timer.slot is VALIDATION:
+            self._events.validation_ends()
+            timer.switch(ours.interrupts)
         if ours is None or self._epoch is not ours:
             return
-        self._epoch, timer = None, self._events.timer
+        self._epoch = None
         if (step := timer.step) is not None:  # the loop left it, so its time is not a step's
             step.instrumented = True
-            untrained = self._hooks.saw_backward and not step.backward_passes
+            untrained = self._hooks.trains and not step.backward_passes
             step.cut_short = untrained or timer.slot in (BACKWARD, OPTIMIZER)
         self._hooks.reset()
-        if timer.slot is VALIDATION:
-            self._events.validation_ends()
         self._events.epoch_ends()
+        self._hooks.reset()
 
     def close(self, error: BaseException | None) -> None:
         notifier = self._session.notifier
         notifier.strict &= error is None  # the user's exception must arrive unchanged
         self._guard(self._pass_ends, self._epoch)
         self._hooks.detach()
+        if not self._described:
+            self._guard(self._describe)
         if self._loader is None and error is None:
             notifier.warn("fitprof saw no step. Take the batches from profiler.steps(loader).")

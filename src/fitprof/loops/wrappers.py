@@ -32,3 +32,8 @@ def inner_loader(loader: Any) -> Any:
     names = (lightning_api.FABRIC_LOADER, "base_dataloader", "iterable")
     inner = next((attributes[name] for name in names if attributes.get(name) is not None), None)
     return loader if inner is None else inner_loader(inner)
+
+
+def read_ahead_to_its_end(loader: Any) -> bool:
+    """Accelerate reads one batch ahead, so an epoch's last fetch takes no time."""
+    return bool(getattr(loader, "__dict__", {}).get("end_of_dataloader"))

@@ -52,7 +52,7 @@ def trainer_of(module: Any) -> Any:
 
 def inside_fabric_module(module: Any) -> Any:
     """What Fabric's wrapper calls, such as DDP or a compiled module. Any other module is itself."""
-    return module._modules.get("_forward_module", module)
+    return dict(module.named_children()).get("_forward_module", module)
 
 
 def fabric_precision(module: Any) -> str | None:

@@ -29,6 +29,7 @@ running_node: Any = torch._C._current_autograd_node  # None outside a backward p
 backward_pass_id: Any = torch._C._current_graph_task_id  # -1 outside one
 is_mapped: Any = torch._C._functorch.is_functorch_wrapped_tensor  # inside vmap or torch.func
 next_sequence_number: Any = torch._C._autograd._get_sequence_nr
+is_jit_tracing: Any = vars(torch.jit)["is_tracing"]  # public, and untyped
 TENSOR_TABLES = ("_parameters", "_buffers")  # the attributes of a module that hold them
 _CALL_SLOT = "_compiled_call_impl"  # a module calls this, if it is set, in place of its own call
 PAD_PACKED_SEQUENCE = torch._pad_packed_sequence
@@ -169,10 +170,6 @@ def compiled_graphs() -> int:
     return int(dynamo.counters["stats"].get("unique_graphs", 0)) if dynamo else 0
 
 
-def compiler_loaded() -> bool:
-    return "torch._dynamo" in sys.modules
-
-
 def is_compiled(module: torch.nn.Module) -> bool:
     """By `torch.compile(module)`, `module.compile()`, or a compiled forward or step method."""
     methods = (getattr(module, name, None) for name in ("forward", "training_step"))
@@ -189,7 +186,7 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 
 def uncompiled(module: torch.nn.Module) -> Any:
-    return module._modules.get("_orig_mod", module)
+    return dict(module.named_children()).get("_orig_mod", module)
 
 
 def is_sharded(model: torch.nn.Module) -> bool:
@@ -304,7 +301,7 @@ class _WrappedCall:
         self._module, self._call = module, self.before or module._call_impl
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or is_jit_tracing():
             return self._call(*args, **kwargs)
         # A replica of DataParallel's shares the module's attributes, and must run its own weights.
         caller = sys._getframe(1).f_locals.get("self")
@@ -354,6 +351,11 @@ def wrap_call(module: torch.nn.Module, name: str, watch: CallWatch) -> Callable[
             attributes.update({_CALL_SLOT: wrapper.before} if wrapper.had else {})
 
     return unwrap
+
+
+def is_watched(module: torch.nn.Module) -> bool:
+    """`module.compile()` throws the wrapper away."""
+    return isinstance(vars(module).get(_CALL_SLOT), _WrappedCall)
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:

@@ -36,7 +36,6 @@ class LoopEvents:
         self.watching = True  # False while steps need nothing but their timing
         self._collectors, self._tell, self._upkeep = collectors, collectors.tell, upkeep
         self._may_defer = may_defer and context.clock is None  # a device's events cannot wait
-        self._forward_hidden = run.found_by_hooks  # until a step shows it
         self._readers = BatchReaders(run.model, run.loaders, combined=run.stage == "fit")
         self._counting = Guard("counting samples", notifier)
         self._totals = Totals()
@@ -249,8 +248,7 @@ class LoopEvents:
         timer, had_batch, self._has_batch = self.timer, self._has_batch, False
         if (step := timer.close(PROFILER)) is None:
             return
-        self._forward_hidden &= slots.FORWARD not in step.spent
-        step.ran = had_batch and (slots.FORWARD in step.spent or self._forward_hidden)
+        step.ran |= had_batch and slots.FORWARD in step.spent
         if step.watched:
             timer.observed = False
             self._tell(lambda each: each.step_ends(step), last_first=True)

@@ -201,6 +201,14 @@ def test_the_decorators_table_is_whole_and_costs_no_extra_call():
     assert "301" in rows
 
 
+def test_the_decorators_estimate_is_of_the_call_that_was_timed():
+    model = Decorated(nn.Sequential(nn.Linear(8, 64, bias=False), nn.Sigmoid()))
+    with torch.autocast("cpu", torch.bfloat16):
+        [model(torch.ones(4, 8)) for _ in range(2)]
+    assert "512 B" in str(model.eval()).splitlines()[-1]
+    assert not torch.is_autocast_enabled("cpu") and not model.training
+
+
 def test_the_decorator_says_why_it_has_no_flops(no_child):
     model = Decorated(nn.Linear(8, 8))
     [model(torch.ones(8)) for _ in range(2)]

@@ -47,7 +47,9 @@ def progress(what: str, total: int, shown: bool = True) -> Iterator[Callable[[],
     if not shown:
         yield lambda: None
         return
-    with _Bar(desc=f"fitprof times {what}", total=total, leave=False, file=sys.stderr) as bar:
+    with _ProgressBar(
+        desc=f"fitprof times {what}", total=total, leave=False, file=sys.stderr
+    ) as bar:
 
         def tick() -> None:
             bar.update(bar.n < total)
@@ -55,7 +57,7 @@ def progress(what: str, total: int, shown: bool = True) -> Iterator[Callable[[],
         yield tick
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class _ProgressBar(tqdm):  # type: ignore[type-arg]
     """A progress bar that leaves no thread behind."""
 
     monitor_interval = 0  # its monitor is a thread that would stay

@@ -4,6 +4,7 @@ import functools
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 import torch
@@ -13,10 +14,11 @@ from torch import nn
 from fitprof.collect.modules.timer import ModuleTimer, visible_modules, wrap_modules
 from fitprof.collect.steps.clock import clock_for
 from fitprof.estimator.api import model_job
+from fitprof.estimator.batch_mapping import NotPlain, map_batch
 from fitprof.estimator.isolation.child import ChildFailed, NoChild
-from fitprof.estimator.shapes.sandbox import TRIAL_THREADS
+from fitprof.estimator.shapes.sandbox import TRIAL_THREADS, is_constant
 from fitprof.estimator.shapes.shadow import Obstacle
-from fitprof.estimator.shapes.trial import tensors_in
+from fitprof.estimator.shapes.trial import Trial, tensors_in
 from fitprof.private import torch_api
 from fitprof.record.parts import StepCost
 from fitprof.render import terminal, views
@@ -32,7 +34,7 @@ class _State:
         self.timer: ModuleTimer | None = None
         self.calls = 0
         self.busy = False
-        self.cost: StepCost | str | None = None  # the estimate, or why there is none
+        self.estimate: Callable[[nn.Module], StepCost | str] | None = None  # or why there is none
 
 
 # Kept beside the model, which so pickles, copies and loads as before.
@@ -74,7 +76,7 @@ def _instrument(kind: Any, profile_gpu: bool, skip_first: bool) -> None:
     plain_call, plain_repr = kind.__call__, kind.__repr__
 
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or TRIAL_THREADS:
+        if torch.compiler.is_compiling() or torch_api.is_jit_tracing() or TRIAL_THREADS:
             return plain_call(self, *args, **kwargs)
         state = _states.setdefault(self, _State())
         state.calls += not state.busy
@@ -85,40 +87,70 @@ def _instrument(kind: Any, profile_gpu: bool, skip_first: bool) -> None:
             state.timer = ModuleTimer(next(filter(None, clocks), None) if profile_gpu else None)
         state.busy = True
         try:
-            if state.cost is None and not any(map(nn.parameter.is_lazy, self.parameters())):
-                state.cost = _estimate(self, args, kwargs)
+            state.estimate = state.estimate or _estimator(self, args, kwargs)
             return _timed(state.timer, self, functools.partial(plain_call, self), args, kwargs)
         finally:
             state.busy = False
 
     @functools.wraps(plain_repr)
     def describe(self: nn.Module) -> str:
-        timer = _states[self].timer if self in _states else None
-        if timer is None or not timer.steps:
+        state = _states.get(self)
+        if state is None or state.estimate is None or not (timer := state.timer) or not timer.steps:
             return f"{plain_repr(self)}\nfitprof: no call has been timed yet"
         timer.read_device()
-        cost = _states[self].cost or "the model's lazy parameters had no shapes yet"
+        cost = state.estimate(self)
+        state.estimate = lambda _: cost
         rows = timer.rows(self, None if isinstance(cost, str) else cost)
         table = terminal.table(views.modules(rows, len(rows), least_share=0.0, whole=True))
         if isinstance(cost, str):
             source = f"There are no FLOPs and no activations: {cost}."
         else:
-            source = f"FLOPs and activations are estimated for a training step on {cost.inputs}."
+            inputs = cost.inputs or "its inputs"
+            source = f"FLOPs and activations are estimated for a training step on {inputs}."
             source += "".join(f" {note}" for note in cost.notes)
         return f"{plain_repr(self)}\n{terminal.inert(source)}\n{table}"
 
     kind.__call__, kind.__repr__ = call, describe
 
 
-def _estimate(model: nn.Module, args: Any, kwargs: Any) -> StepCost | str:
+def _estimator(model: nn.Module, args: Any, kwargs: Any) -> Callable[[nn.Module], StepCost | str]:
+    """Keeps what the estimate of this call needs, so that only a model that is printed pays."""
+
+    def hollow(tensor: torch.Tensor) -> torch.Tensor:
+        if is_constant(tensor, False) or tensor.layout != torch.strided or tensor.is_nested:
+            return tensor.detach()
+        return torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad)
+
+    modes = {name: module.training for name, module in model.named_modules()}
+    mixed = {
+        k: torch.get_autocast_dtype(k) for k in ("cpu", "cuda") if torch.is_autocast_enabled(k)
+    }
+    try:
+        return functools.partial(_estimate, map_batch((args, kwargs), hollow), modes, mixed)
+    except NotPlain:  # its tensors cannot be replaced, and must not be kept
+        cost = _estimate((args, kwargs), modes, mixed, model)
+        return lambda _: cost
+
+
+def _estimate(
+    inputs: Any, modes: dict[str, bool], mixed: dict[str, torch.dtype], model: nn.Module
+) -> StepCost | str:
     """Only ever in a child, so that the model is not called once more in this process."""
+
+    def prepare(trial: Trial) -> Callable[[Any], None]:
+        for name, module in model.named_modules():
+            module.training = modes.get(name, module.training)
+        for kind, dtype in mixed.items():
+            torch.autocast(kind, dtype).__enter__()
+        return job.prepare(trial)
+
     try:
         torch_api.load_compiler()
-        job = model_job(model, (args, kwargs), None, None)
+        job = model_job(model, inputs, None, None)
         if not job.in_child:
             return f"fitprof has no model of a device of type {job.device.type}"
-        job.deadline = time.monotonic() + _ESTIMATE_TIMEOUT_S
-        return StepCost(**asdict(job.estimate()))
+        deadline = time.monotonic() + _ESTIMATE_TIMEOUT_S
+        return StepCost(**asdict(replace(job, prepare=prepare, deadline=deadline).estimate()))
     except (Obstacle, NoChild, ChildFailed) as obstacle:
         return str(obstacle)
 

@@ -28,6 +28,7 @@ class Step:
     stepped = False  # it ran the optimizer, and did not only accumulate gradients
     edge = False  # its fetch started or ended a loader
     prefetched = False  # an earlier step fetched its batch
+    countable = True  # a trace would show all of its work
     trial = False  # fitprof first runs it on the side
     watched = instrumented = traced = ran = cut_short = False
 

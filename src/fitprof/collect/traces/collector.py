@@ -237,7 +237,7 @@ class TraceCollector(Collector):
     def counted_steps(self) -> Iterator[tuple[Batch, StepWork]]:
         """The batch and the work of each whole step in the traces."""
         for work in (work for trace in self.traces for work in trace.work):
-            if (step := self._whole_steps.get(work.step)) and step.batch:
+            if (step := self._whole_steps.get(work.step)) and step.batch and step.countable:
                 yield step.batch, work
 
     def fill(self, record: Record) -> None:

@@ -76,7 +76,7 @@ class WorkCollector(Collector):
             yield "There is no estimate: no step ran."
         elif cost is None and obstacle:
             shapes = self.settings.record_shapes
-            needs = "no trace holds a whole step" if shapes else "record_shapes=False"
+            needs = "no trace holds a whole step's work" if shapes else "record_shapes=False"
             yield f"There is no estimate: {obstacle}. Nor could real steps be counted: {needs}."
         if cost is None:
             return

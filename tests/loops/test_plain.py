@@ -250,6 +250,28 @@ def test_targets_that_every_step_makes_in_eval_mode_are_forward(clock):
     assert split(run) == PLANTED | {"forward": 9 + 14}
 
 
+def test_validation_in_the_middle_of_a_second_forward_pass(clock):
+    job = Job(clock)
+    with job.profiler(**BARE) as run:
+        for batch in run.steps(Sized(clock)):
+            job.step(batch)
+            output = job.model(batch[0])
+            with torch.no_grad():
+                job.model.eval()(batch[0])
+            (output + job.model.train()(batch[0])).sum().backward()
+    assert split(run) == PLANTED | {"forward": 9 + 14, "backward": 16 + 26}
+    assert run.profile.totals.validation_s == pytest.approx(20 * 0.007)
+
+
+def test_two_profilers_of_one_model_both_see_it(clock):
+    job = Job(clock)
+    with job.profiler(**BARE) as outer, job.profiler(**BARE) as inner:
+        for batch in outer.steps(inner.steps(Sized(clock))):
+            job.step(batch)
+    assert split(outer) == PLANTED
+    assert split(inner) == PLANTED
+
+
 def test_updates_outside_a_step_are_named(clock):
     job = Job(clock)
     with pytest.warns(UserWarning, match="outermost"), job.profiler(**BARE) as run:

@@ -84,20 +84,23 @@ class PhaseHooks:
 
     def attach(self) -> None:
         self._undo.callback(self.detach)
-        self.follow_model()
+        self._follow(self._model)
         if _is_container(self._model):
             self.follow_parts()
         before, after = (partial(self._guard, self._update, begins) for begins in (True, False))
         hook_optimizers(self._optimizers, before, after, self._undo)
 
-    def follow_model(self) -> None:
+    def _follow(self, module: nn.Module) -> None:
+        self._undo.callback(torch_api.wrap_call(module, "", self))
+
+    def follow_again(self) -> None:
         if not torch_api.is_watched(self._model):
-            self._undo.callback(torch_api.wrap_call(self._model, "", self))
+            self._follow(self._model)
 
     def follow_parts(self) -> None:
         """For a loop that calls the model's parts or its methods, and never the model."""
         for part in () if self._has_parts else _callable_parts(self._model):
-            self._undo.callback(torch_api.wrap_call(part, "", self))
+            self._follow(part)
         self._has_parts = True
 
     def detach(self) -> None:
@@ -163,16 +166,15 @@ class PhaseHooks:
         self._in_call = False
         if self._validating:
             self._events.validation_ends()
-        if self._validating or not torch.is_grad_enabled():
-            if earlier is not FORWARD:
-                self._timer.switch(earlier)
-                return
-        else:
-            for tensor in tensors_in(output, 3):
-                self._mark(tensor.grad_fn)
-                if self._timer.step is not None and torch_api.is_mapped(tensor):
-                    self._timer.step.countable = False  # a trace lacks the mapped dimension
-            self._events.loss_ready(output)
+        gradients = torch.is_grad_enabled()
+        if self._validating or not (gradients or earlier is FORWARD):
+            self._timer.switch(earlier)
+            return
+        for tensor in tensors_in(output, 3) if gradients else ():
+            self._mark(tensor.grad_fn)
+            if self._timer.step is not None and torch_api.is_mapped(tensor):
+                self._timer.step.countable = False  # a trace lacks the mapped dimension
+        self._events.loss_ready(output)
         self._timer.split()
         if _on_node_creation is not None:
             self._marking.enter_context(_on_node_creation(partial(self._guard, self._mark)))

@@ -229,7 +229,7 @@ class _Loop:
             step.ran = step.stepped or not (hooks.saw_forward or self._awaits_gradients())
             if step.ran and hooks.saw_forward:
                 step.instrumented = True
-                hooks.follow_model()
+                hooks.follow_again()
         if step.backward_passes and not self._trained_in_train_mode:
             self._trained_in_train_mode = not hooks.in_eval_mode()
         if not self._described and (step.ran or hooks.saw_forward):

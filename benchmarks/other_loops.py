@@ -57,6 +57,7 @@ def slow_batches():
 
 
 def known_times(way, quiet):
+    """By phase, fitprof's milliseconds and the planted ones."""
     model, every = Model(), 4 if way == "accumulation" else 1
     optimizer = Optimizer(model.parameters(), {})
     scaler = torch.amp.GradScaler("cpu", 1.0, enabled=way == "GradScaler")
@@ -66,22 +67,20 @@ def known_times(way, quiet):
             if index % every == 0:
                 scaler.step(optimizer)
                 scaler.update()
-            if index == 150 and way == "break":
+            if index == 152 and way == "break":
                 break
-            if index == 150 and way == "exception":
+            if index == 152 and way == "exception":
                 raise KeyError
     planted = PLANTED_MS | {"optimizer": PLANTED_MS["optimizer"] / every}
-    return {name: (profiler.profile.steps.phases_ms[name], ms) for name, ms in planted.items()}
+    return [(profiler.profile.steps.phases_ms[name], ms) for name, ms in planted.items()]
 
 
 def accuracy(quiet):
     ways = ("plain", "accumulation", "GradScaler", "break", "exception")
     found = {way: known_times(way, quiet) for way in ways}
-    rows = [
-        [way, *(f"{got - ms:+.2f}" for got, ms in each.values())] for way, each in found.items()
-    ]
+    rows = [[way, *(f"{got - ms:+.2f}" for got, ms in each)] for way, each in found.items()]
     show("Measured less planted, ms", ["", *PLANTED_MS], rows)
-    pairs = [pair for each in found.values() for pair in each.values()]
+    pairs = [pair for each in found.values() for pair in each]
     judge("within 5% or 0.3 ms", all(abs(got - ms) <= max(0.3, 0.05 * ms) for got, ms in pairs))
 
 

@@ -24,7 +24,7 @@ from tests.jobs import Noisy
 from tests.loops.lightning.test_step_timing import BARE, Sized, Stepping, Unsized, split
 from tests.training import events, has_note, loader, ours, trace_files, traced_steps
 
-# The loss takes 2 ms forward and 3 ms backward, and the loop 4 ms before the model and 1 ms after.
+# The loss takes 2 ms forward and 3 ms backward, and the loop itself 5 ms, in three places.
 PLANTED = {"loader": 10, "forward": 7 + 2, "backward": 13 + 3, "optimizer": 5, "other": 4 + 1}
 MACS = 4 * (8 * 16 + 16 * 2)
 
@@ -62,8 +62,10 @@ class Job:
         return InBackward.apply(loss, lambda: self.spend(3))
 
     def step(self, batch, update=True):
-        self.spend(4)
-        self.loss(batch).backward()
+        self.spend(3)
+        loss = self.loss(batch)
+        self.spend(1)
+        loss.backward()
         if update:
             self.optimizer.step()
             self.optimizer.zero_grad()
@@ -85,7 +87,7 @@ def test_each_phase_gets_its_time_and_flops_come_from_the_trace(clock, kind):
     assert traced_steps(trace_files(run)[0]) == [7, 8, 9]  # across the end of an epoch
     assert (profile.estimate.forward_macs, profile.estimate.route) == (MACS, "trace")
     assert profile.steps.macs == 3 * MACS - 4 * 8 * 16
-    assert profile.modules[""].forward_ms == pytest.approx(7 + 2)
+    assert profile.modules[""].backward_ms == pytest.approx(13)
     assert profile.modules["net.0"].parameters == 8 * 16 + 16
     assert [found.id for found in profile.findings()] == ["loader_startup", "loader_bound"]
     assert has_note(profile, "transfer and checkpoints are absent")

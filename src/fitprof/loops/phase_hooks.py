@@ -58,8 +58,8 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
 class PhaseHooks:
     """Follows one thread's calls of a model, the backward passes through them, and the updates.
 
-    Forward lasts from the model's call until backward begins, so it holds the loss. If no backward
-    pass follows, it ends with the call.
+    Forward lasts from the model's call to the last operator of the loss, or on a device's clock
+    until backward begins. If no backward pass follows, it ends with the call.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class PhaseHooks:
         self._evaluated_in: int | None = None  # the last step that evaluated before its backward
         self._device_type = next((weight.device.type for weight in model.parameters()), "cpu")
         self._on, self._has_parts, self._validating, self._missed = True, False, False, False
-        self._marking = ExitStack()
+        self._marking, self._last_node_at = ExitStack(), 0
         self.reset()
         # A compiled function around these must not take them in.
         self.enter: Any = torch.compiler.disable(self._enter)
@@ -170,18 +170,20 @@ class PhaseHooks:
         if self._validating or not (gradients or earlier is FORWARD):
             self._timer.switch(earlier)
             return
+        self._timer.split()
         for tensor in tensors_in(output, 3) if gradients else ():
             self._mark(tensor.grad_fn)
             if self._timer.step is not None and torch_api.is_mapped(tensor):
                 self._timer.step.countable = False  # a trace lacks the mapped dimension
         self._events.loss_ready(output)
-        self._timer.split()
         if _on_node_creation is not None:
             self._marking.enter_context(_on_node_creation(partial(self._guard, self._mark)))
+        self._timer.split(OTHER)  # this hook's own time
 
     def _mark(self, node: Any) -> None:
         """Any of the nodes from the model's output to the loss may be the first to run."""
         if node is not None and self._on and not self._in_backward:
+            self._last_node_at = self._timer.now()
             node.register_prehook(self._node_runs)
 
     def _first_node_runs(self, gradients: Any) -> None:
@@ -194,6 +196,8 @@ class PhaseHooks:
             return
         self._in_backward = self.trains = True
         step.backward_passes += 1
+        if self._timer.slot is FORWARD and self._timer.clock is None and _on_node_creation:
+            self._timer.relabel(OTHER, since=self._last_node_at)
         self._timer.switch(BACKWARD)
         torch_api.after_backward(partial(self._guard, self._backward_ends, then))
 

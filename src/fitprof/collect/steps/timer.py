@@ -114,16 +114,19 @@ class SlotTimer:
                 pass
             self.switch(top[1])
 
-    def split(self) -> None:
-        """Books the time so far, so that a later `relabel` does not reach it."""
-        if self._marks is not None:
-            self._mark()
+    def split(self, slot: str | None = None) -> None:
+        """Books the time so far, to `slot` if one is given. A later `relabel` does not reach it."""
         now = self.now()
-        self._spent[self.slot] += now - self.since
+        self._spent[slot or self.slot] += now - self.since
         self.since = now
+        if self._marks is not None and slot is None:
+            self._mark()
 
-    def relabel(self, slot: str) -> None:
-        """The time since the last switch or split has turned out to be another slot's."""
+    def relabel(self, slot: str, since: int = 0) -> None:
+        """The time since the last switch or split, and not before `since`, is another slot's."""
+        if since > self.since:
+            self._spent[self.slot] += since - self.since
+            self.since = since
         self.slot = slot
 
     def move(self, source: str, target: str) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fitprof
-from fitprof.private import torch_api
+from fitprof.private import profiler_api
 from tests.gpu.device import ON_GPU, Launching, launch, simulated_only
 from tests.training import (
     Tiny,
@@ -137,7 +137,7 @@ def test_after_an_exception_nothing_waits_for_a_stuck_device(stuck, loop, error,
     assert (
         len(held.profile.traces) == has_note(held.profile, "device was still busy") == (step == 8)
     )
-    assert not torch_api.profiler_recording()
+    assert not profiler_api.profiler_recording()
 
 
 def test_a_paused_window_does_not_count_the_pause_as_the_devices_idling():

@@ -25,6 +25,9 @@ from tests.training import events, has_note, loader, ours, trace_files, traced_s
 
 # The loss takes 2 ms forward and 3 ms backward, and the loop itself 5 ms, in three places.
 PLANTED = {"loader": 10, "forward": 7 + 2, "backward": 13 + 3, "optimizer": 5, "other": 4 + 1}
+SEES_THE_LOSS = hasattr(torch.autograd.graph, "node_creation_hook")
+if not SEES_THE_LOSS:  # forward then lasts until backward reaches the model, and a note says so
+    PLANTED |= {"forward": 7 + 2 + 1 + 3, "backward": 13, "other": 4}
 MACS = 4 * (8 * 16 + 16 * 2)
 
 
@@ -94,6 +97,7 @@ def test_each_phase_gets_its_time_and_flops_come_from_the_trace(clock, kind):
         "loader_bound",
     ]
     assert has_note(profile, "transfer and checkpoints are absent")
+    assert has_note(profile, "the loss's own backward pass") != SEES_THE_LOSS
     assert not {"profile/run/checkpoint_s", "profile/run/validation_s"} & metrics.keys()
 
 
@@ -435,7 +439,7 @@ def test_training_is_bit_identical_and_nothing_is_left(given):
 
 
 def test_a_fault_of_ours_costs_one_warning(monkeypatch):
-    monkeypatch.setattr("fitprof.private.torch_api.after_backward", None)
+    monkeypatch.setattr("fitprof.private.autograd_api.after_backward", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         faulty = trained(lambda *both: profiler(*both, strict=False))

@@ -9,15 +9,24 @@ from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
 
+import lightning
 import pytest
 import torch
 import torch.utils.checkpoint
 from lightning import Callback
 from lightning.pytorch.profilers import SimpleProfiler
+from packaging.version import Version
 from torch import nn
 
 from fitprof.collect.traces import annotations
-from fitprof.private import lightning_api, python_api, torch_api
+from fitprof.private import (
+    autograd_api,
+    dispatch_api,
+    lightning_api,
+    profiler_api,
+    python_api,
+    torch_api,
+)
 from fitprof.tracking import mlflow_internals
 from tests.training import At, Tiny, loader, trainer
 
@@ -57,7 +66,7 @@ def test_checkpointing_and_the_accumulation_of_a_gradient_can_be_told():
     weight, seen = torch.ones(1, requires_grad=True), []
 
     def block(x):
-        seen.append(torch_api.is_checkpointed())
+        seen.append(autograd_api.is_checkpointed())
         return x.exp()
 
     y = block(weight)
@@ -65,19 +74,21 @@ def test_checkpointing_and_the_accumulation_of_a_gradient_can_be_told():
         torch.utils.checkpoint.checkpoint(block, weight, use_reentrant=reentrant)
     assert seen == [False, True, True]
     nodes = (y.grad_fn, y.grad_fn.next_functions[0][0])
-    assert list(map(torch_api.accumulates_gradient, nodes)) == [False, True]
+    assert list(map(autograd_api.accumulates_gradient, nodes)) == [False, True]
 
 
 def test_autograd_numbers_its_nodes_and_knows_which_one_runs():
-    first = torch_api.next_sequence_number()
+    first = autograd_api.next_sequence_number()
     y, seen = torch.ones(1, requires_grad=True).exp(), []
     y.register_hook(
-        lambda _: seen.append((torch_api.running_node().name(), torch_api.backward_pass_id() >= 0))
+        lambda _: seen.append(
+            (autograd_api.running_node().name(), autograd_api.backward_pass_id() >= 0)
+        )
     )
     y.backward()
-    assert torch_api.sequence_number(y.grad_fn) == first
+    assert autograd_api.sequence_number(y.grad_fn) == first
     assert seen == [("ExpBackward0", True)]
-    assert (torch_api.running_node(), torch_api.backward_pass_id()) == (None, -1)
+    assert (autograd_api.running_node(), autograd_api.backward_pass_id()) == (None, -1)
 
 
 def test_a_wrapped_call_runs_is_not_copied_and_comes_off():
@@ -95,19 +106,23 @@ def test_a_callback_that_is_queued_first_runs_last_in_its_backward_pass():
     queue = torch.autograd.Variable._execution_engine.queue_callback
     x.register_hook(lambda _: queue(lambda: order.append("as DDP's")))
     y = x.exp()
-    y.register_hook(lambda _: torch_api.after_backward(lambda: order.append("ours")))
+    y.register_hook(lambda _: autograd_api.after_backward(lambda: order.append("ours")))
     y.backward()
     assert order == ["as DDP's", "ours"]
 
 
 def test_a_profiler_is_found_while_it_waits_warms_up_and_records():
     theirs = torch.profiler.profile(schedule=torch.profiler.schedule(wait=1, warmup=1, active=1))
-    count, seen = torch_api.profiler_count(), []
+    count, seen = profiler_api.profiler_count(), []
     with theirs:
         for _ in range(3):
-            found = {theirs, theirs.profiler} & set(torch_api.profilers_in_use())
+            found = {theirs, theirs.profiler} & set(profiler_api.profilers_in_use())
             seen.append(
-                (bool(found), torch_api.profiler_recording(), torch_api.profiler_count() > count)
+                (
+                    bool(found),
+                    profiler_api.profiler_recording(),
+                    profiler_api.profiler_count() > count,
+                )
             )
             theirs.step()
     assert seen == [(True, False, False), (True, False, True), (True, True, True)]
@@ -126,9 +141,9 @@ def test_compiled_graphs_are_counted():
 
 def test_signatures_tell_writes_and_views():
     aten = torch.ops.aten
-    assert torch_api.signature(aten.add_.Tensor)[1:] == ([0], [0], False)
-    assert torch_api.signature(aten.t.default)[1:] == ([], [0], False)
-    assert torch_api.signature(aten.linear.default).composite
+    assert dispatch_api.signature(aten.add_.Tensor)[1:] == ([0], [0], False)
+    assert dispatch_api.signature(aten.t.default)[1:] == ([], [0], False)
+    assert dispatch_api.signature(aten.linear.default).composite
 
 
 @pytest.mark.parametrize("name", ["_dump_snapshot", "memory_stats_as_nested_dict"])
@@ -141,8 +156,8 @@ def test_a_discarded_recording_leaves_the_profiler_usable():
     dropped.prepare_trace()
     dropped.start_trace()
     torch.ones(1).cosh()
-    torch_api.discard_recording(dropped)
-    assert not (torch_api.profiler_recording() or torch_api.profiler_on_this_thread())
+    profiler_api.discard_recording(dropped)
+    assert not (profiler_api.profiler_recording() or profiler_api.profiler_on_this_thread())
     with torch.profiler.profile() as later:
         torch.ones(1).sinh()
     assert {"aten::cosh", "aten::sinh"} & {event.name for event in later.events()} == {"aten::sinh"}
@@ -150,11 +165,11 @@ def test_a_discarded_recording_leaves_the_profiler_usable():
 
 def test_a_profiler_that_starts_removes_the_mark_and_our_open_range_is_left_alone():
     with torch.profiler.profile():
-        torch_api.mark_recording()
-        assert torch_api.profiler_recording() and not torch_api.unmarked_recording()
+        profiler_api.mark_recording()
+        assert profiler_api.profiler_recording() and not profiler_api.unmarked_recording()
         annotation = annotations.begin("ours")
     with torch.profiler.profile():
-        assert torch_api.unmarked_recording()
+        assert profiler_api.unmarked_recording()
         annotations.end(annotation)
     assert annotations._stranded.pop() is annotation
 
@@ -197,10 +212,10 @@ def test_a_loader_waits_for_its_workers_and_pins_memory_under_the_expected_names
 
 def test_the_last_gradient_comes_before_the_callbacks_that_ddp_queues():
     order, weight = [], torch.ones(1, requires_grad=True)
-    weight.register_hook(lambda _: torch_api.after_gradients(lambda: order.append("DDP's wait")))
+    weight.register_hook(lambda _: autograd_api.after_gradients(lambda: order.append("DDP's wait")))
     weight.register_post_accumulate_grad_hook(lambda _: order.append("gradient"))
     loss = weight.exp().sum()
-    torch_api.at_last_gradient(loss.grad_fn, lambda: order.append("ours"))
+    autograd_api.at_last_gradient(loss.grad_fn, lambda: order.append("ours"))
     loss.backward()
     assert order == ["gradient", "ours", "DDP's wait"]
 
@@ -244,9 +259,10 @@ def test_an_epoch_and_its_validation_can_be_cut_short():
         def on_validation_batch_start(self, *_):
             seen.append("validate")
 
-    options = {"max_epochs": 2, "num_sanity_val_steps": 0, "val_check_interval": "00:00:01:00"}
+    timed = Version(lightning.__version__) >= Version("2.5.5")
+    options = {"max_epochs": 2, "val_check_interval": "00:00:01:00" if timed else 5}
     trainer(Cutting(), **options).fit(Tiny(), loader(9), loader(9))
-    assert seen == [60, *2 * (["train"] * 3 + ["validate"] * 2)]
+    assert seen == [60 if timed else None, *2 * (["train"] * 3 + ["validate"] * 2)]
 
 
 def test_a_loader_takes_new_settings_after_it_is_made():

@@ -33,6 +33,7 @@ ENTRIES = {
     "timer.py": {"_in_hook"},
     "hooks.py": {"before", "run", "<lambda>"},
     "lightning_api.py": {"announced"},
+    "methods.py": {"__call__"},
     "guard.py": {"__call__"},
 }
 

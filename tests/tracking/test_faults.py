@@ -1,4 +1,5 @@
 import base64
+import os
 import random
 import signal
 import time
@@ -24,8 +25,8 @@ def runs_of(server, experiment):
 
 
 def senders():
-    children = psutil.Process().children()
-    return [child for child in children if "fitprof.tracking.delivery" in child.cmdline()]
+    ours = ["fitprof.tracking.delivery", str(os.getpid())]
+    return [p for p in psutil.process_iter(["cmdline"]) if (p.info["cmdline"] or [])[-2:] == ours]
 
 
 def opened(callback):

@@ -2,7 +2,6 @@
 
 import difflib
 import math
-from statistics import fmean
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -33,7 +32,7 @@ class Check(Struct):
     limit: float  # negative for a fall
     before: float
     after: float
-    change: float | None  # None from a baseline of 0
+    change: float | None  # None from a baseline of 0, and to NaN or infinity
     verdict: str  # passed, failed, or unclear: past the limit, but not clearly
 
 
@@ -62,17 +61,21 @@ def own_name(record: Record, metric: str) -> str:
     return metric.removeprefix(prefix(record)).removeprefix("profile/")
 
 
+def _logged(record: Record) -> dict[str, float]:
+    return record.logged | {name: float(text) for name, text in record.logged_non_finite.items()}
+
+
 def figures(record: Record) -> dict[str, float]:
     """All that can be limited or shown: fitprof's metrics, the user's, and the later stages'."""
-    found = record.logged | summary(record)
+    found = _logged(record) | summary(record)
     for name, stage in record.stages.items():
-        found = stage.logged | found | {f"{name}/{k}": v for k, v in summary(stage).items()}
+        found = _logged(stage) | found | {f"{name}/{k}": v for k, v in summary(stage).items()}
     return found
 
 
 def mean(side: Side, metric: str) -> float | None:
     values = [figures(record).get(own_name(record, metric)) for record in side]
-    return None if None in values else fmean(value or 0.0 for value in values)
+    return None if None in values else sum(value or 0.0 for value in values) / len(values)
 
 
 def missing(side: Side, metric: str) -> InputError:
@@ -92,6 +95,14 @@ def check(limit: Limit, comparison: Comparison, baseline: Side, candidate: Side)
     )
     if before is None or after is None:
         raise missing(baseline if before is None else candidate, limit.metric)
+    if not math.isfinite(after):  # it would compare as within any limit
+        return Check(
+            comparison.names[1], metric, sign * limit.allowed, before, after, None, "failed"
+        )
+    if not math.isfinite(before):
+        raise InputError(
+            f"{limit.metric} is {before} in the baseline, so no limit can be set on it"
+        )
     change = (after - before) / abs(before) if before else None
     past = sign * (after - before) > limit.allowed * abs(before) * (1 + 1e-9)
     nearest = (known.high if limit.falls else known.low) if known else None

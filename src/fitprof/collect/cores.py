@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from fitprof import host
+from fitprof import cgroups
 from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.steps.timer import Step
 from fitprof.record.parts import Cores, Record
@@ -30,7 +30,7 @@ def _read() -> _Reading:
             with suppress(OSError, ValueError), open(f"/proc/self/task/{name}/schedstat") as file:
                 running, waiting, _ = map(int, file.read().split())
                 threads[int(name)] = (running, waiting)
-    return _Reading(time.monotonic_ns(), threads, host.throttled_ns())
+    return _Reading(time.monotonic_ns(), threads, cgroups.throttled_ns())
 
 
 class CoreCollector(Collector):

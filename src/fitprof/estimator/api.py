@@ -1,7 +1,6 @@
 """`fitprof.estimate`."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fitprof.estimator.devices.gpu import Gpu, copy_to_host
-from fitprof.estimator.isolation.child import ChildFailed, NoChild
+from fitprof.estimator.isolation.child import ChildFailed, NoChild, OutOfMemory
 from fitprof.estimator.result import Estimate
 from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP, EstimateJob, StepFailed, same_work
 from fitprof.estimator.shapes import optimizers
@@ -47,7 +46,7 @@ def estimate(
     job = model_job(model_or_function, Arguments(inputs, dict(kwargs or {})), loss, optimizer)
     try:
         return _by_any_route(job)
-    except Obstacle as obstacle:
+    except (Obstacle, OutOfMemory) as obstacle:
         raise ValueError(f"there is no estimate: {obstacle}") from None
 
 
@@ -69,7 +68,7 @@ def _by_any_route(job: EstimateJob) -> Estimate:
             return on_shapes
         try:  # no trace audits this estimate, so a real step does
             reason, result = DEPENDS_ON_VALUES, _in_child_or_on_copy(real_step)
-        except NeedsValues:  # its tensors are on the meta device
+        except (NeedsValues, OutOfMemory):  # its tensors are on the meta device, or too large
             return on_shapes
         if same_work(on_shapes, result):
             return on_shapes
@@ -85,8 +84,12 @@ def _is_cheap(cost: Estimate) -> bool:
 def _in_child_or_on_copy(job: EstimateJob) -> Estimate:
     """On a copy, the step can reach what it needs, and an error of its own has its traceback."""
     if job.in_child:
-        with suppress(NoChild, ChildFailed, StepFailed):
+        try:
             return job.estimate()
+        except OutOfMemory:
+            raise
+        except (NoChild, ChildFailed, StepFailed):
+            pass
     return replace(job, in_child=False).estimate()
 
 

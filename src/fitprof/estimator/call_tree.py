@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from typing import Any
 
-from fitprof.private import torch_api
+from fitprof.private import autograd_api
 
 
 class ModuleCall:
@@ -30,7 +30,7 @@ class CallTree:
 
     def enter(self, name: str) -> ModuleCall:
         parent = self.stack[-1]
-        if torch_api.running_node() is not None and name in self._latest:
+        if autograd_api.running_node() is not None and name in self._latest:
             call = self._latest[name]  # activation checkpointing runs it again
         else:
             call = parent if name == parent.name else self._known.get((parent, name))  # type: ignore[assignment]
@@ -47,7 +47,7 @@ class CallTree:
         self._mark()
 
     def _mark(self) -> None:
-        number = torch_api.next_sequence_number()
+        number = autograd_api.next_sequence_number()
         # Each thread counts for itself, and a device's backward pass has a thread of its own.
         if not self._numbers or number >= self._numbers[-1]:
             self._numbers.append(number)
@@ -57,7 +57,7 @@ class CallTree:
         self._numbers, self._owners = [], []
 
     def owner(self, node: Any) -> ModuleCall:
-        index = bisect_right(self._numbers, torch_api.sequence_number(node))
+        index = bisect_right(self._numbers, autograd_api.sequence_number(node))
         return self._owners[index - 1] if 0 < index < len(self._owners) else self.root
 
     def running(self, node: Any) -> ModuleCall:

@@ -20,11 +20,12 @@ from fitprof.estimator.result import Estimate, with_rerun
 from fitprof.estimator.shapes import guesses
 from fitprof.estimator.shapes.guesses import Guess, Reads
 from fitprof.estimator.shapes.inputs import tensors_in
+from fitprof.estimator.shapes.probe import check_torch
 from fitprof.estimator.shapes.sandbox import FAILED_IN, Resize
 from fitprof.estimator.shapes.shadow import NeedsValues, Obstacle
 from fitprof.estimator.shapes.trial import Trial
 from fitprof.estimator.tape import Tape
-from fitprof.private import torch_api
+from fitprof.private import dispatch_api
 from fitprof.record.parts import StepCost
 from fitprof.record.redact import describe
 from fitprof.record.storage import encode
@@ -43,6 +44,7 @@ class StepFailed(Obstacle):
     """The user's step raised an exception in the child."""
 
 
+_checked: set[str] = set()  # the types of device on which torch has passed its check
 _FAILURES = {kind.__name__: kind for kind in (NeedsValues, Obstacle, StepFailed)}
 
 
@@ -106,6 +108,7 @@ class EstimateJob:
         while guess is not None:
             outcome = self._run(guess, self.steps)
             if outcome.cost is not None:
+                _checked.add(self.device.type)
                 return guess, outcome
             guessed |= bool(outcome.reads)
             if outcome.failure == NeedsValues.__name__ or not guessed:
@@ -141,7 +144,7 @@ class EstimateJob:
 
         def confined() -> bytes:
             cpu_convolution.keep_thread_count()
-            torch_api.use_one_thread()
+            dispatch_api.use_one_thread()
             mute_trackers()
             with answering():
                 return encode(trial())
@@ -151,6 +154,11 @@ class EstimateJob:
         return msgspec.json.decode(run_in_child(confined, self.deadline), type=_Attempt)
 
     def _trial(self, guess: Guess, steps: int, resize: Resize | None, others: bool) -> _Attempt:
+        try:
+            if self.device.type not in _checked:
+                check_torch(self.device, self.gpu)
+        except Obstacle as obstacle:
+            return _Attempt(Reads(), None, Obstacle.__name__, str(obstacle))
         trial = Trial(self.device, self.gpu, self.compute, guess, on_copy=not self.in_child)
         trial.sandbox.host_copies, reads = self.host_copies, trial.interpreter.guesser.reads
         trial.recorder.on = self.records
@@ -169,6 +177,8 @@ class EstimateJob:
             if isinstance(error, Obstacle):
                 kind = NeedsValues if isinstance(error, NeedsValues) else Obstacle
                 return _Attempt(reads, None, kind.__name__, str(error))
+            if isinstance(error, MemoryError):  # so it must not be tried in this process
+                return _Attempt(reads, None, Obstacle.__name__, "the step ran out of memory")
             cause = (
                 "your step's code does not run on fitprof's stand-in tensors, which have shapes "
                 f"and no values. The training is not affected (the stand-ins met {describe(error)})"

@@ -9,6 +9,7 @@ import atexit
 import inspect
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from types import ModuleType
@@ -16,6 +17,7 @@ from typing import Any
 
 from fitprof.imports import after_import, after_site
 from fitprof.loops import variable
+from fitprof.private.names import Unsupported
 from fitprof.private.transformers_api import TRAINER_MODULE, add_to_every_trainer
 
 _NOTHING_PROFILED = (
@@ -27,8 +29,11 @@ _NOTHING_PROFILED = (
 def callbacks() -> list[Any]:
     if (settings := variable.settings()) is None:
         return []
-    from fitprof.loops.lightning.callback import ProfilingCallback
-
+    try:
+        from fitprof.loops.lightning.callback import ProfilingCallback
+    except Exception as error:  # noqa: BLE001  # the user's Trainer must not fail
+        print(f"fitprof: FITPROF cannot attach itself ({error!r}).", file=sys.stderr)
+        return []
     if any(isinstance(callback, ProfilingCallback) for callback in _callbacks_so_far()):
         return []
     return [ProfilingCallback(**settings)]
@@ -70,10 +75,11 @@ def _say_if_nothing_was_profiled() -> None:
     if "torch" in sys.modules and "fitprof.loops.base" not in sys.modules:
         from multiprocessing import parent_process
 
-        from fitprof.private.torch_api import next_sequence_number
+        from fitprof.private.autograd_api import next_sequence_number
 
-        if parent_process() is None and next_sequence_number():  # autograd has run
-            print(_NOTHING_PROFILED, file=sys.stderr)
+        with suppress(Unsupported):
+            if parent_process() is None and next_sequence_number():  # autograd has run
+                print(_NOTHING_PROFILED, file=sys.stderr)
 
 
 def _callbacks_so_far() -> list[Any]:

@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
+from inspect import isfunction
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -90,4 +92,15 @@ class BaseProfiler:
 
     def __getstate__(self) -> dict[str, Any]:
         self._mailbox.get()
-        return vars(self) | {"_session": None}
+        settings = self._settings
+        if self._session is not None:  # a spawned worker may take it along, and no lambda pickles
+            local = {
+                name: getattr(Settings, name) for name, v in vars(settings).items() if _local(v)
+            }
+            settings = replace(settings, **local)
+        return vars(self) | {"_session": None, "_settings": settings}
+
+
+def _local(value: Any) -> bool:
+    """Whether it is a function that another process could not import."""
+    return callable(value) and not (isfunction(value) and "<" not in value.__qualname__)

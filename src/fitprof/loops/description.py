@@ -1,7 +1,6 @@
 """Describes what the runs of every loop have: a machine, a model, loaders and optimizers."""
 
 import inspect
-import os
 import platform
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,6 +17,7 @@ from fitprof.collect.steps.batches import OneLoader, batch_size_of, flatten_load
 from fitprof.estimator.costs.matrix import MATRIX
 from fitprof.estimator.devices.peak_flops import peak_flops
 from fitprof.estimator.devices.tf32 import uses_tf32
+from fitprof.loops.cores import cores_of_rank, ranks_on_this_host
 from fitprof.loops.wrappers import inner_model
 from fitprof.private import distributed_api, torch_api
 from fitprof.record.parts import Setup
@@ -40,7 +40,7 @@ def describe_machine(
         if (ranks := distributed_api.tensor_parallel_ranks(model)) > 1
         else None,
         compiled=any(map(torch_api.is_compiled, model.modules())),
-        cpu_cores=max(1, _cores() // max(1, ranks_here)),
+        cpu_cores=cores_of_rank(world_size, max(1, ranks_here)),
         torch_threads=torch.get_num_threads(),
         versions=_versions(),
         hyperparameters=_hyperparameters(model),
@@ -63,10 +63,7 @@ def describe_own_loop(
     model, (rank, world_size) = inner_model(called), rank_and_world_size()
     devices = (weight.device for weight in model.parameters())
     device = next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))
-    ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
-    setup = describe_machine(
-        model, device, world_size, int(ranks_here) if ranks_here.isdecimal() else world_size
-    )
+    setup = describe_machine(model, device, world_size, ranks_on_this_host(world_size))
     setup.model = type(torch_api.uncompiled(model)).__name__
     describe_optimizers(setup, optimizers)
     run = RunInfo("fit", model, device, setup, lambda: optimizers, lambda: OneLoader(loader()))
@@ -148,17 +145,6 @@ def _device_name(device: torch.device) -> str:
             if line.startswith("model name"):
                 return f"cpu ({line.partition(':')[2].strip()})"
     return f"cpu ({platform.processor() or platform.machine()})"
-
-
-def _cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # a container's quota, under cgroup 2 or cgroup 1
-            text = " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files)
-            quota, period = map(int, text.split())
-            cores = min(cores, max(1, quota // period)) if quota > 0 else cores
-    return cores
 
 
 def _versions() -> dict[str, str]:

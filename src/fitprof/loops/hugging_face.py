@@ -7,7 +7,7 @@ of a run, a few of its methods have wrappers.
 import atexit
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -15,10 +15,12 @@ from typing import Any
 from lightning_utilities.core.imports import package_available
 
 from fitprof.collect.steps.slots import BACKWARD, CHECKPOINT, FORWARD, IDLE, OPTIMIZER
+from fitprof.guard import Guard
 from fitprof.loops import description, variable, wrappers
 from fitprof.loops.base import BaseProfiler, guarded
 from fitprof.loops.phase_hooks import hook_optimizers
 from fitprof.private import transformers_api
+from fitprof.private.methods import wrap_method
 from fitprof.record.parts import LOGGING
 from fitprof.session.session import Session
 from fitprof.settings import Settings, takes_settings
@@ -108,18 +110,10 @@ def _calling_trainer() -> Any:
     raise RuntimeError("HuggingFaceCallback was called by no transformers.Trainer")
 
 
-class _Method:
-    """A wrapper that runs a method inside a context. It is pickled and copied as the method."""
-
-    def __init__(self, method: Any, around: Callable[..., AbstractContextManager[Any]]) -> None:
-        self.__wrapped__, self._around = method, around
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._around(*args, **kwargs) as replaced:
-            return self.__wrapped__(*replaced or args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        return partial, (self.__wrapped__,)
+def _inside(around: Callable[..., Any], method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a method inside a context, which may give it other arguments."""
+    with around(*args, **kwargs) as replaced:
+        return method(*replaced or args, **kwargs)
 
 
 class _Training:
@@ -151,12 +145,15 @@ class _Training:
 
     def attach(self) -> None:
         trainer, events, timer = self._trainer, self._events, self._events.timer
-        self._wrap(trainer, transformers_api.RUN_EPOCH, self._epoch)
+        if hasattr(trainer, transformers_api.RUN_EPOCH):  # else the other wrappers see most errors
+            self._wrap(trainer, transformers_api.RUN_EPOCH, self._epoch)
         self._wrap(trainer, "get_batch_samples", self._fetches)
         self._wrap(trainer, "training_step", self._step)
         self._wrap(trainer, "evaluate", self._between(events.validation_begins, self._validated))
         saved = partial(timer.pop, CHECKPOINT)
-        self._wrap(trainer, transformers_api.SAVE, self._between(events.checkpoint_begins, saved))
+        saving = self._between(events.checkpoint_begins, saved)
+        timing_saves = Guard("timing checkpoints", self._session.notifier)
+        timing_saves(self._wrap, trainer, transformers_api.SAVE, saving)
         self._wrap(trainer, "log", self._phase(LOGGING))
         self._wrap(trainer.accelerator, "backward", self._backward)
         self._wrap(trainer.accelerator, "clip_grad_norm_", self._phase(OPTIMIZER))
@@ -171,27 +168,17 @@ class _Training:
         events.loop_starts(left, state.num_train_epochs - int(state.epoch or 0))
 
     def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        if not hasattr(owner, name):  # an older version's
-            return
-        attributes, wrapper = vars(owner), _Method(getattr(owner, name), around)
-        earlier = {name: attributes[name]} if name in attributes else {}
-
-        def unwrap() -> None:
-            if attributes.get(name) is wrapper:
-                del attributes[name]
-                attributes.update(earlier)
-
-        attributes[name] = wrapper
-        self._session.undo.callback(unwrap)
+        self._session.undo.callback(wrap_method(owner, name, partial(_inside, around)))
 
     def _between(self, enter: Callable[[], None], leave: Callable[[], None]) -> Any:
         @contextmanager
         def around(*_: Any, **__: Any) -> Iterator[None]:
-            self._guard(enter)
-            try:
-                yield
-            finally:
-                self._guard(leave)
+            with self._epoch():
+                self._guard(enter)
+                try:
+                    yield
+                finally:
+                    self._guard(leave)
 
         return around
 
@@ -220,7 +207,7 @@ class _Training:
     def _step(self, model: Any = None, inputs: Any = None, *_: Any, **__: Any) -> Iterator[None]:
         self._guard(self._events.batch_arrives, inputs, 0, 0, self._trainer.state.global_step)
         self._guard(self._events.batch_runs)
-        with self._epoch(), self._phase(FORWARD)():
+        with self._phase(FORWARD)():
             yield
 
     def _backward(self, loss: Any = None, *_: Any, **__: Any) -> Any:
@@ -234,15 +221,13 @@ class _Training:
     def _callbacks(self, event: str, *_: Any, **__: Any) -> Any:
         if event == "on_prediction_step":
             self._guard(self._events.pulse)
-        if event == "on_epoch_begin":
-            return self._epoch()
         if event == "on_epoch_end":
             self._guard(self._events.epoch_ends)
             if hook := self._guard(self._hook_name, event):
                 hooks = (self._events.hook_begins, self._events.hook_ends)
                 return self._between(*(partial(each, hook) for each in hooks))()
         name = self._guard(self._hook_name, event) if event in _STEP_EVENTS else None
-        return self._phase(name)() if name else nullcontext()
+        return self._phase(name)() if name else self._epoch()
 
     def _hook_name(self, event: str) -> str:
         """The callbacks of one event run in one call, so they share a slot."""

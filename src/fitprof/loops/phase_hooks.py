@@ -14,7 +14,7 @@ from fitprof.collect.steps.slots import BACKWARD, FORWARD, OPTIMIZER, OTHER, VAL
 from fitprof.collect.steps.timer import Step
 from fitprof.estimator.shapes.inputs import tensors_in
 from fitprof.estimator.shapes.sandbox import TRIAL_THREADS
-from fitprof.private import torch_api
+from fitprof.private import autograd_api, torch_api
 from fitprof.session.events import LoopEvents
 from fitprof.session.session import Session
 
@@ -22,7 +22,11 @@ _MISSED = (
     "The optimizer also ran outside a step, and that work is not in the profile. steps() must be "
     "the outermost wrapper, as in steps(itertools.cycle(loader)), and one iterator must be kept."
 )
-# Without it, as in older versions of torch, the loss's own backward pass counts as forward.
+_COMPILED = "Compiled autograd hides the backward pass, so that and the loss count as other."
+_LOSS_IN_FORWARD = (
+    "Before torch 2.14, backward shows only when it reaches the model. So forward includes the "
+    "loss's own backward pass, and whatever the loop does between the loss and backward()."
+)
 _on_node_creation = getattr(torch.autograd.graph, "node_creation_hook", None)
 
 
@@ -69,7 +73,7 @@ class PhaseHooks:
         self.fail = session.guard.fail
         self.autocast: torch.dtype | None = None  # of the last forward pass
         self.trains = bool(optimizers)  # or a backward pass has run
-        self.saw_forward = self.saw_gradients = False
+        self.attached = self.saw_forward = self.saw_gradients = False
         self._model, self._optimizers = model, optimizers
         self._events, self._timer, self._notifier = events, events.timer, session.notifier
         self._guard, self._undo, self._thread = session.guard, session.undo, threading.get_ident()
@@ -81,11 +85,13 @@ class PhaseHooks:
         # A compiled function around these must not take them in.
         self.enter: Any = torch.compiler.disable(self._enter)
         self.leave: Any = torch.compiler.disable(self._leave)
-        self._node_runs = torch.compiler.disable(self._first_node_runs)
+        self._node_runs = autograd_api.node_hook(self._first_node_runs)
 
     def attach(self) -> None:
+        autograd_api.PASSES.check()
         self._undo.callback(self.detach)
         self._follow(self._model)
+        self.attached = True
         if _is_container(self._model):
             self.follow_parts()
         before, after = (partial(self._guard, self._update, begins) for begins in (True, False))
@@ -134,13 +140,13 @@ class PhaseHooks:
         return earlier != step.index - 1 and FORWARD not in step.spent
 
     def _here(self) -> bool:
-        return threading.get_ident() == self._thread and torch_api.running_node() is None
+        return threading.get_ident() == self._thread and autograd_api.running_node() is None
 
     def _enter(self, name: str, args: Any, kwargs: Any) -> str | None:
         """Returns the slot that the call interrupts."""
         if self._in_call or TRIAL_THREADS:
             return None
-        if torch_api.running_node() is not None and not self._in_backward:
+        if autograd_api.running_node() is not None and not self._in_backward:
             self._backward_begins(self._base)  # a checkpoint had hidden the model's nodes
         timer, step, earlier = self._timer, self._timer.step, self._timer.slot
         if not self._here():
@@ -172,12 +178,15 @@ class PhaseHooks:
             self._timer.switch(earlier)
             return
         self._timer.split()
+        whole = autograd_api.compiles_backward()
+        if whole:
+            self._notifier.note("steps", _COMPILED)
         for tensor in tensors_in(output, 3) if gradients else ():
-            self._mark(tensor.grad_fn)
-            if self._timer.step is not None and torch_api.is_mapped(tensor):
+            self._mark(None if whole else tensor.grad_fn)
+            if self._timer.step is not None and autograd_api.is_mapped(tensor):
                 self._timer.step.countable = False  # a trace lacks the mapped dimension
         self._events.output_ready(output)
-        if _on_node_creation is not None:
+        if _on_node_creation is not None and not whole:
             self._marking.enter_context(_on_node_creation(partial(self._guard, self._mark)))
         self._timer.split(OTHER)  # this hook's own time
 
@@ -187,7 +196,7 @@ class PhaseHooks:
             self._last_node_at = self._timer.now()
             node.register_prehook(self._node_runs)
 
-    def _first_node_runs(self, gradients: Any) -> None:
+    def _first_node_runs(self) -> None:
         if self._on and not self._in_backward:
             # A pass that builds a graph, as for a gradient penalty, is on the way to the loss.
             self._guard(self._backward_begins, FORWARD if torch.is_grad_enabled() else self._base)
@@ -197,12 +206,14 @@ class PhaseHooks:
             return
         self._in_backward = self.trains = True
         step.backward_passes += 1
-        if self._timer.slot is FORWARD and self._timer.clock is None and _on_node_creation:
+        if _on_node_creation is None:
+            self._notifier.note("steps", _LOSS_IN_FORWARD)
+        elif self._timer.slot is FORWARD and self._timer.clock is None:
             self._timer.relabel(OTHER, since=self._last_node_at)
         self._timer.switch(BACKWARD)
         if self._events.has_other_ranks:
-            torch_api.after_gradients(partial(self._guard, self._events.gradients_ready))
-        torch_api.after_backward(partial(self._guard, self._backward_ends, then))
+            autograd_api.after_gradients(partial(self._guard, self._events.gradients_ready))
+        autograd_api.after_backward(partial(self._guard, self._backward_ends, then))
 
     def _backward_ends(self, then: str) -> None:
         if self._in_backward:

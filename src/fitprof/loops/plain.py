@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fitprof.collect.steps.slots import BACKWARD, FORWARD, GRADIENT_WAIT, OPTIMIZER, VALIDATION
+from fitprof.guard import Guard
 from fitprof.loops import description, wrappers
 from fitprof.loops.base import BaseProfiler
 from fitprof.loops.phase_hooks import PhaseHooks
@@ -154,7 +155,9 @@ class _Loop:
         self._graphs = torch_api.compiled_graphs()
         self._events = session.begin(run)
         self._hooks = PhaseHooks(model, optimizers, self._events, session)
-        self._hooks.attach()
+        Guard("finding the phases of a step", session.notifier)(self._hooks.attach)
+        if not self._hooks.attached:
+            run.why_absent = {"transfer": _WHY_ABSENT["transfer"]}
 
     def epoch(self, loader: Iterable[T]) -> Iterator[T]:
         self.raise_interruption()
@@ -225,6 +228,11 @@ class _Loop:
         hooks, step = self._hooks, self._events.timer.step
         hooks.reset()
         if step is None:
+            return
+        if not hooks.attached:
+            step.ran = True
+            if not self._described:
+                self._describe()
             return
         step.countable &= bool(step.backward_passes) or not step.stepped
         if FORWARD not in step.spent:  # the loop skipped the batch, or its forward pass is hidden

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
+from fitprof.private.methods import wrap_method
+
 # The actions that Lightning reports to its profiler.
 EPOCH = "run_training_epoch"
 BATCH = "run_training_batch"
@@ -32,14 +34,12 @@ def before_loader_starts(
         else getattr(trainer, f"{stage}_loop")
     )
     name = "_load_combined_loader_states" if stage == "fit" else "reset"
-    original = getattr(loop, name)
 
-    def announced() -> None:
+    def announced(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         action()
-        original()
+        return method(*args, **kwargs)
 
-    setattr(loop, name, announced)
-    return lambda: vars(loop).pop(name, None)
+    return wrap_method(loop, name, announced)
 
 
 def on_logged_batch_size(
@@ -48,15 +48,15 @@ def on_logged_batch_size(
     """`hear` gets each `batch_size` that this stage gives to `self.log`. Returns the undoing."""
     loops = {"fit": trainer.fit_loop.epoch_loop, "validate": trainer.validate_loop}
     results = loops.get(stage, trainer.test_loop)._results
-    plain = results._extract_batch_size  # which torch.compile never sees
 
-    def extract(value: Any, batch_size: Any, meta: Any) -> Any:
+    def extract(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        batch_size = args[1] if len(args) > 1 else kwargs.get("batch_size")
         if isinstance(batch_size, Integral) and int(batch_size) > 0:  # a tensor would synchronise
             hear(int(batch_size))
-        return plain(value, batch_size, meta)
+        return method(*args, **kwargs)
 
-    results._extract_batch_size = extract
-    return lambda: vars(results).pop("_extract_batch_size", None)
+    # torch.compile never sees this method.
+    return wrap_method(results, "_extract_batch_size", extract)
 
 
 def logging_step(trainer: Any) -> int:
@@ -89,11 +89,10 @@ def on_failure(trainer: Any, action: Callable[[BaseException], None]) -> Callabl
 
     Returns what undoes this.
     """
-    original = trainer._run_stage
 
-    def run_stage() -> Any:
+    def run_stage(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return original()
+            return method(*args, **kwargs)
         except BaseException as error:
             try:
                 action(error)
@@ -101,8 +100,7 @@ def on_failure(trainer: Any, action: Callable[[BaseException], None]) -> Callabl
                 action(error)
             raise
 
-    trainer._run_stage = run_stage
-    return lambda: vars(trainer).pop("_run_stage", None)
+    return wrap_method(trainer, "_run_stage", run_stage)
 
 
 def validation_interval_s(trainer: Any) -> float | None:

@@ -1,40 +1,47 @@
 """Every internal of CPython that fitprof needs. tests/private fails when one changes."""
 
-import _imp
-import ctypes
 import gc
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate, chain, repeat, takewhile, tee
-from operator import methodcaller
+from operator import eq, methodcaller
 from types import CodeType, FrameType
 from typing import Any
 
+from fitprof.private.names import Private
 
-def fork_with(clone: Callable[[], int], first_in_child: Iterable[Callable[[], object]]) -> int:
+_reset_after_fork = Private("ctypes:pythonapi.PyOS_AfterFork_Child")
+_lock_imports, _unlock_imports = Private("_imp:acquire_lock"), Private("_imp:release_lock")
+_current_frames = Private("sys:_current_frames")
+Call = Callable[[], object]
+
+
+def fork_with(clone: Callable[[], int], first_in_child: Iterable[Call], give_up: Call) -> int:
     """`os.fork` around a system call of the caller's, with no fork handler run in the parent.
 
-    All the functions must be written in C and keep the interpreter lock. Until the child's
-    interpreter is reset, a single bytecode could hand that lock to a thread that is gone. So
-    iterators, which run no bytecode, make the call and tell the child from the parent.
+    The child's interpreter is reset only after `first_in_child`. That drops the other threads'
+    objects and runs Python's fork handlers. If one of those calls returns -1, `give_up` ends it.
+
+    All the functions must be written in C and keep the interpreter lock. Until the reset, a
+    single bytecode could hand that lock to a thread that is gone. So iterators, which run no
+    bytecode, make the calls and tell the child from the parent.
     The child's garbage collector is left off.
     """
-    reset = ctypes.pythonapi["PyOS_AfterFork_Child"]
-    call = methodcaller("__call__")
-    by_result = {0: iter([gc.disable, *first_in_child, reset])}
+    call, unlock = methodcaller("__call__"), _unlock_imports.value
+    failures = filter(partial(eq, -1), map(call, [gc.disable, *first_in_child]))
+    by_result = {0: chain(map({-1: give_up}.get, failures), [_reset_after_fork.value])}
     results, kept = tee(map(call, [clone]))
     calls = map(call, chain.from_iterable(map(by_result.get, results, [iter(())])))
-    _imp.acquire_lock()  # as `os.fork` does; the reset releases it in the child
+    _lock_imports()  # as `os.fork` does; the reset releases it in the child
     pid: int = -1
     try:
         deque(calls, maxlen=0)
         pid = int(next(kept))
     finally:
         if pid:
-            _imp.release_lock()
+            unlock()
     return pid
 
 
@@ -57,7 +64,7 @@ def current_stacks() -> dict[int, list[FrameType]]:
 
 
 def _stacks(call: Any) -> Any:
-    threads, frames = tee(map(call, [sys._current_frames]))
+    threads, frames = tee(map(call, [_current_frames.value]))
     innermost: Any = zip(chain.from_iterable(map(dict.values, frames)))
     outwards: Any = map(chain, innermost, repeat(repeat("f_back")))
     callers = map(takewhile, repeat(bool), map(accumulate, outwards, repeat(getattr)))

@@ -3,7 +3,9 @@
 `None` always means "could not be had"; the record's notes then say why.
 """
 
-from msgspec import Struct, field
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
 
 FORMAT_VERSION = 1
 PHASES = ("loader", "transfer", "forward", "backward", "optimizer", "other")
@@ -16,6 +18,7 @@ OPERATORS, PYTHON, LOGS, SYNC, GARBAGE, DEBUG = "operators", "python", "logs", "
 ANOMALY, LAUNCH_BLOCKING, DETERMINISTIC = "anomaly detection", "launch blocking", "deterministic"
 # The parts of validation that are no hooks.
 STARTING, LOADING, STEPPING, REST = "starting its loader", "its loader", "its steps", "the rest"
+NonFinite = Annotated[str, Meta(pattern="^(nan|-?inf)$")]
 
 
 class Setup(Struct, kw_only=True):
@@ -459,6 +462,7 @@ class Record(Struct, kw_only=True):
     aftermath: Aftermath | None = None
     ranks: list[Rank] = []
     logged: dict[str, float] = {}  # the last value of each of the user's own metrics
+    logged_non_finite: dict[str, NonFinite] = {}  # the others, for which JSON has no number
     hang: str | None = None  # where the job is stuck, or was when it ended
     notes: list[str] = []
     note_kinds: list[str] = []  # one for each note

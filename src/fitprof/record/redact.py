@@ -22,10 +22,20 @@ _HARMLESS = re.compile(
     r"|new|max|min|num|n|next|first|last|blank|prefix|register|reg|patch|added)_tokens?(_id)?$"
     r"|(^|_)(image|img|label|input|output|target|text|data|monitor|metric|sort|cache|state|batch"
     r"|mask|feature|feat|loss|cond|stage|split|group|id|index|layer|meta|obs|action|reward|source"
-    r"|ignore|missing|unexpected|primary|query|audio|caption|prompt|weight|gt|pred|log|name)_keys?$"
-    r"|(^|_)(forward|backward|first|second|single|two|multi|low|high|band|per|one|grad)_pass(_|$)"
+    r"|ignore|missing|unexpected|query|audio|caption|prompt|weight|gt|pred|log|name)_keys?$"
+    r"|(^|(table|row|data|dataset|index)_)primary_keys?$"
+)
+_NO_PASSWORD = re.compile(
+    r"(^|_)(forward|backward|first|second|single|two|multi|low|high|band|per|one|grad)_pass(?=_|$)"
     r"|^pass_(at|through)|^secret_keys$"
 )
+# Beside one of these, a key or a token is a secret, whatever else its name says.
+_OF_A_SERVICE = re.compile(
+    r"(^|_)(api|access|private|master|account|subscription|licen[sc]e|signing|encrypt\w*|kms|oauth"
+    r"|azure|aws|gcp|cosmos\w*|wandb|openai|github|slack)_"
+)
+# A name has words. This is a long run of letters and digits, as Base64 and hexadecimal are.
+_RANDOM = re.compile(r"(?=[A-Za-z+/]*\d)(?=[\d+/]*[A-Za-z])[A-Za-z\d+/]{20,}={0,2}")
 _PUBLISHED_SHAPES = re.compile(
     r"\b(hf_[A-Za-z0-9]{20,}|gh[opsur]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}"
     r"|[sr]k[-_](live_|test_)?[\w-]{20,}|xox[a-z]-[\w-]{10,}|(AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"
@@ -62,14 +72,18 @@ def _words(key: str) -> str:
 
 
 def is_secret(key: object, value: object = "") -> bool:
-    """A number under a key such as `tokens` is a count."""
+    """A word that marks a secret outweighs a harmless one. A number of `tokens` is a count."""
     if _users_keys and any(_words(part) in _users_keys for part in str(key).split(".")):
         return True
-    words = _words(str(key))
-    if _HARMLESS.search(words):
-        return False
+    words = _NO_PASSWORD.sub("", _words(str(key)))
+    if _PASSWORD.search(words):
+        return True
     counts = words.endswith("s") and re.fullmatch(r"[\d_.e]{1,12}", str(value))
-    return bool(_PASSWORD.search(words) or (_KEY_OR_TOKEN.search(words) and not counts))
+    if counts or not _KEY_OR_TOKEN.search(words):
+        return False
+    if not _HARMLESS.search(words) or _RANDOM.fullmatch(str(value).strip("'\"")):
+        return True
+    return bool(_OF_A_SERVICE.search(words)) and not str(value).isdecimal()
 
 
 def without_user(uri: str) -> str:

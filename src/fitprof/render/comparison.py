@@ -1,5 +1,6 @@
 """A comparison of runs in words, tables and bars."""
 
+import math
 from typing import NamedTuple
 
 from fitprof.analysis.alarms import WALL, Alarm
@@ -161,9 +162,10 @@ def gate(result: Compared) -> list[str]:
 def _checked(check: Check) -> str:
     values = " to ".join(_value(check.metric, value) for value in (check.before, check.after))
     how = "Failed" if check.verdict == "failed" else "Past the limit, but maybe by noise"
+    change = "" if check.change is None else f"{_signed(check.change)}; "
     return (
         f"{how}: {check.metric} of {check.candidate} went from {values} "
-        f"({_signed(check.change)}; the limit is {100 * check.limit:+g}%)."
+        f"({change}the limit is {100 * check.limit:+g}%)."
     )
 
 
@@ -171,7 +173,7 @@ def _value(metric: str, value: float | None) -> str:
     if value is None:
         return ABSENT
     ours = metric in _NAMES or ("/" in metric and metric.endswith(("_ms", "_us", "_s", "_bytes")))
-    return by_name(metric, value) if ours else f"{value:.4g}"
+    return by_name(metric, value) if ours and math.isfinite(value) else f"{value:.4g}"
 
 
 def _signed(change: float | None) -> str:

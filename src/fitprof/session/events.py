@@ -15,7 +15,7 @@ from fitprof.collect.steps.batches import Batch, BatchReaders
 from fitprof.collect.steps.slots import LOADER, PROFILER, STARTUP
 from fitprof.collect.steps.timer import WARMUP_STEPS, SlotTimer, Step
 from fitprof.guard import Guard
-from fitprof.private import torch_api
+from fitprof.private import autograd_api, torch_api
 from fitprof.record.parts import LOGGING, Totals
 from fitprof.session.collectors import Collectors
 from fitprof.session.totals import add_up
@@ -27,6 +27,9 @@ _LOGGED_SIZE_DIFFERS = (
     "The batch_size given to self.log is not the one that the batch's shapes show. Samples go by "
     "self.log where its calls agree. If that is a weight, such as a number of tokens, give "
     "count_samples."
+)
+_COMPILING_UNSEEN = (
+    "A step that compiles counts as clean: this version of torch lacks the counters that tell."
 )
 
 
@@ -230,7 +233,7 @@ class LoopEvents:
     def loss_ready(self, loss: Any) -> None:
         self.output_ready(loss)
         if self.has_other_ranks and (node := getattr(loss, "grad_fn", None)) is not None:
-            self._waiting(torch_api.at_last_gradient, node, self._gradients_ready)
+            self._waiting(autograd_api.at_last_gradient, node, self._gradients_ready)
 
     def gradients_ready(self) -> None:
         """What is left of the backward pass is the wait for the other ranks' gradients."""
@@ -313,6 +316,8 @@ class LoopEvents:
             step.cut_short = True
         self._end_step()
         self.in_epoch = False
+        if torch_api.compiled_graphs() is None:
+            self._notifier.note("steps", _COMPILING_UNSEEN)
         if self.timer.clock is not None:
             self._reading_clock(self.timer.clock.wait)
         self._book(flush=True)
@@ -391,6 +396,6 @@ class LoopEvents:
 
     def _note_compilation(self, step: Step) -> None:
         self._graphs, step.instrumented = torch_api.compiled_graphs(), True
-        if step.index >= WARMUP_STEPS:
+        if step.index >= WARMUP_STEPS and self._graphs is not None:
             self._totals.recompiles += 1
             self._totals.recompile_s += sum(step.spent.values()) / 1e9

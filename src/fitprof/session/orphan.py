@@ -6,6 +6,7 @@ from fitprof.notifier import Notifier
 from fitprof.profile import Profile
 from fitprof.record import storage
 from fitprof.record.redact import redact_text
+from fitprof.session.ending import status_after
 from fitprof.session.output import Output
 from fitprof.settings import Settings
 
@@ -18,7 +19,7 @@ def finish_orphan(folder: Path, error: BaseException, settings: Settings) -> Pro
 
     recover(folder)
     record = storage.read(folder / storage.PROFILE_FILE, Profile)
-    record.status = "killed" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed"
+    record.status = status_after(error)
     cause = redact_text(str(error).strip().rpartition("\n")[2])[:300]  # of a rank's traceback
     record.error = cause or type(error).__name__
     record.notes.append(f"The job ended after that save, with {record.error}.")

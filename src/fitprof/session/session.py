@@ -25,6 +25,7 @@ from fitprof.record.redact import describe, hide_keys, redact_text
 from fitprof.render import terminal
 from fitprof.session import ranks
 from fitprof.session.collectors import Collectors
+from fitprof.session.ending import is_pruning, status_after
 from fitprof.session.events import LoopEvents
 from fitprof.session.hangs.reporter import PART, HangReporter
 from fitprof.session.hangs.watchdog import Watchdog
@@ -111,8 +112,10 @@ class Session:
 
     def keep_logged(self, metrics: dict[str, float]) -> None:
         """The last values of the user's own metrics, which a comparison shows beside the speed."""
-        finite = [(str(name), value) for name, value in metrics.items() if math.isfinite(value)]
-        self._head.logged = dict(finite[:_MOST_LOGGED])
+        values = [(str(name), value) for name, value in metrics.items()]
+        self._head.logged = dict([p for p in values if math.isfinite(p[1])][:_MOST_LOGGED])
+        others = [(name, str(value)) for name, value in values if not math.isfinite(value)]
+        self._head.logged_non_finite = dict(others[:_MOST_LOGGED])
 
     def wait_for_run(self) -> str | None:
         """The MLflow run's id, for a user who asks for it while the run goes on."""
@@ -196,8 +199,11 @@ class Session:
                 Guard("detaching", self.notifier)(ending)
 
     def _finish(self, events: LoopEvents, error: BaseException | None) -> None:
-        killed = isinstance(error, KeyboardInterrupt | SystemExit)
-        self._head.status = "finished" if error is None else "killed" if killed else "failed"
+        timeout_s = ranks.TIMEOUT_S if error is None else ranks.TIMEOUT_AFTER_ERROR_S
+        self._head.status = status_after(error)
+        if is_pruning(error):
+            self.notifier.note("run", "Optuna pruned this trial, so it ended early.")
+            error = None
         if self._watchdog is not None:
             self._watchdog.stop()
         if error is None:
@@ -213,7 +219,6 @@ class Session:
         self.undo.close()
         events.timer.switch(IDLE)
         record = self._filled()
-        timeout_s = ranks.TIMEOUT_S if error is None else ranks.TIMEOUT_AFTER_ERROR_S
         if self._rank:
             self._link.post(record, [note.text for note in self.notifier.notes], timeout_s)
             self._add_notes(record, "These are one rank's figures. Rank 0 has the whole job's.")

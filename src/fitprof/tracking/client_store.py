@@ -9,7 +9,7 @@ from typing import Any
 
 from fitprof import host
 from fitprof.record.redact import describe
-from fitprof.tracking import sqlite_store
+from fitprof.tracking import mlflow_internals, sqlite_store
 from fitprof.tracking.destination import sqlite_file
 from fitprof.tracking.store import Experiment, Metric, Run, StoreError
 
@@ -33,11 +33,9 @@ class ClientStore:
     def __init__(self, uri: str) -> None:
         self._uri, self._database = uri, sqlite_file(uri)
         with _translated():
-            from mlflow import MlflowClient
-
             if self._database is not None:
                 sqlite_store.prepare(self._database)
-            self._client = MlflowClient(uri)
+            self._client = mlflow_internals.client(uri)
 
     @_translated()
     def find_experiment(self, name: str) -> Experiment | None:
@@ -48,9 +46,10 @@ class ClientStore:
 
     @_translated()
     def create_experiment(self, name: str) -> str:
-        # The default root is relative to whichever folder is current, which Hydra changes.
+        # The default root is relative to whichever folder is current, which Hydra changes. And
+        # before version 3.7, MLflow's default store works only if it has made ./mlruns itself.
         database, folder = self._database, re.sub(r"[^\w-]", "_", name)[:100]
-        root = str(database.parent / "mlruns" / folder) if database else None
+        root = str(database.parent / "mlartifacts" / folder) if database else None
         return str(self._client.create_experiment(name, artifact_location=root))
 
     @_translated()

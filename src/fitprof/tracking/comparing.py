@@ -89,7 +89,8 @@ def _completed(record: Record, wanted: list[str], uri: str | None) -> Record:
 def compare_sweep(folders: list[Path]) -> RunComparison:
     """With the first validation metrics beside the speed."""
     sides = baseline_first([[lookup.load(folder)] for folder in folders])
-    logged = (name for name in sides[0][0].logged if name.startswith(("val", "eval")))
+    names = [*sides[0][0].logged, *sides[0][0].logged_non_finite]
+    logged = (name for name in names if name.startswith(("val", "eval")))
     return compare_sides(sides, list(logged)[:_MOST_SWEEP_METRICS], [], None)
 
 

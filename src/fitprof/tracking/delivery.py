@@ -1,4 +1,4 @@
-"""The process that talks to MLflow. It reads requests from its input, and prints its status.
+"""The process that talks to MLflow. It takes requests, and answers with its status.
 
 It ends when it has delivered a closed run, or soon after the training process has gone.
 """
@@ -12,14 +12,15 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from socket import socket
 
 import msgspec
+import psutil
 
-from fitprof import processes
+from fitprof import helpers, processes
 from fitprof.analysis.units import size
 from fitprof.record.redact import describe
-from fitprof.tracking import messages
+from fitprof.tracking import messages, plugins
 from fitprof.tracking.destination import sqlite_file
 from fitprof.tracking.messages import STALL_S, Request, Status
 from fitprof.tracking.store import Metric, StoreError, upload_allowance_s
@@ -35,7 +36,9 @@ _NICEST = 19
 class Delivery:
     """A bounded queue of what is to be sent, and the retrying of it."""
 
-    def __init__(self, writer: RunWriter, report: Callable[[Status], None]) -> None:
+    def __init__(
+        self, writer: RunWriter, report: Callable[[Status], None], training: psutil.Process
+    ) -> None:
         self._writer, self._report = writer, report
         self._status = Status(writer.tracking)
         self._jobs: deque[Callable[[], object]] = deque([writer.connect, self._open])
@@ -44,10 +47,10 @@ class Delivery:
         self._wake = threading.Event()
         self._closing = self._refused = self._input_ended = False
         self._progress_at = time.monotonic()
-        self._parent = os.getppid()
+        self._training = training
 
     def receive(self, requests: Iterable[Request]) -> None:
-        """Runs on a thread, so that the training's pipe stays empty while a call hangs."""
+        """Runs on a thread, so that the training's socket stays empty while a call hangs."""
         try:
             for request in requests:
                 self._queue(request)
@@ -91,8 +94,8 @@ class Delivery:
                 self._writer.connect()
 
     def _orphaned(self) -> bool:
-        """The training's forked workers may keep the pipe open."""
-        return not self._closing and (self._input_ended or os.getppid() != self._parent)
+        """The training's forked workers may keep the connection open."""
+        return not self._closing and (self._input_ended or not helpers.is_alive(self._training))
 
     def _open(self) -> None:
         if self._orphaned():  # `fitprof upload` may be creating this run by now
@@ -169,21 +172,21 @@ class Delivery:
         self._report(self._status)
 
 
-def _printer(output: BinaryIO) -> Callable[[Status], None]:
-    """It prints from a thread: in a long step nobody reads, and only the latest status matters."""
+def _reporter(connection: socket) -> Callable[[Status], None]:
+    """It sends from a thread: in a long step nobody reads, and only the latest status matters."""
     latest: deque[tuple[bytes, bool]] = deque(maxlen=1)
     ready = threading.Event()
 
-    def print_latest() -> None:
+    def send_latest() -> None:
         is_last = False
         with suppress(OSError):
             while not is_last and ready.wait():
                 ready.clear()
                 while latest and not is_last:
                     text, is_last = latest.pop()
-                    output.write(text)
+                    connection.sendall(text)
 
-    thread = threading.Thread(target=print_latest, daemon=True)
+    thread = threading.Thread(target=send_latest, daemon=True)
     thread.start()
 
     def report(status: Status) -> None:
@@ -195,17 +198,16 @@ def _printer(output: BinaryIO) -> Callable[[Status], None]:
     return report
 
 
-def main() -> None:
+def main(training_pid: str) -> None:
     gc.set_threshold(100_000)  # the collector would take a quarter of the time to import MLflow
-    output = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # MLflow prints too
+    connection, training = helpers.connection_to_training(), psutil.Process(int(training_pid))
     decoder = msgspec.json.Decoder(Request)
-    requests = (decoder.decode(text) for text in sys.stdin.buffer if text.endswith(b"\n"))
+    requests = (decoder.decode(text) for text in connection.makefile("rb") if text.endswith(b"\n"))
     first = next(requests, None)
     if isinstance(first, messages.Open):
-        delivery = Delivery(
-            RunWriter(first.destination, first.record, first.below), _printer(output)
-        )
+        plugins.make_importable()
+        writer = RunWriter(first.destination, first.record, first.below)
+        delivery = Delivery(writer, _reporter(connection), training)
         threading.Thread(target=delivery.receive, args=(requests,), daemon=True).start()
         if first.gently and sys.platform == "linux":
             starter = threading.Thread(target=delivery.connect_gently)
@@ -213,7 +215,3 @@ def main() -> None:
             starter.join()
         delivery.run()
     os._exit(0)  # no library's exit handler may keep it alive
-
-
-if __name__ == "__main__":
-    main()

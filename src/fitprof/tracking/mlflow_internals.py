@@ -15,6 +15,19 @@ def request_once(uri: str, method: str, path: str, **options: Any) -> Any:
     return http_request(credentials, path, method, max_retries=0, raise_on_status=False, **options)
 
 
+def client(uri: str) -> Any:
+    """MLflow's client. Older versions would make an empty ./mlruns for a database, which then
+    keeps their default store from being set up there."""
+    from unittest.mock import patch
+
+    from mlflow import MlflowClient
+
+    if not uri.startswith(("sqlite", "postgresql", "mysql", "mssql")):
+        return MlflowClient(uri)
+    with patch("mlflow.store.tracking.sqlalchemy_store.mkdir", create=True):
+        return MlflowClient(uri)
+
+
 def latest_schema_revision() -> str:
     """The revision that a store has when all its migrations have run."""
     from mlflow.store.db.utils import _get_latest_schema_revision

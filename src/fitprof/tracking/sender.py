@@ -1,19 +1,18 @@
 """The training process's end of the talking to MLflow, which another process does.
 
-This end has no thread, imports no MLflow, and only writes to a pipe that never blocks.
+This end has no thread, imports no MLflow, and only writes to a socket that never blocks.
 """
 
 import os
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import psutil
 
-from fitprof import processes
+from fitprof.helpers import ConnectedHelper
 from fitprof.record.parts import Record
 from fitprof.tracking import messages, mlflow_internals, sqlite_store
 from fitprof.tracking.destination import Destination
@@ -38,20 +37,11 @@ class Sender:
         self._start()
 
     def _start(self) -> None:
-        with ExitStack() as pipes:
-            # Holding its end too keeps a write from raising SIGPIPE when the process is gone.
-            (its_input, self._requests), (self._statuses, its_output) = os.pipe(), os.pipe()
-            for end in (its_input, self._requests, self._statuses, its_output):
-                pipes.callback(os.close, end)
-            for end in (self._requests, self._statuses):
-                processes.never_block(end)
-            self._process = processes.start(
-                "fitprof.tracking.delivery",
-                variables=mlflow_internals.variables_for_child(self._opening.destination.uri),
-                stdin=its_input,
-                stdout=its_output,
-            )
-            self._pipes: ExitStack | None = pipes.pop_all()
+        variables = mlflow_internals.variables_for_child(self._opening.destination.uri)
+        self._process = ConnectedHelper(
+            "fitprof.tracking.delivery", os.getpid(), variables=variables
+        )
+        self._connected = True
         self._unsent = messages.line(self._opening)
         self.exchange()
 
@@ -74,16 +64,18 @@ class Sender:
         self.exchange()
 
     def exchange(self) -> bool:
-        """Writes what the pipe takes, and reads the answers. Returns whether any came."""
-        if self._pipes is None:
+        """Writes what the socket takes, and reads the answers. Returns whether any came."""
+        if not self._connected:
             return False
-        ended = self._process.poll() is not None
+        ended, connection = not self._process.running(), self._process.connection
         with suppress(BlockingIOError):
             # The rest waits for the run, so that a process that is started again misses nothing.
             while self._unsent or (self._waiting and self.status.tried):
                 self._unsent = self._unsent or self._waiting.popleft()
-                self._unsent = self._unsent[os.write(self._requests, self._unsent) :]
-        self._answers += processes.read_available(self._statuses)
+                self._unsent = self._unsent[connection.send(self._unsent) :]
+        with suppress(BlockingIOError):
+            while received := connection.recv(1 << 16):
+                self._answers += received
         *lines, self._answers = self._answers.split(b"\n")
         if lines:
             self.status = msgspec.json.decode(lines[-1], type=Status)
@@ -104,13 +96,13 @@ class Sender:
 
     def _wait(self, done: Callable[[], bool], say: Callable[[str], None]) -> None:
         began = progress_at = said_at = time.monotonic()
-        used_s = used_before_s = self._cpu_seconds()
-        while self._pipes is not None and not done() and self.status.all_arrived is None:
+        used_s = used_before_s = self._process.cpu_seconds()
+        while self._connected and not done() and self.status.all_arrived is None:
             time.sleep(_POLL_S)
             now = time.monotonic()
             if self.exchange():
                 progress_at = now
-            elif not self.status.tried and (cpu_s := self._cpu_seconds()) > used_s:
+            elif not self.status.tried and (cpu_s := self._process.cpu_seconds()) > used_s:
                 progress_at, used_s = now, cpu_s  # it is importing MLflow, or creating a store
             elif now - began > 1 and used_s - used_before_s < _STARVED * (now - began):
                 used_s = 0.0 if self._start_again() else used_s
@@ -129,12 +121,6 @@ class Sender:
         self._start()
         return True
 
-    def _cpu_seconds(self) -> float:
-        try:
-            return float(sum(psutil.Process(self._process.pid).cpu_times()[:2]))
-        except psutil.Error:
-            return 0.0
-
     def _give_up(self, problem: str) -> None:
         self.status.problem, self.status.all_arrived = self.status.problem or problem, False
         self.end()
@@ -146,10 +132,9 @@ class Sender:
         self._waiting.clear()
 
     def _stop_process(self, kill: bool = True) -> None:
-        pipes, self._pipes = self._pipes, None
-        if pipes is not None:
-            pipes.close()
+        if self._connected:
+            self._connected = False
+            self._process.disconnect()
             if kill:
                 self._process.kill()
-                self._process.wait()
                 sqlite_store.remove_scratch(self._process.pid)

@@ -37,7 +37,7 @@ def remove_scratch(pid: int) -> None:
 
 def _create(database: Path) -> None:
     """Elsewhere first, and then under its name in one step, unless another has taken that."""
-    from mlflow import MlflowClient
+    import mlflow  # noqa: F401  # which sets its loggers up
 
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)  # it announces each table
     database.parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +47,7 @@ def _create(database: Path) -> None:
         with tempfile.TemporaryDirectory(
             prefix=f"{_SCRATCH}{os.getpid()}-", ignore_cleanup_errors=True
         ) as folder:
-            MlflowClient(f"sqlite:///{folder}/new.db").search_experiments()
+            mlflow_internals.client(f"sqlite:///{folder}/new.db").search_experiments()
             with (
                 closing(sqlite3.connect(f"{folder}/new.db")) as new,
                 closing(sqlite3.connect(partial)) as copy,

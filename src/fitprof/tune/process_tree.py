@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from fitprof.helpers import is_alive
 from fitprof.tune.protocol import VARIABLE
 
 # These free shared memory once the others are gone, and then end by themselves.
@@ -26,7 +27,7 @@ def members(root: int, folder: Path) -> list[psutil.Process]:
             same_session = hasattr(os, "getsid") and os.getsid(process.pid) == root
             if same_session or process.environ().get(VARIABLE) == str(folder):
                 found.add(process)
-    return list(filter(_lives, found))
+    return list(filter(is_alive, found))
 
 
 def end(root: int, folder: Path) -> None:
@@ -50,12 +51,6 @@ def has_loaded_torch(root: int, folder: Path) -> bool:
     return False
 
 
-def _lives(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def _cleans(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return any(name in " ".join(process.cmdline()) for name in _CLEANERS)
@@ -70,5 +65,5 @@ def _each(processes: list[psutil.Process], action: str) -> None:
 
 def _wait(processes: list[psutil.Process], most_s: float) -> None:
     deadline = time.monotonic() + most_s
-    while any(map(_lives, processes)) and time.monotonic() < deadline:
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.01)

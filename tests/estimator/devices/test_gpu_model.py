@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fitprof.estimator.devices.allocator import CachingAllocator
-from fitprof.private import torch_api
+from fitprof.private import dispatch_api
 
 MIB = 1 << 20
 QUICK = ["resnet18", "mobilenet-bf16", "vit-bf16", "gpt2-fp16", "llama-checkpointed", "encoder"]
@@ -72,8 +72,8 @@ def test_the_allocator_is_torchs_and_a_step_too_large_names_a_batch_that_fits(
 
 
 def test_torch_lists_what_cuda_autocasts():
-    assert {"linear", "softmax.int", "layer_norm"} <= torch_api.cuda_autocast_operators()
-    assert torch_api.has_cuda_kernel(torch.ops.aten.mm.default) == torch.backends.cuda.is_built()
+    assert {"linear", "softmax.int", "layer_norm"} <= dispatch_api.cuda_autocast_operators()
+    assert dispatch_api.has_cuda_kernel(torch.ops.aten.mm.default) == torch.backends.cuda.is_built()
 
 
 @given(st.lists(st.integers(1, 40 * MIB), max_size=30), st.randoms())

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fitprof.estimator.copying import Copier
 from fitprof.estimator.shapes.sandbox import unnoticed
 from fitprof.estimator.shapes.shadow import Obstacle
-from fitprof.private import torch_api
+from fitprof.private import dispatch_api, torch_api
 
 Forward = Callable[[Any], Any]  # from a batch to its loss
 # Of a copier, a function that copies one weight, and one that runs and times a backward pass.
@@ -22,13 +22,11 @@ CopyStep = Callable[
 _LARGEST_COPIED_BYTES = 256 << 20  # past this, a plain tensor is taken to be data, and shared
 
 
-class _Alone(torch_api.TorchDispatchMode):
+def _alone(operator: Any, args: Any, kwargs: Any) -> Any:
     """Refuses collectives. Only one rank runs the benchmark, so they would hang."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise Obstacle("the step communicates with other ranks")
-        return func(*args, **(kwargs or {}))
+    if "c10d" in operator.namespace:
+        raise Obstacle("the step communicates with other ranks")
+    return operator(*args, **kwargs)
 
 
 def _cloned(tensor: Tensor) -> Tensor:
@@ -102,7 +100,7 @@ class ModelBench:
                 times = []
                 with torch.set_grad_enabled(training):
                     if self._one_rank:
-                        with _Alone():  # type: ignore[no-untyped-call]
+                        with dispatch_api.dispatch_mode(_alone):
                             self._iteration(step, batch)
                     for _ in range(warmup + iterations):
                         times.append(self._iteration(step, batch))

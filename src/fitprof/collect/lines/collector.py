@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from fitprof.analysis.findings.finding import matters
-from fitprof.collect.lines.sampler import Sample, Sampler
+from fitprof.collect.lines.sampler import Sample, Sampler, restore_switch_interval
 from fitprof.collect.lines.table import LineTable, dearest
 from fitprof.collect.lines.workers import WorkerSamples
 from fitprof.collect.protocol import Collector, Context
@@ -114,6 +114,7 @@ class LineCollector(Collector):
     def detach(self) -> None:
         try:
             self._sampler.stop()
+            restore_switch_interval()
         finally:
             if self._workers is not None:
                 self._workers.close()

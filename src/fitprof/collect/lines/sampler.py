@@ -4,6 +4,7 @@ A profile hook, as pyinstrument's, would displace the user's own, slow each call
 time to the next line that calls something.
 """
 
+import math
 import os
 import sys
 import threading
@@ -16,22 +17,33 @@ from fitprof.collect.lines.callee import Callee, callee
 from fitprof.private import python_api
 
 # Else a thread that runs Python keeps the interpreter for 5 ms, and is caught at its next operator.
-_SWITCH_INTERVAL_S = 0.00001
+_SWITCH_INTERVAL_S = 0.000011  # which no user would choose
 _MOST_SAMPLES = 1000  # the interval grows, so that any length takes a few times this many
 _MOST_FRAMES = 200
 _usual_switch_interval: list[float] = []
 _lock = threading.Lock()
 
 
-def _restore_switch_interval() -> None:
-    if _usual_switch_interval:
-        sys.setswitchinterval(_usual_switch_interval.pop())
+def _is_ours() -> bool:
+    return math.isclose(sys.getswitchinterval(), _SWITCH_INTERVAL_S, abs_tol=1e-7)
+
+
+def _shorten_switch_interval() -> None:
+    if not _is_ours():
+        _usual_switch_interval[:] = [sys.getswitchinterval()]
+    sys.setswitchinterval(_SWITCH_INTERVAL_S + 1e-9)  # it is rounded down
+
+
+def restore_switch_interval() -> None:
+    """One that the user has set meanwhile stays. They may also have saved ours and put it back."""
+    if _usual_switch_interval and _is_ours():
+        sys.setswitchinterval(_usual_switch_interval[0] + 1e-9)
 
 
 def _after_fork() -> None:
     global _lock
     _lock = threading.Lock()
-    _restore_switch_interval()
+    restore_switch_interval()
 
 
 if hasattr(os, "register_at_fork"):
@@ -81,8 +93,7 @@ class Sampler:
         if not _lock.acquire(blocking=False):  # a second fit, in a thread of its own
             return
         try:
-            _usual_switch_interval.append(sys.getswitchinterval() + 1e-9)  # it is rounded down
-            sys.setswitchinterval(_SWITCH_INTERVAL_S)
+            _shorten_switch_interval()
             began = last = time.perf_counter_ns()
             while (last - began) / 1e9 < longest_s:
                 if self._stop.wait(max(self._interval_s, (last - began) / 1e9 / _MOST_SAMPLES)):
@@ -92,7 +103,7 @@ class Sampler:
         except Exception as error:  # noqa: BLE001  # `take` raises it, inside the boundary
             self._error = error
         finally:
-            _restore_switch_interval()
+            restore_switch_interval()
             _lock.release()
 
     def _stack(self) -> tuple[tuple[int, int], ...]:

@@ -13,6 +13,7 @@ from fitprof.collect.modules.timer import (
 from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.steps.slots import BACKWARD, FORWARD
 from fitprof.collect.steps.timer import Step
+from fitprof.private import autograd_api, torch_api
 from fitprof.record.parts import Record
 
 _TIMED_STEPS = 3
@@ -30,6 +31,11 @@ class ModuleCollector(Collector):
         self._steps_left = _TIMED_STEPS if self.settings.modules else 0
         self._clean_steps, self._planned_steps, self._chosen = 0, math.inf, False
         self._unwrap: Callable[[], None] | None = None
+
+    def attach(self) -> None:
+        if self.settings.modules:
+            autograd_api.NODES.check()
+            torch_api.CALLS.check()
 
     def wants_steps(self) -> bool:
         return self._steps_left > 0
@@ -110,3 +116,5 @@ class ModuleCollector(Collector):
         if not record.modules:
             why = "rank 0 has them" if self.run.rank else "the run was too short to spare a step"
             yield f"There are no module times: {why if self.settings.modules else 'modules=False'}."
+        elif record.stage == "fit" and autograd_api.compiles_backward():
+            yield "Modules have no backward times: compiled autograd runs the pass as one graph."

@@ -20,8 +20,9 @@ from fitprof.estimator.shapes.inputs import tensors_in
 from fitprof.estimator.shapes.sandbox import TRIAL_THREADS, is_constant
 from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.estimator.shapes.trial import Trial
-from fitprof.private import torch_api
+from fitprof.private import autograd_api, torch_api
 from fitprof.private.distributed_api import WholeWeights
+from fitprof.private.names import Unsupported
 from fitprof.record.parts import StepCost
 from fitprof.render import terminal, views
 
@@ -74,11 +75,21 @@ def profile_modules(enable: Any = True, profile_gpu: bool = True, skip_first: bo
     return decorate
 
 
+@functools.cache
+def _obstacle() -> str | None:
+    try:
+        autograd_api.NODES.check()
+        torch_api.CALLS.check()
+    except Unsupported as error:
+        return str(error)
+    return None
+
+
 def _instrument(kind: Any, profile_gpu: bool, skip_first: bool) -> None:
     plain_call, plain_repr = kind.__call__, kind.__repr__
 
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch_api.is_jit_tracing() or TRIAL_THREADS:
+        if torch_api.is_being_traced() or TRIAL_THREADS or _obstacle():
             return plain_call(self, *args, **kwargs)
         state = _states.setdefault(self, _State())
         state.calls += not state.busy
@@ -96,6 +107,8 @@ def _instrument(kind: Any, profile_gpu: bool, skip_first: bool) -> None:
 
     @functools.wraps(plain_repr)
     def describe(self: nn.Module) -> str:
+        if obstacle := _obstacle():
+            return f"{plain_repr(self)}\nfitprof cannot time modules on this torch: {obstacle}"
         state = _states.get(self)
         if state is None or state.estimate is None or not (timer := state.timer) or not timer.steps:
             return f"{plain_repr(self)}\nfitprof: no call has been timed yet"

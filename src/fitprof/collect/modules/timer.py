@@ -20,7 +20,7 @@ from fitprof.collect.traces import annotations
 from fitprof.estimator.call_tree import CallTree, ModuleCall
 from fitprof.estimator.shapes.inputs import describe_inputs, tensors_in
 from fitprof.estimator.shapes.sandbox import TRIAL_THREADS
-from fitprof.private import torch_api
+from fitprof.private import autograd_api, torch_api
 from fitprof.private.distributed_api import WholeWeights
 from fitprof.record.parts import Module, StepCost
 
@@ -152,7 +152,7 @@ class ModuleTimer:
     def enter(self, name: str, args: Any, kwargs: Any) -> bool | None:
         """Returns whether the call is part of a backward pass, or None if it is not timed."""
         # In a backward pass, activation checkpointing is running the module again.
-        backward, inputs = torch_api.running_node() is not None, (args, kwargs)
+        backward, inputs = autograd_api.running_node() is not None, (args, kwargs)
         ours = backward or (self.running and threading.get_ident() == self._thread)
         if TRIAL_THREADS or not ours:
             return None
@@ -181,13 +181,15 @@ class ModuleTimer:
     def disown(self, inputs: Any) -> None:
         """What made the model's inputs is no part of the model."""
         nodes = (tensor.grad_fn for tensor in tensors_in(inputs, 4) if tensor.grad_fn is not None)
-        self._hooked |= {(False, torch_api.sequence_number(node)) for node in nodes}
+        self._hooked |= {(False, autograd_api.sequence_number(node)) for node in nodes}
 
     def claim_for_root(self, value: Any) -> None:
         self.claim(value, self._tree.root, False, is_output=True)
 
     def claim(self, value: Any, owner: ModuleCall, again: bool, is_output: bool = False) -> None:
         """Hooks the nodes behind `value` that have no owner yet. No node is kept alive."""
+        if autograd_api.compiles_backward():
+            return
         waiting = [t.grad_fn for t in tensors_in(value, 4) if t.grad_fn is not None]
         if is_output:
             begins = partial(self._in_hook, self._pass_begins)
@@ -196,25 +198,27 @@ class ModuleTimer:
         while waiting:
             node: Any = waiting.pop()
             weight = getattr(node, "variable", None) if not node.next_functions else None
-            key = (again, torch_api.sequence_number(node)) if weight is None else id(weight)
+            key = (again, autograd_api.sequence_number(node)) if weight is None else id(weight)
             if key not in self._hooked:
                 self._hooked.add(key)
                 self._handles.append(node.register_hook(hook))
                 waiting += [parent for parent, _ in node.next_functions if parent is not None]
 
     def _in_hook(self, work: Callable[[], None], *_: Any) -> None:
+        if torch.compiler.is_compiling():  # compiled autograd was switched on after the call
+            return
         try:
             work()
         except Exception as error:  # noqa: BLE001  # the boundary
             self.fail(error)
 
     def _pass_begins(self) -> None:
-        if self._pass != torch_api.backward_pass_id():
-            self._pass = torch_api.backward_pass_id()
+        if self._pass != autograd_api.backward_pass_id():
+            self._pass = autograd_api.backward_pass_id()
             self._charge((self._tree.stack[-1], False) if self.running else None)
 
     def _node_ends(self, account: Account) -> None:
-        earlier, self._pass = self._pass, torch_api.backward_pass_id()
+        earlier, self._pass = self._pass, autograd_api.backward_pass_id()
         self._charge(account if earlier == self._pass else None)
 
     def rows(

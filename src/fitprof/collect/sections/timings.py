@@ -19,7 +19,7 @@ from fitprof.collect.sections.durations import DurationsByName
 from fitprof.collect.sections.worker_files import Inbox, Outbox, SectionCall
 from fitprof.collect.traces import annotations
 from fitprof.estimator.shapes.sandbox import TRIAL_THREADS
-from fitprof.private.torch_api import profiler_recording
+from fitprof.private.profiler_api import profiler_recording
 from fitprof.record.parts import Section
 from fitprof.record.redact import describe
 from fitprof.render import frames, terminal, views

@@ -5,7 +5,6 @@ a delay: a short run then keeps its clean steps, and waits for this work at its 
 ranks cannot know when it runs, so among ranks it gets only idle cores, and the steps stay clean.
 """
 
-import subprocess
 import tempfile
 import time
 from collections import deque
@@ -17,6 +16,7 @@ from typing import IO, NamedTuple
 import msgspec
 
 from fitprof import processes
+from fitprof.helpers import Helper
 from fitprof.record.parts import Trace
 
 _DELAY_S = 5.0
@@ -37,7 +37,7 @@ class Exported(NamedTuple):
 class _Running(NamedTuple):
     """The process that works on the first job."""
 
-    process: "subprocess.Popen[bytes]"
+    process: Helper
     output: IO[bytes]  # a file without a name, which no kill can leave behind
     timeout_s: float
 
@@ -57,7 +57,7 @@ class AnalysisQueue:
     def poll(self) -> Iterator[Trace]:
         """Starts the next job, and gives the one that has ended. Never waits."""
         if self._running is not None:
-            if self._running.process.poll() is not None:
+            if not self._running.process.running():
                 yield self._collect(self._running)
         elif self.jobs and time.monotonic() > self.jobs[0].exported_at + _DELAY_S:
             niceness = _NICEST if self.only_idle_cores else _NICENESS
@@ -66,14 +66,14 @@ class AnalysisQueue:
     def drain(self) -> Iterator[Trace]:
         while self.jobs:
             running = self._running or self._start()
-            running.process.wait(running.timeout_s)
+            if not running.process.wait(running.timeout_s):
+                raise TimeoutError(f"analysing a trace took over {running.timeout_s:.0f} s")
             yield self._collect(running)
 
     def abandon(self) -> None:
         running, self._running = self._running, None
         if running is not None:
             running.process.kill()
-            running.process.wait()
             running.output.close()
         while self.jobs:
             job = self.jobs.popleft()
@@ -84,7 +84,7 @@ class AnalysisQueue:
         size = sum(raw.stat().st_size for raw in job.raws if raw.exists())
         output = tempfile.TemporaryFile(dir=job.target.parent, prefix=".")  # noqa: SIM115
         arguments = (job.target, " ".join(job.no_steps), *job.raws)
-        process = processes.start("fitprof.collect.traces.trace_file", *arguments, stdout=output)
+        process = Helper("fitprof.collect.traces.trace_file", *arguments, stdout=output)
         self._running = _Running(process, output, _LEAST_WAIT_S + size / _SLOWEST_BYTES_PER_S)
         return self._running
 

@@ -7,7 +7,7 @@ and records, they are never closed.
 
 import torch
 
-from fitprof.private.torch_api import unmarked_recording
+from fitprof.private.profiler_api import unmarked_recording
 
 _PLAIN = str.maketrans('"\\', "'/")  # older versions of torch write names into JSON unescaped
 _open: dict[torch.profiler.record_function, bool] = {}  # whether it began in a trace of ours

@@ -27,7 +27,7 @@ def obstacle(world_size: int) -> str | None:
         return "detaching it needs CUDA 12.6 and torch 2.14, or later ones"
     if world_size > 1 or any(map(torch_api.pins_memory, threads)):
         return "detaching it can race with another thread's CUDA calls, as of NCCL or pin_memory"
-    if torch_api.compiled_graphs() or torch_api.cuda_graphs_exist():
+    if torch_api.compiled_graphs() != 0 or torch_api.cuda_graphs_exist():
         return "detaching it has crashed with CUDA graphs, which torch.compile may use too"
     return None
 

@@ -16,7 +16,7 @@ from fitprof import host
 from fitprof.collect.steps.clock import DeviceClock
 from fitprof.collect.traces import annotations
 from fitprof.collect.traces.analysis_queue import remove
-from fitprof.private import torch_api
+from fitprof.private import profiler_api
 from fitprof.settings import Settings
 
 # A mean event, as measured under torch 2.14. Ending the recording then takes up to 4 KB for each.
@@ -45,10 +45,12 @@ if hasattr(os, "register_at_fork"):
 
 def another_profiler(ours: torch.profiler.profile | None = None) -> bool:
     """A second profiler silently cancels the first, whose export then crashes the process."""
-    if ours is None and (torch_api.profiler_recording() or torch_api.profiler_on_this_thread()):
+    if ours is None and (
+        profiler_api.profiler_recording() or profiler_api.profiler_on_this_thread()
+    ):
         return True
     return any(
-        found is not getattr(ours, "profiler", None) for found in torch_api.profilers_in_use()
+        found is not getattr(ours, "profiler", None) for found in profiler_api.profilers_in_use()
     )
 
 
@@ -68,8 +70,8 @@ class Recording:
         self.complete, self._clock = True, clock  # the device had done its work at the stop
         self.state = "new"  # then running, and at last stopped, dropped or displaced
         self.events = 0
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it chatters on stderr
-        self.profile = torch.profiler.profile(
+        profiler_api.TRACING.check()
+        self.profile = profiler_api.new_profiler(
             activities=activities(settings, device),
             record_shapes=settings.record_shapes,
             profile_memory=settings.profile_memory,
@@ -82,14 +84,12 @@ class Recording:
         self._counted_at, self._heap_bytes = 0.0, 0
 
     def start(self) -> None:
-        """Prepares and starts at once: a profiler that is only prepared cannot be seen."""
-        self.profile.prepare_trace()
-        self.profile.start_trace()
+        profiler_api.start_recording(self.profile)
         self.state, _this_thread.recording = "running", self
         if self.profile.profile_memory:
-            self._unhush = torch_api.hush_allocator()
-        torch_api.mark_recording()
-        self._profilers = torch_api.profiler_count()
+            self._unhush = profiler_api.hush_allocator()
+        profiler_api.mark_recording()
+        self._profilers = profiler_api.profiler_count()
         self._counted_at, self._heap_bytes = time.monotonic(), host.heap_bytes() or 0
 
     def count_events(self, others_bytes: float = 0) -> int:
@@ -106,9 +106,11 @@ class Recording:
 
     def displaced(self, look_closely: bool = False) -> bool:
         marked = bool(self._profilers)
-        if (marked and torch_api.unmarked_recording()) or not torch_api.profiler_on_this_thread():
+        if (
+            marked and profiler_api.unmarked_recording()
+        ) or not profiler_api.profiler_on_this_thread():
             return True
-        suspect = look_closely or torch_api.profiler_count() != self._profilers
+        suspect = look_closely or profiler_api.profiler_count() != self._profilers
         return suspect and another_profiler(self.profile)
 
     def stop(self, keep: bool = True, before: Callable[[], None] | None = None) -> None:
@@ -120,26 +122,30 @@ class Recording:
             annotations.end_all()
             if self.displaced(look_closely=True):
                 self.state = "displaced"
-                torch_api.abandon_profiler(self.profile)
+                profiler_api.abandon_profiler(self.profile)
             else:
                 self._end(keep and self.events <= self._most_events, before)
         finally:  # whatever has failed, no recording may stay on
             self._unhush()
-            if self.state == "running" and torch_api.profiler_on_this_thread():
+            if self.state == "running" and profiler_api.profiler_on_this_thread():
                 self.state = "dropped"
-                torch_api.discard_recording(self.profile, rest=not torch.version.hip)
+                profiler_api.discard_recording(self.profile, rest=not self._blocks())
+
+    def _blocks(self) -> bool:
+        """Whether a stop would wait for the device: ROCm's tracer synchronises."""
+        return bool(torch.version.hip) and not self.complete
 
     def _end(self, keep: bool, before: Callable[[], None] | None) -> None:
         if self._clock is not None:
             with suppress(RuntimeError):  # a kernel's fault, which the user will meet too
                 self.complete = self._clock.wait()
-        blocks = bool(torch.version.hip) and not self.complete  # ROCm's tracer synchronises
+        blocks = self._blocks()
         if keep and not blocks:
             if before is not None and self.complete:
                 before()
-            torch_api.stop_recording(self.profile, synchronise=self._clock is None)
+            profiler_api.stop_recording(self.profile, synchronise=self._clock is None)
         else:
-            torch_api.discard_recording(self.profile, rest=not blocks)
+            profiler_api.discard_recording(self.profile, rest=not blocks)
         self.state = "stopped" if keep and not blocks else "dropped"
 
     def export(self, file: Path) -> None:

@@ -6,7 +6,7 @@ from fitprof import host
 from fitprof.collect.memory import StandingMemory
 from fitprof.collect.run import RunInfo
 from fitprof.collect.steps.timer import Step
-from fitprof.private import torch_api
+from fitprof.private import autograd_api
 
 _LEAST_EVENTS_A_NODE = 8  # of autograd's graph, forward and backward together
 
@@ -24,7 +24,7 @@ class StepSize:
     def step_begins(self, step: Step, before_window: bool) -> None:
         """`before_window` also measures what an untraced step adds to the heap, which is slow."""
         follows, self._last_index = step.index == self._last_index + 1, step.index
-        earlier_nodes, self._nodes = self._nodes, torch_api.next_sequence_number()
+        earlier_nodes, self._nodes = self._nodes, autograd_api.next_sequence_number()
         self.least_events = _LEAST_EVENTS_A_NODE * (self._nodes - earlier_nodes) * follows
         self._states = self._count_states()
         earlier, self._heap_bytes = self._heap_bytes, host.heap_bytes() if before_window else None

@@ -1,7 +1,7 @@
 """Turns a trace as torch exported it into the stored file, and analyses it. It needs no torch.
 
-During a run it is a process of its own, `python -m ... TARGET NO_STEPS RAW...`, which prints the
-analysis. So it never holds the training process's interpreter lock or memory.
+During a run, `main` has a helper process of its own and prints the analysis.
+So it never holds the training process's interpreter lock or memory.
 """
 
 import gzip
@@ -107,7 +107,3 @@ def main(target: str, no_steps: str, *raws: str) -> None:
     except Exception as error:  # noqa: BLE001  # the training process reports it
         answer = describe(error)
     sys.stdout.buffer.write(msgspec.json.encode(answer))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

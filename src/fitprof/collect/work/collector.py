@@ -163,8 +163,10 @@ class ThroughputCollector(Collector):
         if first is not None and statistics.sample_shapes - {first.sample_shapes}:
             record.memory.comparable = False
             yield (
-                f"Batch shapes vary. The estimate is for {cost.inputs}, the first batch's shapes, "
-                "so it is not held against the measured peak, and peak_error is absent."
+                f"Batch shapes vary. The counts are for {cost.inputs}, a traced batch's shapes."
+                if cost.route == TRACE_ROUTE
+                else f"Batch shapes vary. The estimate is for {cost.inputs}, the first batch's "
+                "shapes, so it is not held against the measured peak, and peak_error is absent."
             )
         if (rate := counts.rate(self._work.counted, statistics.workload())) is None:
             yield "TFLOP/s and MFU are absent: the counted steps do not tell the clean steps' work."

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fitprof.estimator.costs import elementwise, matrix, special
-from fitprof.private.torch_api import Operator
+from fitprof.private.dispatch_api import Operator
 
 # From an operator's arguments and `out=`: its MACs, or (MACs, element-wise FLOPs).
 Rule = Callable[..., int | tuple[int, int]]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fitprof.private import torch_api
+from fitprof.private import dispatch_api, torch_api
 
 # Every other operator that torch autocasts on CUDA runs in float32.
 _IN_LOWER_PRECISION = frozenset(
@@ -46,10 +46,10 @@ class Autocast:
             if not torch.autocast_decrement_nesting():
                 self._weights = {}
 
-    def arguments(self, operator: torch_api.Operator, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def arguments(self, operator: dispatch_api.Operator, args: Any, kwargs: Any) -> tuple[Any, Any]:
         name, lower = operator.overloadpacket.__name__, torch.get_autocast_dtype("cuda")
         if name in _ACCUMULATED_IN_FLOAT32:
-            position = torch_api.signature(operator).names.index("dtype")
+            position = dispatch_api.signature(operator).names.index("dtype")
             given = args[position] if position < len(args) else kwargs.get("dtype")
             if given is None and _eligible(args[0]):
                 return args[:position], {**kwargs, "dtype": torch.float32}

@@ -10,7 +10,10 @@ from typing import Annotated
 
 import msgspec
 
+from fitprof.estimator.costs.matrix import MATRIX
+
 VARIABLE = "FITPROF_GPUS"  # the path of the user's file
+_AMD = r"\b(AMD|Instinct|Radeon|MI\d)"
 _Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -45,6 +48,10 @@ class Datasheet(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields
     @property
     def on_pcie(self) -> bool:
         return self.link_gb_per_s <= 64  # the rate of PCIe 5
+
+    def takes_tf32(self, family: str) -> bool:
+        """AMD's convolutions and recurrent layers ignore the flag, which reads as on there too."""
+        return family == MATRIX or not re.search(_AMD, f"{self.name} {self.match}", re.IGNORECASE)
 
     def peak(self, dtype: str, tf32: bool) -> float | None:
         """FLOP/s of products in that type. None if the row lacks it."""

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from fitprof.estimator.devices.autocast import Autocast
 from fitprof.estimator.devices.gpu import Gpu
-from fitprof.private import torch_api
+from fitprof.private import dispatch_api
 
 _aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
@@ -28,9 +28,9 @@ def _dropout(gpu: Gpu, x: Tensor, p: float, train: bool) -> Any:
     return _aten.native_dropout(x, p, train)[0] if fused else NotImplemented
 
 
-def _softmax(kernel: Any, gpu: Gpu, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+def _softmax(kernel: str, gpu: Gpu, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     widens = x.dtype == torch.float16 and dtype == torch.float32
-    return kernel(x, dim, True) if widens else NotImplemented
+    return getattr(_aten, kernel)(x, dim, True) if widens else NotImplemented
 
 
 def _attention(
@@ -105,7 +105,7 @@ def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 
 
 def _rms_norm(gpu: Gpu, *args: Any) -> Any:
-    return torch_api.call_as_on_cuda(_aten._fused_rms_norm.default, *args)
+    return dispatch_api.call_as_on_cuda(_aten._fused_rms_norm.default, *args)
 
 
 def _lstm_cell(gpu: Gpu, x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, *biases: Any) -> Any:
@@ -161,8 +161,8 @@ def _recurrent(
 
 _RULES: dict[str, Callable[..., Any]] = {
     "dropout": _dropout,
-    "softmax.int": partial(_softmax, _aten._softmax),
-    "log_softmax.int": partial(_softmax, _aten._log_softmax),
+    "softmax.int": partial(_softmax, "_softmax"),
+    "log_softmax.int": partial(_softmax, "_log_softmax"),
     "scaled_dot_product_attention": _attention,
     "_fused_rms_norm": _rms_norm,
     "lstm_cell": _lstm_cell,
@@ -175,7 +175,7 @@ _RULES: dict[str, Callable[..., Any]] = {
 @contextmanager
 def as_on_cuda(gpu: Gpu, autocast: Autocast) -> Iterator[None]:
     """In this thread, torch treats the GPU's shadows as it treats CUDA tensors."""
-    autocast_operators = torch_api.cuda_autocast_operators()
+    autocast_operators = dispatch_api.cuda_autocast_operators()
 
     def choose(
         name: str, operator: Any, proceed: Callable[..., Any], args: Any, kwargs: Any
@@ -192,7 +192,7 @@ def as_on_cuda(gpu: Gpu, autocast: Autocast) -> Iterator[None]:
             if casts:
                 torch.set_autocast_enabled("cuda", True)
 
-    with torch_api.intercepting(frozenset((*autocast_operators, *_RULES)), choose):
+    with dispatch_api.intercepting(frozenset((*autocast_operators, *_RULES)), choose):
         yield
 
 

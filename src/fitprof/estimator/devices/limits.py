@@ -21,7 +21,7 @@ def of_gpu(name: str | None, uses_tf32: Callable[[str], bool]) -> Limits | None:
         f"{family} {dtype}": rate
         for family in (MATRIX, CONVOLUTION, RECURRENT)
         for dtype in ("float32", "float16", "bfloat16")
-        if (rate := gpu.peak(dtype, uses_tf32(family)))
+        if (rate := gpu.peak(dtype, uses_tf32(family) and gpu.takes_tf32(family)))
     }
     return Limits(rates, 1e9 * gpu.memory_gb_per_s)
 

@@ -21,7 +21,7 @@ def weighted_peak(
     gpu, known_macs, seconds = gpu_table.of_device(device_name), 0, 0.0
     for kind, macs in macs_by_kind.items():
         family, _, dtype = kind.partition(" ")
-        if gpu and (peak := gpu.peak(dtype, uses_tf32(family))):
+        if gpu and (peak := gpu.peak(dtype, uses_tf32(family) and gpu.takes_tf32(family))):
             known_macs, seconds = known_macs + macs, seconds + macs / peak
     enough = known_macs > (1 - _NEGLIGIBLE) * sum(macs_by_kind.values())
     return known_macs / seconds if enough else None

@@ -22,11 +22,14 @@ from typing import NoReturn
 from fitprof import host
 from fitprof.analysis.units import size
 from fitprof.estimator.isolation import confinement, seccomp
+from fitprof.estimator.isolation.confinement import Confinement
+from fitprof.private.names import Unsupported
 from fitprof.private.python_api import fork_with
 from fitprof.record.redact import describe
 
 # Their network cards write to registered memory, which a fork would take from under them.
-_FORBID_FORKING = ("libfabric", "libmpi", "libopen-pal", "libpsm")
+_FABRICS, _MPI = ("libfabric", "libpsm"), ("libmpi", "libopen-pal")
+_NOT_CONFINED = 97  # the exit code of a child that could not be cut off
 _LONGEST_IDLE_S = 5.0
 _MOST_MEMORY_BYTES = 4 << 30
 _POLL_S = 0.02
@@ -47,23 +50,27 @@ class OutOfTime(ChildFailed):
     """The child was killed at its deadline."""
 
 
+class OutOfMemory(ChildFailed):
+    """The child was killed for its memory, so its work must not be tried in this process."""
+
+
 def run_in_child(work: Callable[[], bytes], deadline: float) -> bytes:
     """What `work` returns in a confined child. `deadline` is by `time.monotonic`."""
     architecture = seccomp.architecture()
     if architecture is None:
         raise NoChild("fitprof can confine a child process only on Linux, on x86-64 or ARM64")
-    for name in {mapping.path.rpartition("/")[2] for mapping in confinement.mappings()}:
-        if name.startswith(_FORBID_FORKING):
-            raise NoChild(f"the library {name} is loaded, and does not allow a fork")
+    if library := _library_against_forking():
+        raise NoChild(f"the library {library} is loaded, and does not allow a fork")
     with ExitStack() as undo:
         null, (reading, writing) = os.open(os.devnull, os.O_RDWR), os.pipe()
         for descriptor in (null, reading, writing):
             undo.callback(os.close, descriptor)
-        serve = partial(_serve, work, os.getpid(), null, writing, random.getstate())
+        confining = Confinement(architecture, null, writing)
+        serve = partial(_serve, work, confining, writing, random.getstate())
         # In the child they stay blocked, so no handler of the user's ever runs there.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            pid = _fork(architecture)
+            pid = _fork(architecture, confining)
             if not pid:
                 serve()
             child = _Child(pid, reading)
@@ -73,31 +80,44 @@ def run_in_child(work: Callable[[], bytes], deadline: float) -> bytes:
         return child.answer(deadline)
 
 
-def _fork(architecture: seccomp.Architecture) -> int:
+def _library_against_forking() -> str | None:
+    """MPI counts only once it is in use: NVIDIA's builds of torch load it in any case."""
+    paths = {mapping.path.rpartition("/")[2]: mapping.path for mapping in confinement.mappings()}
+    in_use = {_mpi_in_use(path) for name, path in paths.items() if name.startswith("libmpi")}
+    against = _FABRICS if in_use - {None} == {False} else _FABRICS + _MPI
+    return next((name for name in paths if name.startswith(against)), None)
+
+
+def _mpi_in_use(path: str) -> bool | None:
+    """None if that library cannot tell."""
+    with suppress(OSError, AttributeError):
+        flag = ctypes.c_int()
+        ctypes.CDLL(path, os.RTLD_NOLOAD).MPI_Initialized(ctypes.byref(flag))
+        return bool(flag.value)
+    return None
+
+
+def _fork(architecture: seccomp.Architecture, confining: Confinement) -> int:
     libc = ctypes.PyDLL(None, use_errno=True)
-    code = ctypes.create_string_buffer(seccomp.program(architecture))
-    program = struct.pack("HP", len(code) // 8, ctypes.addressof(code))
-    zero, one, as_filter = map(ctypes.c_long, range(3))
-    pid = fork_with(
-        partial(libc.syscall, ctypes.c_long(seccomp.CLONE[architecture.column]), *[zero] * 5),
-        [
-            partial(libc.prctl, seccomp.PR_SET_NO_NEW_PRIVS, one, zero, zero, zero),
-            partial(libc.prctl, seccomp.PR_SET_SECCOMP, as_filter, program, zero, zero),
-        ],
-    )
+    clone = map(ctypes.c_long, [seccomp.CLONE[architecture.column], 0, 0, 0, 0, 0])
+    give_up = partial(libc["_exit"], _NOT_CONFINED)
+    try:
+        pid = fork_with(partial(libc.syscall, *clone), confining.cuts(libc), give_up)
+    except Unsupported as error:
+        raise NoChild(f"fitprof cannot fork on this Python: {error}") from None
     if pid < 0:
         raise NoChild(f"the system refused a fork ({os.strerror(ctypes.get_errno())})")
     return pid
 
 
 def _serve(
-    work: Callable[[], bytes], parent: int, null: int, answers: int, state: tuple[object, ...]
+    work: Callable[[], bytes], confining: Confinement, answers: int, state: tuple[object, ...]
 ) -> NoReturn:
     """The child's whole life. It must never return into the training loop."""
     try:
         succeeded, answer = False, b""
         try:
-            confinement.confine(parent, null, answers)
+            confining.complete()
             random.setstate(state)  # Python seeds it anew in a child
             succeeded, answer = True, work()
         except confinement.ReachesOut as reach:
@@ -117,6 +137,7 @@ class _Child:
         self._pid, self._answers = pid, answers
         self._status: int | None = None
         self._ticks, self._worked_at = -1, time.monotonic()
+        self._resident_at_first: int | None = None
 
     def answer(self, deadline: float) -> bytes:
         received, poller = bytearray(), select.poll()
@@ -133,7 +154,7 @@ class _Child:
                             return bytes(body)
                         raise ChildFailed(body.decode())
             if ended:
-                raise ChildFailed(self._cause_of_death())
+                raise self._cause_of_death()
             if time.monotonic() > deadline:
                 raise OutOfTime("it passed its time limit")
             self._check_use(free_at_first)
@@ -145,10 +166,13 @@ class _Child:
             self._ticks, self._worked_at = ticks, time.monotonic()
         elif time.monotonic() - self._worked_at > _LONGEST_IDLE_S:
             raise ChildFailed("the step waits for another thread or process")
-        # Either figure alone may overstate the child's memory.
+        self._resident_at_first = self._resident_at_first or int(fields[21])
+        # Copying a page of the parent's shows only as a fault, and gVisor counts no faults.
+        pages = max(faults, int(fields[21]) - self._resident_at_first)
+        # That may overstate the child's memory, and so may what the host has lost.
         allowed = min(free_at_first // 2, _MOST_MEMORY_BYTES)
-        if faults * mmap.PAGESIZE > allowed and free_at_first - host.free_memory_bytes() > allowed:
-            raise ChildFailed(f"the step took more than {size(allowed)} of the host's memory")
+        if pages * mmap.PAGESIZE > allowed and free_at_first - host.free_memory_bytes() > allowed:
+            raise OutOfMemory(f"the step took more than {size(allowed)} of the host's memory")
 
     def _ended(self) -> bool:
         if self._status is None:
@@ -156,11 +180,17 @@ class _Child:
             self._status = status if pid else None
         return self._status is not None
 
-    def _cause_of_death(self) -> str:
+    def _cause_of_death(self) -> Exception:
         code = os.waitstatus_to_exitcode(self._status or 0)
+        if code == _NOT_CONFINED:
+            return NoChild("this system cannot confine a child process with a seccomp filter")
+        if code == -signal.SIGKILL:
+            return OutOfMemory("the system killed the step's process, as it does for its memory")
         if code == -signal.SIGSEGV:
-            return "the step writes to shared memory, or its native code cannot run in a child"
-        return f"the child process ended early ({signal.strsignal(-code) if code < 0 else code})"
+            why = "the step writes to shared memory, or its native code cannot run in a child"
+        else:
+            why = f"the child process ended early ({signal.strsignal(-code) if code < 0 else code})"
+        return ChildFailed(why)
 
     def end(self) -> None:
         with suppress(ChildProcessError):

@@ -2,17 +2,19 @@
 
 import builtins
 import ctypes
-import errno
 import gc
 import io
 import mmap
 import os
 import signal
 import stat
+import struct
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from fitprof.estimator.isolation import seccomp
@@ -20,6 +22,7 @@ from fitprof.estimator.isolation import seccomp
 _LARGEST_COPIED_MAPPING = 1 << 20
 _ORDINARY_MEMORY = ("/dev/shm/", "/dev/zero", "/memfd:")  # reading a device's memory has effects
 _MAP_FIXED = 0x10
+_MOST_LATE_DESCRIPTORS = 1024  # a new one takes the lowest number that is free
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/urandom", "/dev/random")
 _REACHES_OUT = {
     "subprocess.Popen": "starts a process",
@@ -52,44 +55,72 @@ def mappings() -> Iterator[Mapping]:
         yield Mapping(start, end - start, permissions, "".join(path).strip())
 
 
-def confine(parent: int, null: int, answers: int) -> None:
-    """`null` is /dev/null, and `answers` the one descriptor that stays. Raises if it cannot."""
-    with suppress(PermissionError):
-        os.kill(os.getpid(), 0)
-        raise OSError(errno.ENOSYS, "this system has no seccomp filters")
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.prctl(seccomp.PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    libc.prctl(seccomp.PR_SET_DUMPABLE, 0, 0, 0, 0)  # a core dump is a file, too
-    libc.prctl(seccomp.PR_SET_THP_DISABLE, 1, 0, 0, 0)  # so that page faults measure its memory
-    if os.getppid() != parent:
-        raise ProcessLookupError("the training process has ended")
-    for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - {null, answers}:
-        _replace_descriptor(descriptor, null)
-    for mapping in mappings():
-        if mapping.permissions[1::2] == "ws":
-            _unshare(libc, mapping)
-    gc.freeze()  # collecting the parent's objects would copy their pages
-    gc.enable()
-    _discard_output(null)
-    sys.addaudithook(_audit)
+class Confinement:
+    """Is made just before the fork. `null` is /dev/null, and only `answers` stays what it is."""
+
+    def __init__(self, architecture: seccomp.Architecture, null: int, answers: int) -> None:
+        self._parent, self._null, self._answers = os.getpid(), null, answers
+        self._filter = ctypes.create_string_buffer(seccomp.program(architecture))
+        self._descriptors = {*map(int, os.listdir("/proc/self/fd"))}
+        self._readers = {number: at for number in self._descriptors if (at := _reading_at(number))}
+        self._shared = [mapping for mapping in mappings() if mapping.permissions[1::2] == "ws"]
+
+    def cuts(self, libc: ctypes.PyDLL) -> Iterator[Callable[[], object]]:
+        """The calls in C that come before anything else in the child. A -1 is a failure."""
+        program = struct.pack("HP", len(self._filter) // 8, ctypes.addressof(self._filter))
+        zero, as_filter = ctypes.c_long(0), ctypes.c_long(2)
+        for option, value in (
+            (seccomp.PR_SET_PDEATHSIG, signal.SIGKILL),
+            (seccomp.PR_SET_DUMPABLE, 0),  # a core dump is a file, too
+            (seccomp.PR_SET_NO_NEW_PRIVS, 1),
+        ):
+            yield partial(libc.prctl, option, ctypes.c_long(value), zero, zero, zero)
+        yield partial(libc.prctl, seccomp.PR_SET_SECCOMP, as_filter, program, zero, zero)
+        kept = {self._null, self._answers}
+        yield from (partial(libc.dup2, self._null, number) for number in self._descriptors - kept)
+        # Other threads may open descriptors and drop mappings until the fork, so these may fail.
+        late = {*range(max(self._descriptors) + _MOST_LATE_DESCRIPTORS)} - self._descriptors
+        yield partial(list, map(libc.close, late))
+        starts = [ctypes.c_void_p(mapping.start) for mapping in self._shared]
+        sizes = [ctypes.c_size_t(mapping.size) for mapping in self._shared]
+        yield partial(list, map(libc.mprotect, starts, sizes, repeat(mmap.PROT_READ)))
+        # A fork handler that raises would be reported, also to a notebook.
+        yield partial(setattr, sys, "unraisablehook", id)
+
+    def complete(self) -> None:
+        """In the child, once Python runs. Gives back what is safe to have. Raises if it cannot."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        libc.prctl(seccomp.PR_SET_THP_DISABLE, 1, 0, 0, 0)  # so that page faults measure its memory
+        if os.getppid() != self._parent:
+            raise ProcessLookupError("the training process has ended")
+        for descriptor, (file, position) in self._readers.items():
+            with suppress(OSError):  # it then reads as empty
+                path = f"/proc/{self._parent}/fd/{descriptor}"
+                if os.path.samestat(os.stat(path), file):
+                    own = os.open(path, os.O_RDONLY)
+                    os.lseek(own, position, os.SEEK_SET)
+                    if own != descriptor:
+                        os.dup2(own, descriptor)
+                        os.close(own)
+        protected = {(mapping.start, mapping.path) for mapping in self._shared}
+        for mapping in mappings():
+            if mapping.permissions[1::2] == "ws" or (mapping.start, mapping.path) in protected:
+                _unshare(libc, mapping)
+        gc.freeze()  # collecting the parent's objects would copy their pages
+        gc.enable()
+        _discard_output(self._null)
+        sys.addaudithook(_audit)
 
 
-def _replace_descriptor(descriptor: int, null: int) -> None:
-    """A file that is only read is opened again, with a position of its own."""
+def _reading_at(descriptor: int) -> tuple[os.stat_result, int] | None:
+    """A file that is only read, and its position. The child opens it again."""
     import fcntl
 
-    try:
-        flags, mode = fcntl.fcntl(descriptor, fcntl.F_GETFL), os.fstat(descriptor).st_mode
-    except OSError:  # the listing's own descriptor
-        return
-    own = null
-    if stat.S_ISREG(mode) and flags & os.O_ACCMODE == os.O_RDONLY:
-        with suppress(OSError):
-            own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
-            os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-    os.dup2(own, descriptor)
-    if own != null:
-        os.close(own)
+    with suppress(OSError):  # such as the listing's own descriptor
+        file, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        if stat.S_ISREG(file.st_mode) and flags & os.O_ACCMODE == os.O_RDONLY:
+            return file, os.lseek(descriptor, 0, os.SEEK_CUR)
+    return None
 
 
 def _unshare(libc: ctypes.CDLL, mapping: Mapping) -> None:

@@ -17,7 +17,7 @@ from fitprof.estimator.planning.setting import Setting, precision_named
 from fitprof.estimator.routes import EstimateJob
 from fitprof.estimator.shapes.trial import Trial
 from fitprof.estimator.tape import INPUTS, ROOT
-from fitprof.private import fsdp_api, torch_api
+from fitprof.private import autograd_api, fsdp_api, torch_api
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -208,7 +208,7 @@ def _checkpointed(
 ) -> Any:
     """A block that the model checkpoints by itself is left to it, as its first call shows."""
     if not by_the_model:
-        by_the_model.append(torch_api.is_checkpointed())
+        by_the_model.append(autograd_api.is_checkpointed())
     if by_the_model[0]:
         return forward(*args, **kwargs)
     return checkpoint(

@@ -82,7 +82,7 @@ class Timeline:
 
     def _at_full_rate(self, kernel: KernelWork, uses_tf32: Callable[[str], bool]) -> float:
         family = _FAMILIES.get(kernel.arithmetic)
-        tf32 = uses_tf32(family) if family else False
+        tf32 = uses_tf32(family) and self._gpu.takes_tf32(family) if family else False
         return kernel.flops and kernel.flops / _rate(self._gpu, kernel.dtype, tf32)
 
     def call_seconds(self, constants: Constants) -> np.ndarray:

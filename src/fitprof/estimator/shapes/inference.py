@@ -11,7 +11,7 @@ from fitprof.estimator.devices import cpu_convolution, cpu_scratch, cuda_scratch
 from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.shapes import shortcuts
 from fitprof.estimator.shapes.shadow import NeedsValues, Obstacle, Shadow, Spec
-from fitprof.private import torch_api
+from fitprof.private import dispatch_api, torch_api
 
 _LARGEST_REPLAY_BYTES = 256 << 20
 _NO_KERNEL = frozenset(
@@ -43,16 +43,18 @@ class Result(NamedTuple):
 class Facts:
     """What is the same for every call of one operator."""
 
-    def __init__(self, operator: torch_api.Operator, device: torch.device, gpu: Gpu | None) -> None:
+    def __init__(
+        self, operator: dispatch_api.Operator, device: torch.device, gpu: Gpu | None
+    ) -> None:
         self.name = str(operator.overloadpacket)
-        self.signature = torch_api.signature(operator)
+        self.signature = dispatch_api.signature(operator)
         self.rule = registry.rule_for(operator)
         self.scratch = cpu_scratch.CPU_SCRATCH.get(self.name) if device.type == "cpu" else None
         self.composite, self.uses_cublas = self.signature.composite, False
         if gpu is not None:
             self.scratch = cuda_scratch.rule_for(self.name, gpu)
             self.uses_cublas = self.name in cuda_scratch.USES_CUBLAS
-            whole = self.name in _WHOLE_ON_CUDA or torch_api.has_cuda_kernel(operator)
+            whole = self.name in _WHOLE_ON_CUDA or dispatch_api.has_cuda_kernel(operator)
             self.composite = self.composite and not whole
         self.reads_values = any(tag in operator.tags for tag in _READS_VALUES)
         self.launches = not (
@@ -94,9 +96,9 @@ def results(out: Any, operands: list[torch.Tensor], device: torch.device) -> Any
         return out
     if out.layout != torch.strided or out.is_nested or out.is_quantized:
         raise Obstacle("the step uses sparse, nested or quantized tensors")
-    storage = torch_api.storage_identity(out)
+    storage = dispatch_api.storage_identity(out)
     same = (
-        i for i, operand in enumerate(operands) if torch_api.storage_identity(operand) == storage
+        i for i, operand in enumerate(operands) if dispatch_api.storage_identity(operand) == storage
     )
     spec = Spec.of(out, device if out.is_meta or out.is_cpu else out.device)
     return Result(spec, out.untyped_storage().nbytes(), next(same, None))

@@ -22,7 +22,7 @@ from fitprof.estimator.shapes.recorder import Recorder
 from fitprof.estimator.shapes.shadow import Block, NeedsValues, Obstacle, Shadow, Spec, shadow
 from fitprof.estimator.shapes.work_counter import WorkCounter
 from fitprof.estimator.tape import PARAMETERS, TEMPORARIES, WORKSPACES
-from fitprof.private import torch_api
+from fitprof.private import autograd_api, dispatch_api
 
 _MOST_KNOWN_FLOATS = 1 << 20
 _MOST_KNOWN_INTEGERS = 1 << 22
@@ -36,8 +36,8 @@ _LOGIC: dict[str, Callable[[list[Any]], bool]] = {
 }
 
 
-class Interpreter(torch_api.TorchDispatchMode):
-    """The dispatch mode that gives each operator's results as shadows."""
+class Interpreter:
+    """Gives each operator's results as shadows, inside its `mode`."""
 
     def __init__(
         self,
@@ -46,8 +46,9 @@ class Interpreter(torch_api.TorchDispatchMode):
         compute: bool,
         guess: Guess,
         adopt: Callable[[torch.Tensor], Shadow],
+        in_pass: Callable[[], None],
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        self.mode = dispatch_api.dispatch_mode(self.dispatch)
         self.device, self.gpu, self.compute = device, gpu, compute
         self.allocations, self.counter, self.autocast = (
             AllocationLog(device),
@@ -57,6 +58,7 @@ class Interpreter(torch_api.TorchDispatchMode):
         self.recorder = Recorder(self.allocations, self.counter.tree, device)
         self.guesser = Guesser(guess)
         self._adopt = adopt  # gives the shadow of a real tensor
+        self._in_pass = in_pass  # comes before each operator of a backward pass
         self.optimizing = self.closed = self.in_metric = False
         self.plain_integers = False  # for C++ that reads and writes lengths by address
         self.plain: list[torch.Tensor] = []
@@ -76,7 +78,7 @@ class Interpreter(torch_api.TorchDispatchMode):
         return Block(self, size, self.allocations.allocate(size, device, kind))
 
     def read(self, tensor: Shadow, reader: Callable[[torch.Tensor], Any]) -> Any:
-        with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
+        with dispatch_api.no_torch_function(), dispatch_api.no_dispatch_modes():
             if tensor.block.values is not None:
                 return reader(tensor.known(to_write=True))
             try:
@@ -92,15 +94,15 @@ class Interpreter(torch_api.TorchDispatchMode):
             raise NeedsValues("the step calls .item() or branches on a tensor's value")
         return self.guesser.value(dtype, expected)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any:
         if self.closed:
-            return inference.call_with(func, args, kwargs or {}, _left_over)
-        with torch_api.no_torch_function():
+            return inference.call_with(func, args, kwargs, _left_over)
+        with dispatch_api.no_torch_function():
             if func is _aten.detach.default and type(args[0]) is Shadow:  # autograd's, and many
                 return self._view(args[0].spec, args[0])
             self.autocast.expire_cache()
             try:
-                return self._run(func, args, kwargs or {})
+                return self._run(func, args, kwargs)
             except Obstacle as obstacle:
                 self.stop(obstacle)
 
@@ -113,7 +115,7 @@ class Interpreter(torch_api.TorchDispatchMode):
         if facts.communicates:
             raise Obstacle("the step communicates with other ranks")
         if facts.composite:  # only under inference_mode do these come this far
-            with self:
+            with self.mode:
                 return operator.decompose(*args, **kwargs)
         if operator.namespace == "profiler" or (
             self.plain_integers and operator is _aten.empty.memory_format and _is_long(kwargs)
@@ -126,7 +128,9 @@ class Interpreter(torch_api.TorchDispatchMode):
         key: list[Any] = [operator, *kwargs]
         args = self._scan(args, tensors, key)
         kwargs = dict(zip(kwargs, self._scan(kwargs.values(), tensors, key))) if kwargs else kwargs
-        node, call = torch_api.running_node(), tuple(key)
+        node, call = autograd_api.running_node(), tuple(key)
+        if node is not None:
+            self._in_pass()
         if self.recorder.on:
             self.recorder.before(node)
         out = self._evaluate(operator, facts, args, kwargs, tensors, call)
@@ -203,7 +207,7 @@ class Interpreter(torch_api.TorchDispatchMode):
         device = self._result_device(kwargs, tensors)
         if facts.reads_values and known:
             return self._execute(operator, facts, args, kwargs, tensors)
-        if operator is torch_api.READ_SCALAR:
+        if operator is dispatch_api.read_scalar.value:
             if self.optimizing:  # a norm or a flag, which does not change what is allocated
                 return 1.0 if tensors[0].is_floating_point() else 1
             return self._guess(tensors[0].dtype, tensors[0].block.expected)
@@ -211,7 +215,7 @@ class Interpreter(torch_api.TorchDispatchMode):
             return self._guess(torch.bool)
         if facts.name == "aten._is_all_true" and not known:  # only checks ask this: let them pass
             return self._run(_aten.lift_fresh.default, [torch.tensor(True)], {})
-        if operator is torch_api.PACK_SEQUENCES:
+        if operator is dispatch_api.pack_sequences.value:
             return self._pack(facts, *args)
         if facts.in_place and (self.optimizing or len({t.spec.shape for t in tensors}) == 1):
             results = None
@@ -293,7 +297,7 @@ class Interpreter(torch_api.TorchDispatchMode):
             return result
         if result.shares_with is None:
             block = self.block(result.size, result.spec.device)
-            caller = self.counter.tree.running(torch_api.running_node())
+            caller = self.counter.tree.running(autograd_api.running_node())
             block.entry.origin = (caller, facts.name)
             block.values = None if real is None or real.is_meta else real.untyped_storage()
             return shadow(result.spec, block)
@@ -307,7 +311,7 @@ class Interpreter(torch_api.TorchDispatchMode):
             base.block.entry.origin = (self.counter.tree.stack[-1], facts.name)
             base.block.values = values
         if result.spec != target.spec:
-            with torch_api.no_dispatch_modes():
+            with dispatch_api.no_dispatch_modes():
                 target.data = shadow(result.spec, base.block)
         target.spec, target.block = result.spec, base.block
         return target
@@ -322,7 +326,7 @@ class Interpreter(torch_api.TorchDispatchMode):
         if lengths.block.values is None:
             raise NeedsValues("the step packs sequences by lengths that it computes")
         source = padded.known() if self.compute else torch.empty(*padded.shape[:2], 1)
-        data, batch_sizes = torch_api.PACK_SEQUENCES(source, lengths.known(), batch_first)
+        data, batch_sizes = dispatch_api.pack_sequences(source, lengths.known(), batch_first)
         if not self.compute:
             data = padded.on_meta().new_empty(len(data), *padded.shape[2:])
         self.plain.append(batch_sizes)

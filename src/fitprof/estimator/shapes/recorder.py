@@ -12,7 +12,7 @@ from fitprof.estimator.shapes.allocations import AllocationLog, Entry
 from fitprof.estimator.shapes.inference import Facts
 from fitprof.estimator.shapes.shadow import Shadow
 from fitprof.estimator.tape import KernelCall, Layout, Mark, Phase, Tape, TapedWeight
-from fitprof.private import torch_api
+from fitprof.private import autograd_api, torch_api
 
 # Marks that become other events once the step is whole.
 _SCRATCH, _ADDED_IN_PLACE, _END = -1, -2, -3
@@ -66,7 +66,7 @@ class Recorder:
         if node is None and self._in_node and self._phase == Phase.BACKWARD:
             self.begin(Phase.FORWARD)
         self._in_node = node is not None
-        if self.units and not (node is not None and torch_api.accumulates_gradient(node)):
+        if self.units and not (node is not None and autograd_api.accumulates_gradient(node)):
             call = self._tree.running(node)
             if call not in self._enclosing:
                 self._enclosing[call] = tuple(self._units_around(call))[::-1]

@@ -6,6 +6,7 @@ The model is a child process's own, or a copy.
 import random
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -22,7 +23,7 @@ from fitprof.estimator.shapes.interpreter import Interpreter
 from fitprof.estimator.shapes.shadow import Block, NeedsValues, Obstacle, Shadow, Spec, shadow
 from fitprof.estimator.shapes.substitutes import Substitutes
 from fitprof.estimator.tape import BUFFERS, INPUTS, PARAMETERS
-from fitprof.private import torch_api
+from fitprof.private import autograd_api, dispatch_api, torch_api
 
 Resize = Callable[[Tensor], Tensor]
 
@@ -72,7 +73,7 @@ class Sandbox(TorchFunctionMode):
         self, interpreter: Callable[..., Interpreter], on_backward: Callable[[], None]
     ) -> None:
         super().__init__()
-        self.interpreter, self._on_backward = interpreter(self.adopt), on_backward
+        self.interpreter, self._on_backward = interpreter(self.adopt, self._in_pass), on_backward
         self.names: dict[nn.Module, str] = {}
         self.parameters: list[Shadow] = []
         self.buffers: list[Shadow] = []
@@ -87,6 +88,7 @@ class Sandbox(TorchFunctionMode):
         self._thread = threading.get_ident()
         self._inputs: list[Any] = []
         self._in_backward = False
+        self._passes: set[int] = set()
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -118,7 +120,7 @@ class Sandbox(TorchFunctionMode):
         if isinstance(real, Shadow):
             return real
         if id(real) not in self._shadows:
-            with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
+            with dispatch_api.no_torch_function(), dispatch_api.no_dispatch_modes():
                 self._shadows[id(real)] = (real, self._shadow(real, kind))
         return self._shadows[id(real)][1]
 
@@ -157,7 +159,7 @@ class Sandbox(TorchFunctionMode):
                     if keeps
                     else torch.empty_like(source, dtype=dtype, device="meta")
                 )
-        identity, storage = torch_api.storage_identity(source), source.untyped_storage()
+        identity, storage = dispatch_api.storage_identity(source), source.untyped_storage()
         block = self._blocks.get(identity) if source is real else None
         if block is None:
             # A batch that is a slice of a data set in memory costs its own size, not the set's.
@@ -255,7 +257,7 @@ class Sandbox(TorchFunctionMode):
             name = f"{caller}.{type(module).__name__}".lstrip(".")
             if not caller and name in self.names.values():
                 name += f"_{len(self.names)}"
-            with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
+            with dispatch_api.no_torch_function(), dispatch_api.no_dispatch_modes():
                 self.add_model(module, name)
         self.interpreter.counter.tree.enter(self.names[module])
         self._inputs.append([tuple(arg.spec.shape) for arg in args if isinstance(arg, Shadow)])
@@ -281,33 +283,46 @@ class Sandbox(TorchFunctionMode):
         args = self._swap(args)
         kwargs = dict(zip(kwargs, self._swap(tuple(kwargs.values())))) if kwargs else {}
         if func is Tensor.backward or func is torch.autograd.backward:
-            if not self._in_backward:  # `Tensor.backward` calls the other one
-                self._on_backward()
-            if self.interpreter.gpu is not None and _redispatch is not None:
-                return self._backward_in_mode(func, types, args, kwargs)
-        elif func is Tensor.data_ptr:
+            return self._backward(func, types, args, kwargs)
+        if func is Tensor.data_ptr:
             self.interpreter.stop(NeedsValues("the step hands a tensor's address to other code"))
         func, args, kwargs = self.substitutes(func, args, kwargs)
-        self.interpreter.plain_integers = func is torch_api.PAD_PACKED_SEQUENCE
+        self.interpreter.plain_integers = func is dispatch_api.pad_packed_sequence.value
         out = call_on_meta(func, args, kwargs) if self.interpreter.gpu else func(*args, **kwargs)
         if func in _WHEN_FINITE and isinstance(out, Shadow):
             out.block.expected = _WHEN_FINITE[func]
         return out
 
-    def _backward_in_mode(self, *call: Any) -> Any:
+    def _backward(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """A mode is off inside a call, and activation checkpointing runs the user's code there."""
-        assert _redispatch is not None
+        if not self._in_backward:  # `Tensor.backward` calls the other one
+            self._on_backward()
         earlier, self._in_backward = self._in_backward, True
         try:
-            with self:
-                return _redispatch(*call)
+            if self.interpreter.gpu is not None and _redispatch is not None:
+                with self:
+                    return _redispatch(func, types, args, kwargs)
+            if self.interpreter.gpu is not None and func is Tensor.backward:
+                with self:  # in older versions, which is then left on
+                    return torch.autograd.backward(args[0], kwargs.pop("gradient"), **kwargs)
+            return func(*args, **kwargs)
         finally:
             self._in_backward = earlier
+
+    def _in_pass(self) -> None:
+        """In older versions, `torch.autograd.backward` tells no mode. Its pass is found here."""
+        number = autograd_api.backward_pass_id()
+        if not (self._in_backward or number in self._passes):
+            self._passes.add(number)
+            callers = [frame.f_code for frame, _ in traceback.walk_stack(None)]
+            # None is for `torch.autograd.grad`, and two for a reentrant checkpoint's pass.
+            if callers.count(torch.autograd.backward.__code__) == 1:
+                self._on_backward()
 
     def _swap(self, value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)([self._swap(item) for item in value])
-        if type(value) is Shadow or not isinstance(value, Tensor) or torch_api.is_mapped(value):
+        if type(value) is Shadow or not isinstance(value, Tensor) or autograd_api.is_mapped(value):
             return value
         return (
             value if any(value is plain for plain in self.interpreter.plain) else self.adopt(value)

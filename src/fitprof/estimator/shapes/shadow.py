@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch
 
 from fitprof.estimator.shapes.allocations import AllocationLog, Entry
-from fitprof.private import torch_api
+from fitprof.private import dispatch_api, torch_api
 
 # Some kernels write to small arguments without declaring it, as batch norm does to its statistics.
 _ALWAYS_COPIED_BYTES = 1 << 20
@@ -50,7 +50,7 @@ class Owner(Protocol):
     allocations: AllocationLog
     gpu: Any
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any: ...
+    def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any: ...
 
     def read(self, tensor: "Shadow", reader: Callable[[torch.Tensor], Any]) -> Any: ...
 
@@ -78,13 +78,11 @@ class Shadow(torch.Tensor):
     spec: Spec
     block: Block
 
-    __torch_function__ = torch_api.DISABLED_TORCH_FUNCTION
-
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         leaves = torch_api.tree_leaves((args, kwargs))
         owner = next(leaf for leaf in leaves if isinstance(leaf, Shadow)).block.owner
-        return owner.__torch_dispatch__(func, types, args, kwargs)
+        return owner.dispatch(func, args, kwargs or {})
 
     # On a modelled GPU, torch's C++ takes it for a meta tensor.
     device = property(lambda self: self.spec.device)
@@ -126,6 +124,6 @@ class Shadow(torch.Tensor):
 
 def shadow(spec: Spec, block: Block) -> Shadow:
     modelled = block.owner.gpu is not None and spec.device.type == "cuda"
-    tensor = torch_api.hollow_tensor(Shadow, spec, _META if modelled else spec.device)
+    tensor = dispatch_api.hollow_tensor(Shadow, spec, _META if modelled else spec.device)
     tensor.spec, tensor.block = spec, block
     return tensor

@@ -28,7 +28,7 @@ from fitprof.estimator.tape import (
     Phase,
     Tape,
 )
-from fitprof.private import torch_api
+from fitprof.private import dispatch_api
 from fitprof.record.parts import Cost, StepCost
 from fitprof.record.redact import describe
 
@@ -96,7 +96,7 @@ class Trial:
                 self._forward_began = len(self.interpreter.allocations.entries)
                 self._course.step_begins()
                 self.sandbox.substitutes.sparse_gradients.clear()
-                with self.interpreter, self.sandbox:
+                with self.interpreter.mode, self.sandbox:
                     step(given)
             self.recorder.end()
             del copy, given
@@ -129,7 +129,7 @@ class Trial:
     def _backward_begins(self) -> None:
         self.forward_ends()
         self._backward_passes += self._first
-        with torch_api.no_torch_function():
+        with dispatch_api.no_torch_function():
             self.recorder.follow(self.sandbox.parameters)
         self.recorder.begin(Phase.BACKWARD)
         self._course.phase_begins("backward")
@@ -137,14 +137,14 @@ class Trial:
     def _note_gradients(self) -> None:
         if sparse := self.sandbox.substitutes.sparse_gradients:
             self.optimizer_problem = "fitprof has no model of the memory of sparse gradients"
-        with torch_api.no_torch_function():
+        with dispatch_api.no_torch_function():
             for weight in self.sandbox.parameters:
                 if isinstance(weight.grad, Shadow):
                     weight.grad.block.entry.kind = GRADIENTS
                     self._gradients[id(weight)] = sparse.get(id(weight), weight.grad.nbytes)
 
     def drop_gradients(self) -> None:
-        with torch_api.no_torch_function():
+        with dispatch_api.no_torch_function():
             for weight in self.sandbox.parameters:
                 weight.grad = None
 
@@ -154,7 +154,7 @@ class Trial:
         interpreter = self.interpreter
         earlier, interpreter.optimizing = interpreter.obstacle, True
         try:
-            with nullcontext() if interpreter.gpu else torch_api.no_torch_function():
+            with nullcontext() if interpreter.gpu else dispatch_api.no_torch_function():
                 yield
         except Exception as error:  # noqa: BLE001  # the user's optimizer may raise anything
             self.optimizer_problem, interpreter.obstacle = describe(error), earlier

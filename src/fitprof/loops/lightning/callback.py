@@ -13,9 +13,9 @@ from fitprof.loops.base import BaseProfiler, guarded
 from fitprof.loops.lightning.description import first_rank_lives, is_spawned
 from fitprof.loops.lightning.stage import Stage
 from fitprof.notifier import Notifier
-from fitprof.private import lightning_api
 from fitprof.private.lightning_api import logging_step
 from fitprof.processes import terminating_later
+from fitprof.session.ending import is_pruning
 from fitprof.session.launch import Launch
 from fitprof.session.orphan import finish_orphan
 from fitprof.session.outcome import Outcome
@@ -46,7 +46,8 @@ class ProfilingCallback(BaseProfiler, lightning.pytorch.Callback, pytorch_lightn
                 )
 
     def __getstate__(self) -> dict[str, Any]:
-        launch = self._guard()(Launch.for_child) if self._settings.enabled else None
+        launches = self._settings.enabled and self._session is None
+        launch = self._guard()(Launch.for_child) if launches else None
         return super().__getstate__() | {"_stage": None, "_launch": launch}
 
     @guarded
@@ -64,13 +65,15 @@ class ProfilingCallback(BaseProfiler, lightning.pytorch.Callback, pytorch_lightn
 
     @guarded
     def _keep_logged(self, trainer: Any, name: str) -> None:
-        if self._running(trainer, name) and self._session:
-            self._session.keep_logged(lightning_api.logged_metrics(trainer))
+        if stage := self._running(trainer, name):
+            stage.keep_logged()
 
     @guarded
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._session is None and is_spawned(trainer) and not first_rank_lives(trainer):
             self._end_orphan(exception)
+        if self._stage is not None and is_pruning(exception):
+            self._keep_logged(trainer, self._stage.name)
         self._end(trainer, exception)
 
     def _end_spawned(self, trainer: Any, error: BaseException) -> None:
@@ -134,7 +137,7 @@ class ProfilingCallback(BaseProfiler, lightning.pytorch.Callback, pytorch_lightn
     def _batch_starts(self, trainer: Any, name: str, batch: Any, index: int, loader: int) -> None:
         try:
             if (stage := self._running(trainer, name)) and stage.events:
-                step = logging_step(trainer) if name == "fit" else None
+                step = logging_step(trainer) if stage.has_logging_step else None
                 stage.events.batch_arrives(None if stage.fetches else batch, index, loader, step)
         except Exception as error:  # noqa: BLE001  # `guarded`, written out to spare a call
             self._guard().fail(error)

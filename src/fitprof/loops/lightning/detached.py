@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fitprof.estimator.isolation.muting import Sink
-from fitprof.private import torch_api
+from fitprof.private import dispatch_api
 
 
 class _ReadOnly:
@@ -19,7 +19,7 @@ class _ReadOnly:
         vars(self).update(own, _real=real, _protect=protect)
 
     def __getattr__(self, name: str) -> Any:
-        with torch_api.no_torch_function(), torch_api.no_dispatch_modes():
+        with dispatch_api.no_torch_function(), dispatch_api.no_dispatch_modes():
             value = getattr(self._real, name)
         return Sink() if inspect.ismethod(value) else self._protect(value)
 

@@ -10,6 +10,7 @@ import torch
 from fitprof.collect.steps.slots import FORWARD, OPTIMIZER
 from fitprof.collect.steps.timer import SlotTimer
 from fitprof.guard import Guard
+from fitprof.private.methods import wrap_method
 from fitprof.record.parts import REDUCING
 from fitprof.session.events import LoopEvents
 
@@ -44,31 +45,16 @@ def watch_optimizers(
             undo.enter_context(optimizer.register_step_post_hook(lambda *_: leave(OPTIMIZER)))
 
 
-class _TimedReduce:
-    """A strategy's `reduce`, whose waits inside the forward pass go to a slot of their own."""
-
-    def __init__(self, reduce: Callable[..., Any], timer: SlotTimer, guard: Guard) -> None:
-        self._reduce, self._timer, self._guard = reduce, timer, guard
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._timer.slot is not FORWARD:
-            return self._reduce(*args, **kwargs)
-        self._guard(self._timer.push, REDUCING)
-        try:
-            return self._reduce(*args, **kwargs)
-        finally:
-            self._guard(self._timer.pop, REDUCING)
-
-    def __eq__(self, other: object) -> bool:
-        """`self.log` raises if its reduction differs from the last call's."""
-        return bool(self._reduce == getattr(other, "_reduce", other))
-
-    def __hash__(self) -> int:
-        return hash(self._reduce)
-
-
 def watch_reductions(strategy: Any, timer: SlotTimer, guard: Guard, undo: ExitStack) -> None:
     """With `sync_dist=True`, every rank's forward would look as slow as the slowest's."""
-    if "reduce" not in vars(strategy):
-        strategy.reduce = _TimedReduce(strategy.reduce, timer, guard)
-        undo.callback(vars(strategy).pop, "reduce", None)
+
+    def timed(reduce: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if timer.slot is not FORWARD:
+            return reduce(*args, **kwargs)
+        guard(timer.push, REDUCING)
+        try:
+            return reduce(*args, **kwargs)
+        finally:
+            guard(timer.pop, REDUCING)
+
+    undo.callback(wrap_method(strategy, "reduce", timed))

@@ -1,19 +1,25 @@
 """Attaches a session to a Trainer, for one fit or evaluation."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from fitprof.collect.steps.batches import flatten_loaders
+from fitprof.guard import Guard
 from fitprof.loops.description import describe_loaders
 from fitprof.loops.lightning import description, hooks
 from fitprof.loops.lightning.actions import Actions
+from fitprof.loops.lightning.description import planned_length
 from fitprof.loops.lightning.profiler_proxy import ProfilerProxy
 from fitprof.private import lightning_api
+from fitprof.private.lightning_api import before_loader_starts
 from fitprof.session.events import LoopEvents
 from fitprof.session.launch import Launch
 from fitprof.session.session import Session
 from fitprof.settings import Settings
+
+T = TypeVar("T")
 
 
 class Stage:
@@ -31,6 +37,7 @@ class Stage:
         self.trainer, self.name = trainer, name
         self.fetches = description.takes_iterator(trainer.lightning_module, name)
         self.events: LoopEvents | None = None
+        self.has_logging_step = False
         self._callback, self._settings, self._launch = callback, settings, launch
         self._session, self._guard, self._undo = session, session.guard, session.undo
         self._proxy = ProfilerProxy(trainer.profiler, session.guard)
@@ -39,9 +46,17 @@ class Stage:
         self.trainer.profiler = self._proxy
         self._undo.callback(self._remove_proxy)
         announce = partial(self._guard, self._loader_ready)
-        self._undo.callback(lightning_api.before_loader_starts(self.trainer, self.name, announce))
+        self._hook("timing the loader's start", before_loader_starts, self.name, announce)
         if description.is_spawned(self.trainer):
-            self._undo.callback(lightning_api.on_failure(self.trainer, failed))
+            self._hook("hearing of a rank's exception", lightning_api.on_failure, failed)
+
+    def _private(self, part: str, use: Callable[..., T], *args: Any) -> T | None:
+        """A private name that this Lightning lacks costs only the part that uses it."""
+        return Guard(part, self._session.notifier)(use, self.trainer, *args)
+
+    def _hook(self, part: str, install: Callable[..., Callable[[], None]], *args: Any) -> None:
+        if undo := self._private(part, install, *args):
+            self._undo.callback(undo)
 
     def _remove_proxy(self) -> None:
         self._proxy.follow(None)
@@ -62,12 +77,16 @@ class Stage:
             hooks.watch_reductions(trainer.strategy, events.timer, self._guard, self._undo)
         if self.name != "predict" and not self.fetches:
             hear = partial(self._guard, events.batch_size_logged)
-            self._undo.callback(lightning_api.on_logged_batch_size(trainer, self.name, hear))
+            self._hook(
+                "reading logged batch sizes", lightning_api.on_logged_batch_size, self.name, hear
+            )
         actions = Actions(trainer, self.name, events, self._callback, settings.spans or {})
         self._proxy.follow(actions.span_for, events.backlog)
         if self.name == "fit":
             starts = partial(self._guard, events.backlog.replay_then, self._validates, actions)
-            self._undo.callback(lightning_api.before_loader_starts(trainer, "val", starts))
+            self._hook("timing validation's start", before_loader_starts, "val", starts)
+            logging_step = self._private("following the loggers' step", lightning_api.logging_step)
+            self.has_logging_step = logging_step is not None
         if manual and run.setup.compiled:
             self._proxy.hide_from_compiler()
 
@@ -84,10 +103,17 @@ class Stage:
         if self.events and any(each is self._callback for each in self.trainer.callbacks):
             self.events.loader_ready()
 
+    def keep_logged(self) -> None:
+        logged = self._private("keeping the logged metrics", lightning_api.logged_metrics)
+        self._session.keep_logged(logged or {})
+
     def loop_starts(self) -> None:
+        if self.events is None and self.name != "fit":  # its loader's start went unseen
+            self.begin()
         if self.events is not None:
             describe_loaders(self._run.setup, self._run.loaders())
             self._session.send_params()
-            self.events.loop_starts(*description.planned_length(self.trainer, self.name))
+            length = self._private("foreseeing the run's length", planned_length, self.name)
+            self.events.loop_starts(*length or (math.inf, math.inf))
             if self.name != "fit":
                 self.events.epoch_begins()

@@ -1,0 +1,129 @@
+"""Starts fitprof's helper processes, apart from the user's folder, path and start-up code."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+# A terminal or a scheduler sends these to a whole job, whose training still needs its helper.
+_SIGNALS_FOR_THE_TRAINING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+# Python's other variables choose code to run, or how it runs.
+_PYTHONS_OWN = ("HOME", "PLATLIBDIR", "UTF8", "DONTWRITEBYTECODE", "PYCACHEPREFIX", "USERBASE")
+_SITES = ("site-packages", "dist-packages")
+_MAIN = Path(__file__).absolute().with_name("helper_main.py")
+_POLL_S, _DIES_WITHIN_S = 0.005, 5.0
+
+
+def _library_path() -> list[str]:
+    """The folders on this process's path that packages are installed in."""
+    entries = [Path(os.path.abspath(entry)) for entry in sys.path if isinstance(entry, str)]
+    return [str(e) for e in entries if e.name in _SITES or any(e.glob("*.dist-info"))]
+
+
+def _environment() -> dict[str, str]:
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("PYTHON") or name.removeprefix("PYTHON") in _PYTHONS_OWN
+    }
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    return kept | threads | {"FITPROF_HELPER_PATH": os.pathsep.join(_library_path())}
+
+
+def is_alive(process: psutil.Process) -> bool:
+    """A container may have no process that reaps orphans, so one that has ended can remain."""
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Helper:
+    """A new interpreter that runs a module's `main`. It inherits no lock and no memory.
+
+    It is no child of this process. It stays in its session: Linux weighs niceness only within one.
+    """
+
+    def __init__(
+        self, module: str, *arguments: object, variables: dict[str, str] | None = None, **more: Any
+    ) -> None:
+        command = [sys.executable, "-S", str(_MAIN), module]
+        with ExitStack() as undo:
+            if sys.platform == "win32":
+                more["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+            else:  # the helper inherits the mask
+                blocked = [getattr(signal, name) for name in _SIGNALS_FOR_THE_TRAINING]
+                mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+                undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            self._starter = subprocess.Popen(
+                [*command, *map(str, arguments)],
+                env=_environment() | (variables or {}),
+                stderr=subprocess.PIPE,
+                **{"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, **more},
+            )
+        assert self._starter.stderr is not None
+        with self._starter.stderr as said:  # the system's loader may warn there first
+            pid = next((int(line) for line in said if line.strip().isdigit()), None)
+        if hasattr(os, "fork"):
+            self._starter.wait()
+        if pid is None:
+            raise OSError(f"{sys.executable} did not start fitprof's helper process")
+        self.pid, self._process = pid, psutil.Process(pid)
+
+    def running(self) -> bool:
+        if is_alive(self._process):
+            return True
+        self._starter.poll()
+        with suppress(psutil.Error):  # a container's first process gets its orphans back
+            self._process.wait(0)
+        return False
+
+    def wait(self, timeout_s: float) -> bool:
+        """Returns whether it has ended."""
+        give_up_at = time.monotonic() + timeout_s
+        while (running := self.running()) and time.monotonic() < give_up_at:
+            time.sleep(_POLL_S)
+        return not running
+
+    def kill(self) -> None:
+        with suppress(psutil.Error):
+            self._process.kill()
+        self.wait(_DIES_WITHIN_S)
+
+    def cpu_seconds(self) -> float:
+        with suppress(psutil.Error):
+            return float(sum(self._process.cpu_times()[:2]))
+        return 0.0
+
+
+class ConnectedHelper(Helper):
+    """A helper with a connection that never blocks, which on Windows a pipe cannot be."""
+
+    def __init__(self, module: str, *arguments: object, variables: dict[str, str]) -> None:
+        with ExitStack() as undo:
+            # Holding its end too keeps a send from raising SIGPIPE when the helper is gone.
+            self.connection, its = map(undo.enter_context, socket.socketpair())
+            self.connection.setblocking(False)
+            if sys.platform == "win32":
+                super().__init__(module, *arguments, variables=variables, stdin=subprocess.PIPE)
+                self._starter.stdin.write(its.share(self.pid))
+                self._starter.stdin.close()
+            else:
+                super().__init__(module, *arguments, variables=variables, stdin=its)
+            self.disconnect = undo.pop_all().close
+
+
+def connection_to_training() -> socket.socket:
+    """In a `ConnectedHelper`, its end."""
+    if sys.platform == "win32":
+        connection = socket.fromshare(sys.stdin.buffer.read())
+    else:
+        connection = socket.socket(fileno=os.dup(0))
+    connection.setblocking(True)
+    return connection

@@ -4,7 +4,7 @@ BIN = .venv/bin
 # Modules are compiled as they are first used, which is quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all lint ui benchmarks
+.PHONY: run test test-all test-oldest gpu-check lint ui benchmarks
 
 # Hydra overrides go in ARGS: make run ARGS="profiler.wait=1"
 run: .venv/.base
@@ -19,6 +19,18 @@ test: .venv/.test
 test-all: .venv/.test
 	$(BIN)/pytest -n 2 --dist worksteal -q $(ARGS)
 
+# These use no library that has a lower bound, or only repeat what others try on it.
+NOT_ON_OLDEST = analysis cli render test_docs.py test_drygpu.py test_layout.py tune/test_search.py
+
+test-oldest: .venv-oldest/.test
+	.venv-oldest/bin/pytest -n 2 --dist worksteal -q $(NOT_ON_OLDEST:%=--ignore=tests/%) $(ARGS)
+
+# It installs nothing: a machine with a GPU has its own torch. PYTHON names another than .venv's.
+GPU_PYTHON = $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
+
+gpu-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -m benchmarks.gpu_check
+
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -26,7 +38,7 @@ lint: .venv/.test
 	$(BIN)/lint-imports
 
 ui: .venv/.base
-	$(BIN)/mlflow ui
+	$(BIN)/mlflow ui --backend-store-uri sqlite:///mlflow.db
 
 benchmarks: .venv/.bench
 	for name in whole_run overhead other_loops first_step trace_memory long_run estimator_speed estimator_accuracy \
@@ -43,6 +55,10 @@ $(BIN)/python:
 .venv/.test: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q --no-compile -e '.[test,lint]'
 	touch $@ .venv/.base
+
+.venv-oldest/.test: pyproject.toml .ci/install-oldest
+	.ci/install-oldest .venv-oldest
+	touch $@
 
 .venv/.bench: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[bench]'

@@ -16,7 +16,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["COLUMNS"] = "100"
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 TESTS = Path(__file__).parent
-os.environ["PYTHONPATH"] = f"{TESTS.parent}{os.pathsep}{TESTS / 'startup'}"
+_PATH = (TESTS.parent, TESTS / "startup", os.environ.get("PYTHONPATH"))
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, _PATH)))
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

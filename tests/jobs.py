@@ -21,7 +21,8 @@ from fitprof import load
 from tests.servers import wait_for
 from tests.training import Tiny, loader, profiler, trainer
 
-EVERYTHING = {"transforms": True, "benchmark": True, "with_stack": True, "trace_ranks": "all"}
+EVERYTHING = {"transforms": True, "benchmark": True, "trace_ranks": "all"}
+EVERYTHING["with_stack"] = torch.__version__ >= "2.7"  # before, it can fail beside any thread
 EVERYTHING |= {"trace_on_slowdown": 1.01, "wait": 1, "warmup": 1, "repeat": 2}
 
 

@@ -162,6 +162,8 @@ JOBS = {job.__name__: job for job in (identical, accumulating, asked_on_one_rank
 JOBS |= {f"slow_{phase}": slow(phase) for phase in ("transfer", "forward", "backward")}
 JOBS |= {job.__name__: job for job in (tensor_in_a_plain_loop, sleeping_rank, skipped_collective)}
 JOBS |= {job.__name__: job for job in (one_rank_saves, by_hand)}
+if torch.__version__ < "2.7":  # whose FSDP2 does not run on the CPU
+    del JOBS["fsdp2"]
 
 if __name__ == "__main__":
     for JOB, job in JOBS.items():

@@ -27,6 +27,8 @@ def test_the_real_traces(corpus):
                 analyse(file)
             continue
         trace = analyse(file)
+        if wanted is None:  # the corpus has independent figures for only some
+            continue
         for key, value in wanted.items():
             tolerance = {"rel": 1e-3, "abs": 2} if key.endswith("_us") else {"abs": 0}
             assert trace.figures[key] == pytest.approx(value, **tolerance), (file.name, key)

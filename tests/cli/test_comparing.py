@@ -178,3 +178,19 @@ def test_lines_count_only_in_a_phase_that_changed_and_unnamed_runs_go_by_their_s
     [pair] = fitprof.compare(*runs).comparisons
     assert pair.names == ("width=1", "width=2")
     assert [(c.name, round(c.after / c.before, 6)) for c in pair.lines] == [("a.py:1", 2)]
+
+
+@pytest.mark.parametrize("limit", ["5%", "-5%"])
+@pytest.mark.parametrize("value", ["nan", "inf", "-inf"])
+def test_a_metric_that_is_no_longer_finite_fails_its_limit(value, limit):
+    def logging(loss):
+        model = Tiny()
+        model.on_train_epoch_end = lambda: model.log("loss", loss)
+        return fit(model, trace=False, estimate=False).run_dir
+
+    sound, diverged = logging(0.25), logging(float(value))
+    result = fitprof.compare(sound, diverged, limits={"loss": limit}, metrics=["loss"])
+    assert result.regression and f"went from 0.25 to {value} (" in " ".join(str(result).split())
+    assert value in result.to_markdown() and value in result._repr_html_()
+    with pytest.raises(ValueError, match=f"loss is {value} in the baseline"):
+        fitprof.compare(diverged, sound, limits={"loss": limit})

@@ -16,7 +16,7 @@ from tests.training import (
     loader,
     ours,
     profiler,
-    run,
+    python,
     trace_files,
     trainer,
 )
@@ -89,7 +89,8 @@ def test_a_trace_without_kernels_names_the_likely_causes(monkeypatch):
     assert has_note(callback.profile, "Nsight")
     assert not {"profile/trace/kernels", "profile/trace/device_busy_us"} & metrics.keys()
     assert metrics["profile/step/backward_ms"] >= 39
-    assert "Nsight" in run("fitprof", "trace", trace_files(callback)[0]).stdout
+    command = "from fitprof.cli.main import main; main()"  # fitprof may not be installed
+    assert "Nsight" in python("-c", command, "trace", trace_files(callback)[0]).stdout
 
 
 @pytest.fixture

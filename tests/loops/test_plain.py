@@ -26,8 +26,10 @@ from tests.training import events, has_note, loader, ours, trace_files, traced_s
 # The loss takes 2 ms forward and 3 ms backward, and the loop itself 5 ms, in three places.
 PLANTED = {"loader": 10, "forward": 7 + 2, "backward": 13 + 3, "optimizer": 5, "other": 4 + 1}
 SEES_THE_LOSS = hasattr(torch.autograd.graph, "node_creation_hook")
+DIRECTLY = PLANTED | {"other": 0}  # for a loop that spends nothing itself
 if not SEES_THE_LOSS:  # forward then lasts until backward reaches the model, and a note says so
     PLANTED |= {"forward": 7 + 2 + 1 + 3, "backward": 13, "other": 4}
+    DIRECTLY |= {"forward": 7 + 2 + 3, "backward": 13}
 MACS = 4 * (8 * 16 + 16 * 2)
 
 
@@ -147,7 +149,7 @@ def test_a_grad_scaler_that_skips_some_updates(clock):
             scaler.step(job.optimizer)
             scaler.update()
             job.optimizer.zero_grad()
-    assert split(run) == PLANTED | {"optimizer": 5 * 3 / 4, "other": 0}
+    assert split(run) == DIRECTLY | {"optimizer": 5 * 3 / 4}
     assert run.profile.setup.precision == "bf16-mixed"
 
 
@@ -195,8 +197,12 @@ def test_a_closure_and_a_gradient_penalty(clock):
         for batch in run.steps(Sized(clock)):
             job.optimizer.step(lambda batch=batch: closure(batch))
     phases = run.profile.steps.phases_ms
-    assert (phases["forward"], phases["optimizer"], phases["other"]) == pytest.approx((30, 5, 0))
-    assert phases["backward"] == pytest.approx(2 * (16 + 13))  # the loss's node is passed once
+    unseen = 0 if SEES_THE_LOSS else 2 * 3
+    assert (phases["optimizer"], phases["other"]) == pytest.approx((5, 0))
+    assert phases["forward"] == pytest.approx(30 + unseen)
+    assert phases["backward"] == pytest.approx(
+        2 * (16 + 13) - unseen
+    )  # the loss's node is passed once
 
 
 @pytest.mark.parametrize("listed", [False, True])
@@ -256,7 +262,7 @@ def test_targets_that_every_step_makes_in_eval_mode_are_forward(clock):
                 [job.model.eval()(batch[0]) for _ in range(2)]
             job.model.train()
             job.step(batch)
-    assert split(run) == PLANTED | {"forward": 9 + 14}
+    assert split(run) == PLANTED | {"forward": PLANTED["forward"] + 14}
 
 
 def test_validation_in_the_middle_of_a_second_forward_pass(clock):
@@ -268,7 +274,8 @@ def test_validation_in_the_middle_of_a_second_forward_pass(clock):
             with torch.no_grad():
                 job.model.eval()(batch[0])
             (output + job.model.train()(batch[0])).sum().backward()
-    assert split(run) == PLANTED | {"forward": 9 + 14, "backward": 16 + 26}
+    more = {"forward": 14, "backward": 26}
+    assert split(run) == {phase: ms + more.get(phase, 0) for phase, ms in PLANTED.items()}
     assert run.profile.totals.validation_s == pytest.approx(20 * 0.007)
 
 
@@ -395,7 +402,8 @@ def test_a_device_behind_the_host(clock, monkeypatch):
     with profiler(model, **BARE) as run:
         for x, _ in run.steps(Sized(clock)):
             InBackward.apply(model(x).sum(), lambda: work(60)).backward()
-    assert split(run) == {"loader": 0, "forward": 30, "backward": 60, "other": 0}
+    loss_ms = 60 * SEES_THE_LOSS
+    assert split(run) == {"loader": 0, "forward": 90 - loss_ms, "backward": loss_ms, "other": 0}
     assert device.waits == 1  # after the last step
 
 
@@ -409,7 +417,7 @@ def test_fabric(clock):
                 fabric.backward(job.loss(batch))
                 job.optimizer.step()
     profile, setup = run.profile, run.profile.setup
-    assert split(run) == PLANTED | {"loader": 0, "other": 0}
+    assert split(run) == DIRECTLY | {"loader": 0}
     assert (setup.model, setup.precision, setup.num_workers) == ("Timed", "bf16-mixed", 1)
     assert traced_steps(trace_files(run)[0]) == [18, 19, 20]  # the workers' start cuts no step
     assert ("net.0" in profile.modules, profile.estimate.forward_macs) == (True, MACS)
@@ -501,3 +509,40 @@ def test_mistakes_are_named():
     with pytest.warns(UserWarning, match="saw no step"), profiler(model) as run:
         pass
     assert run.profile.totals.steps == 0
+
+
+def test_no_note_gives_the_first_batch_another_ones_shapes():
+    model = nn.Linear(8, 8)
+    with profiler(model) as run:
+        for x in run.steps(
+            [torch.ones(4, 3, 8)] + [torch.ones(4, 9 + i % 3, 8) for i in range(20)]
+        ):
+            model(x).sum().backward()
+    (note,) = (note for note in run.profile.notes if "shapes vary" in note)
+    assert run.profile.estimate.inputs in note and "first batch" not in note
+
+
+@pytest.mark.parametrize("switched_on", ["for the process", "around backward"])
+def test_compiled_autograd_compiles_the_same_whole_graphs(switched_on):
+    from torch._dynamo import compiled_autograd
+
+    def graphs(enabled):
+        torch.compiler.reset(), torch.manual_seed(0)
+        model, compiled = network(), []
+        whole = torch.compile(fullgraph=True, backend=lambda g, _: compiled.append(g) or g.forward)
+        around = compiled_autograd._enable
+        with (
+            around(whole) if switched_on == "for the process" else nullcontext(),
+            profiler(model, enabled=enabled) as run,
+        ):
+            for x, _ in run.steps(loader(16)):
+                loss = model(x).sum()
+                with around(whole) if switched_on == "around backward" else nullcontext():
+                    loss.backward()
+        return run.profile, len(compiled), [weight.grad.tolist() for weight in model.parameters()]
+
+    (profile, count, gradients), (_, bare_count, bare_gradients) = graphs(True), graphs(False)
+    assert gradients == bare_gradients
+    assert profile.totals.steps == 16 and "backward" not in profile.steps.phases_ms
+    if switched_on == "for the process":
+        assert count == bare_count and has_note(profile, "Compiled autograd hides")

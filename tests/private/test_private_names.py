@@ -128,6 +128,16 @@ def test_a_profiler_is_found_while_it_waits_warms_up_and_records():
     assert seen == [(True, False, False), (True, False, True), (True, True, True)]
 
 
+def test_a_profiler_that_has_ended_is_not_in_use_even_after_fitprof_has_made_one():
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=1, warmup=1, active=1)
+    ) as old:
+        for _ in range(3):
+            old.step()
+    profiler_api.new_profiler()
+    assert old not in profiler_api.profilers_in_use()
+
+
 def test_compiled_graphs_are_counted():
     before, layer = torch_api.compiled_graphs(), torch.compile(nn.Linear(3, 7), backend="eager")
     layer(torch.ones(3))

@@ -12,6 +12,10 @@ from tests.training import python
 
 OVERRIDES = [
     *(f"+{key}=hunter2" for key in ("openai_key", "db_pw", "redis_pass", "hftoken", "a.PAT")),
+    *(f"+{key}=hunter2" for key in ("cosmos_primary_key", "secret_data_key", "api_query_key")),
+    *(f"+{key}=hunter2" for key in ("auth_start_token", "first_pass_password", "kms_data_key")),
+    "+storage.primary_key=hunter2",
+    "+db.table.primary_key=Zm9vhunterYmFyMTIzNDU2Nzg5MGFi==",
     "+tokens=[hunter2,hunter3]",
     "+aws={secret_access_key:a/hunter2}",
     "+hook='https://hooks.slack.com/services/T0/B0/hunter2'",
@@ -32,6 +36,7 @@ def test_an_override_loses_its_secret(override):
     "text",
     [
         "tokens=4096 max_tokens=5 pad_token=x image_key=img forward_pass=fast monitor_key=val/loss",
+        "primary_key=id table.primary_key=user_id data_key=pixel_values_2 secret_keys=[a]",
         "KeyError: 'label'",
         "Token indices sequence length is longer",
         "http://host:80/a@b --batch-size 32 task-specific-learning-rate-schedule",

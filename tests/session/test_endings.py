@@ -2,6 +2,7 @@ import signal
 import sys
 from pathlib import Path
 
+import optuna
 import pytest
 from mlflow import MlflowClient
 
@@ -11,6 +12,7 @@ from tests.servers import running, wait_for
 from tests.training import (
     At,
     Tiny,
+    fit,
     has_note,
     loader,
     profiler,
@@ -74,3 +76,19 @@ def test_a_launchers_sigterm_waits_for_the_ending_and_then_arrives():
         order.append("ending")
     signal.signal(signal.SIGTERM, earlier)
     assert order == ["ending", "signal"]
+
+
+def test_a_trial_that_optuna_prunes_has_ended_normally(store):
+    class Pruned(Tiny):
+        def on_train_epoch_end(self):
+            self.log("score", 0.5)
+            raise optuna.TrialPruned
+
+    baseline, callback, study = fit().profile, profiler(tracking_uri=store), optuna.create_study()
+    study.optimize(lambda _: trainer(callback, max_epochs=3).fit(Pruned(), loader()), n_trials=1)
+    profile = fitprof.load(callback.run_dir)
+    assert study.trials[0].state == optuna.trial.TrialState.PRUNED
+    assert (profile.status, profile.error, profile.totals.steps) == ("finished", None, 20)
+    assert has_note(profile, "Optuna pruned")
+    assert MlflowClient(store).get_run(callback.run_id).info.status == "FINISHED"
+    assert not fitprof.compare(baseline, profile, limits={"run/steps": "5%"}).regression

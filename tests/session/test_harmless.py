@@ -1,7 +1,10 @@
 import copy
 import gc
+import os
 import pickle
+import sys
 import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -158,3 +161,33 @@ def test_a_full_disk_gives_one_warning(monkeypatch, recwarn):
     assert callback.profile.totals.steps == 20
     assert len(ours(recwarn)) == 1
     assert "No space left" in ours(recwarn)[0]
+
+
+@pytest.mark.parametrize("level", [None, "2"])
+def test_kinetos_variable_is_left_as_it_was(level):
+    os.environ.pop("KINETO_LOG_LEVEL")
+    os.environ.update({"KINETO_LOG_LEVEL": level} if level else {})
+    seen = []
+    look = At(8, lambda: seen.append(os.environ.get("KINETO_LOG_LEVEL")))  # a traced step
+    assert fit(others=[look], estimate=False).profile.traces
+    assert [*seen, os.environ.get("KINETO_LOG_LEVEL")] == [level, level]
+
+
+@pytest.mark.parametrize("puts_back", [False, True])
+def test_a_switch_interval_that_the_user_sets_in_a_sampled_step_stays(puts_back, request):
+    usual, saved = sys.getswitchinterval(), []
+    request.addfinalizer(lambda: sys.setswitchinterval(usual + 1e-9))
+
+    class Setting(Tiny):
+        def on_train_batch_end(self, *_):
+            time.sleep(0.005)
+            if not saved and sys.getswitchinterval() < usual / 10:  # the sampler runs
+                saved.append(sys.getswitchinterval())
+                sys.setswitchinterval(0.25)
+
+        def on_train_end(self):
+            assert sys.getswitchinterval() == pytest.approx(0.25)
+            sys.setswitchinterval(saved[0] if puts_back else 0.25)
+
+    fit(Setting(), trace=False, estimate=False)
+    assert sys.getswitchinterval() == pytest.approx(usual if puts_back else 0.25)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import fitprof
+from tests.rank_jobs import JOBS
 from tests.sharding import check_whole_model
 from tests.training import has_note, python
 
@@ -42,8 +43,8 @@ def test_two_ranks():
         identical_ranks_agree(name)
     for phase in ("transfer", "forward", "backward"):
         the_slow_rank_is_named(phase)
-    for name, replicas in (("fsdp2", 2), ("tensor", 1), ("tensor_in_a_plain_loop", 1)):
-        check_whole_model(fitprof.load(f"{name}.json"), replicas)
+    for name in JOBS.keys() & {"fsdp2", "tensor", "tensor_in_a_plain_loop"}:
+        check_whole_model(fitprof.load(f"{name}.json"), replicas=2 if name == "fsdp2" else 1)
     assert has_note(fitprof.load("tensor.json"), "a rank of a sharded model")
     assert re.search(
         r"Rank 1 is in forward at step 5, .* Rank 0 waits in backward", hang("sleeping_rank")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fitprof.estimator.devices.gpu import Gpu, copy_to_host
-from fitprof.estimator.isolation.child import ChildFailed, NoChild, OutOfMemory
+from fitprof.estimator.isolation.child import ChildFailed, KilledForMemory, NoChild
 from fitprof.estimator.result import Estimate
 from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP, EstimateJob, StepFailed, same_work
 from fitprof.estimator.shapes import optimizers
@@ -46,7 +46,7 @@ def estimate(
     job = model_job(model_or_function, Arguments(inputs, dict(kwargs or {})), loss, optimizer)
     try:
         return _by_any_route(job)
-    except (Obstacle, OutOfMemory) as obstacle:
+    except (Obstacle, KilledForMemory) as obstacle:
         raise ValueError(f"there is no estimate: {obstacle}") from None
 
 
@@ -68,7 +68,7 @@ def _by_any_route(job: EstimateJob) -> Estimate:
             return on_shapes
         try:  # no trace audits this estimate, so a real step does
             reason, result = DEPENDS_ON_VALUES, _in_child_or_on_copy(real_step)
-        except (NeedsValues, OutOfMemory):  # its tensors are on the meta device, or too large
+        except (NeedsValues, KilledForMemory):  # its tensors are on the meta device, or too large
             return on_shapes
         if same_work(on_shapes, result):
             return on_shapes
@@ -86,7 +86,7 @@ def _in_child_or_on_copy(job: EstimateJob) -> Estimate:
     if job.in_child:
         try:
             return job.estimate()
-        except OutOfMemory:
+        except KilledForMemory:
             raise
         except (NoChild, ChildFailed, StepFailed):
             pass

@@ -158,9 +158,12 @@ class _Training:
         self._wrap(trainer.accelerator, "backward", self._backward)
         self._wrap(trainer.accelerator, "clip_grad_norm_", self._phase(OPTIMIZER))
         self._wrap(trainer.callback_handler, "call_event", self._callbacks)
-        updated = partial(self._guard, timer.pop, OPTIMIZER)
-        updates = partial(self._guard, events.update_begins)
-        hook_optimizers(self._optimizers, updates, updated, self._session.undo)
+        if wrappers.is_deepspeed(engine := trainer.model_wrapped):  # it updates inside `backward`
+            self._wrap(engine, "step", partial(self._engine_step, engine))
+        else:
+            updated = partial(self._guard, timer.pop, OPTIMIZER)
+            updates = partial(self._guard, events.update_begins)
+            hook_optimizers(self._optimizers, updates, updated, self._session.undo)
         self._session.send_params()
         events.loader_ready()
         state, batches = trainer.state, trainer.args.gradient_accumulation_steps
@@ -213,6 +216,10 @@ class _Training:
     def _backward(self, loss: Any = None, *_: Any, **__: Any) -> Any:
         self._guard(self._events.loss_ready, loss)
         return self._phase(BACKWARD, self._events.backward_begins)()
+
+    def _engine_step(self, engine: Any, *_: Any, **__: Any) -> Any:
+        updates = self._guard(engine.is_gradient_accumulation_boundary)
+        return self._phase(OPTIMIZER, self._events.update_begins if updates else None)()
 
     def _validated(self) -> None:
         self._events.validation_ends()

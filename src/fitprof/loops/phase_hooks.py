@@ -112,7 +112,7 @@ class PhaseHooks:
 
     def detach(self) -> None:
         self._on = False
-        if self._here():
+        if self.attached and self._here():
             self._marking.close()
 
     def reset(self) -> None:

@@ -1,5 +1,6 @@
-"""Looks through the wrappers that Fabric, Accelerate and DDP put around the user's objects."""
+"""Looks through the wrappers that Fabric, Accelerate, DDP and DeepSpeed put around objects."""
 
+import sys
 from typing import Any
 
 from torch import nn
@@ -11,9 +12,13 @@ from fitprof.private import lightning_api
 def inner_model(model: nn.Module) -> nn.Module:
     """A compiled module stays as it is, since nothing may reach inside it."""
     inner: nn.Module = lightning_api.inside_fabric_module(model)
-    if isinstance(inner, nn.parallel.DistributedDataParallel):
-        inner = inner.module
+    if isinstance(inner, nn.parallel.DistributedDataParallel) or is_deepspeed(inner):
+        inner = inner.get_submodule("module")
     return inner
+
+
+def is_deepspeed(model: nn.Module) -> bool:
+    return isinstance(model, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
 
 
 def inner_optimizer(optimizer: Any) -> Any:

@@ -1,6 +1,9 @@
 """Every internal of CPython that fitprof needs. tests/private fails when one changes."""
 
 import gc
+import io
+import os
+import pathlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -43,6 +46,14 @@ def fork_with(clone: Callable[[], int], first_in_child: Iterable[Call], give_up:
         if pid:
             unlock()
     return pid
+
+
+def rebind_pathlib() -> None:
+    """Python 3.10's pathlib keeps its own copies of `io.open` and of functions of `os`."""
+    accessor = getattr(pathlib, "_NormalAccessor", None)
+    for name in vars(accessor).keys() & vars(os).keys() if accessor else ():
+        if not name.startswith("_"):
+            setattr(accessor, name, getattr(io if name == "open" else os, name))
 
 
 def current_stacks() -> dict[int, list[FrameType]]:

@@ -16,14 +16,10 @@ tree_map_only = Private("torch.utils._pytree:tree_map_only")
 dump_allocator_snapshot = Private("torch.cuda.memory:_dump_snapshot")
 _counters = Private("torch._dynamo.utils:counters")
 _pin_memory_loop = Private("torch.utils.data._utils.pin_memory:_pin_memory_loop")
+is_jit_tracing: Any = vars(torch.jit)["is_tracing"]  # public, and untyped
 TENSOR_TABLES = ("_parameters", "_buffers")  # the attributes of a module that hold them
 _CALL_SLOT = "_compiled_call_impl"  # a module calls this, if it is set, in place of its own call
 WAIT_FOR_WORKERS = "_try_get_data"  # a method of a DataLoader's iterator
-
-
-def is_being_traced() -> bool:
-    """By torch.compile or torch.jit, which would take fitprof's code for the model's."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def load_compiler() -> None:
@@ -123,7 +119,7 @@ class _WrappedCall:
         self._module, self._call = module, self.before or module._call_impl
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_being_traced():
+        if torch.compiler.is_compiling() or is_jit_tracing():
             return self._call(*args, **kwargs)
         # A replica of DataParallel's shares the module's attributes, and must run its own weights.
         caller = sys._getframe(1).f_locals.get("self")

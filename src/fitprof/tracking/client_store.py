@@ -100,7 +100,11 @@ class ClientStore:
             host.require_room(
                 next(f for f in (root, *root.parents) if f.exists()), file.stat().st_size
             )
-        self._client.log_artifact(run.id, str(file), path.rpartition("/")[0])
+        folder = path.rpartition("/")[0]
+        if run.artifact_uri.startswith("mlflow-artifacts:"):
+            mlflow_internals.artifacts(run.artifact_uri, self._uri).log_artifact(str(file), folder)
+        else:
+            self._client.log_artifact(run.id, str(file), folder)
 
     @_translated()
     def download(self, run_id: str, path: str, folder: Path) -> Path:

@@ -28,6 +28,13 @@ def client(uri: str) -> Any:
         return MlflowClient(uri)
 
 
+def artifacts(artifact_uri: str, uri: str) -> Any:
+    """A server's own artifacts. An older client would look for them at the global tracking URI."""
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    return get_artifact_repository(artifact_uri, uri)
+
+
 def latest_schema_revision() -> str:
     """The revision that a store has when all its migrations have run."""
     from mlflow.store.db.utils import _get_latest_schema_revision

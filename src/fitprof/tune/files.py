@@ -19,6 +19,8 @@ from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
+from fitprof.private.python_api import rebind_pathlib
+
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_APPEND
 _SYSTEM = ("/dev/", "/proc/", "/sys/")
 _MOST_COPIED_BYTES = 1 << 30
@@ -73,6 +75,7 @@ class Overlay:
         ):
             for name in names:
                 setattr(os, name, _replacement(getattr(os, name), method))
+        rebind_pathlib()
         sys.addaudithook(self._refuse)
 
     def divert_saves(self, name: str, keyword: str, module: Any) -> None:

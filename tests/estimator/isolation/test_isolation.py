@@ -16,10 +16,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 
+import fitprof
 from fitprof.estimator.isolation import child, seccomp
 from fitprof.estimator.isolation.child import ChildFailed, NoChild, OutOfTime, run_in_child
-from tests.training import python
+from tests.training import python, run
 
 pytestmark = pytest.mark.skipif(seccomp.architecture() is None, reason="needs Linux")
 libc = ctypes.CDLL(None)
@@ -138,8 +140,18 @@ def test_a_child_that_waits_for_a_thread_that_is_gone_is_ended_early(monkeypatch
     assert "waits for another thread" in str(confined(threading.Event().wait, seconds=200))
 
 
-def test_a_child_that_takes_much_memory_is_killed(monkeypatch):
+def without_faults(path, read=Path.read_bytes):
+    """A process's figures as gVisor gives them."""
+    name, _, rest = read(path).rpartition(b")")
+    fields = rest.split()
+    return name + b") " + b" ".join([*fields[:7], b"0", *fields[8:]])
+
+
+@pytest.mark.parametrize("counts_faults", [True, False])
+def test_a_child_that_takes_much_memory_is_killed(monkeypatch, counts_faults):
     monkeypatch.setattr(child, "_MOST_MEMORY_BYTES", 200 << 20)
+    if not counts_faults:
+        monkeypatch.setattr(Path, "read_bytes", without_faults)
 
     def hoard():
         kept = [b"x" * (10 << 20) for _ in range(200)]
@@ -147,6 +159,86 @@ def test_a_child_that_takes_much_memory_is_killed(monkeypatch):
         return len(kept)
 
     assert "more than 200" in str(confined(hoard))
+
+
+@pytest.mark.parametrize("entry", [fitprof.estimate, fitprof.plan])
+def test_a_step_that_was_killed_for_its_memory_is_not_run_again_here(monkeypatch, entry):
+    monkeypatch.setattr(child, "_MOST_MEMORY_BYTES", 200 << 20)
+    calls = []
+
+    class Hoarding(torch.nn.Linear):
+        def forward(self, x):
+            calls.append([b"x" * (10 << 20) for _ in range(200)] and time.sleep(3))
+            return super().forward(x)
+
+    with pytest.raises(ValueError, match="more than 200"):
+        entry(Hoarding(2, 2), torch.ones(1, 2))
+    assert calls == []
+
+
+@pytest.mark.parametrize("kept", ["file", "shared memory"])
+def test_what_another_thread_keeps_is_dropped_only_once_the_child_is_cut_off(kept):
+    local, ready, stop, shared = (
+        threading.local(),
+        threading.Event(),
+        threading.Event(),
+        mmap.mmap(-1, 8),
+    )
+
+    class Releasing:
+        def __del__(self):
+            shared[0] += 1
+
+    def hold():
+        with open("log", "w") as local.file:
+            local.file.write("once")
+            local.other = Releasing() if kept == "shared memory" else None
+            ready.set(), stop.wait()
+
+    thread = threading.Thread(target=hold)
+    thread.start(), ready.wait()
+    answer, meanwhile = confined(lambda: 1), shared[0]
+    stop.set(), thread.join()
+    assert (Path("log").read_text(), meanwhile) == ("once", 0)
+    assert answer == "1" if kept == "file" else "shared memory" in str(answer)
+
+
+def test_pythons_fork_handlers_reach_no_file_and_print_nothing():
+    script = """
+        import os, threading, time
+        from fitprof.estimator.isolation.child import run_in_child
+
+        lock, log = threading.RLock(), open("log", "wb", buffering=0)
+        os.register_at_fork(before=lock.acquire, after_in_child=lock.release)  # as h5py does
+        os.register_at_fork(after_in_child=lambda: (log.write(b"child"), os.write(1, b"child")))
+        print(run_in_child(lambda: b"done", time.monotonic() + 60), os.path.getsize("log"))
+    """
+    done = python("-c", textwrap.dedent(script))
+    assert (done.stdout, done.stderr) == ("b'done' 0\n", "")
+
+
+def test_nothing_runs_in_a_child_that_cannot_be_confined(monkeypatch):
+    monkeypatch.setattr(seccomp, "program", lambda _: b"no filter")
+    with pytest.raises(NoChild, match="cannot confine"):
+        confined(lambda: os.mkdir("made"))
+    assert not os.listdir()
+
+
+def test_mpi_forbids_the_fork_only_once_it_is_in_use():
+    source = "int on; void MPI_Init() { on = 1; } void MPI_Initialized(int *flag) { *flag = on; }"
+    run("cc", "-shared", "-fPIC", "-o", "libmpi.so.40", "-xc", "-", input=source)
+    script = """
+        import ctypes, shutil, time
+        from fitprof.estimator.isolation.child import run_in_child
+
+        mpi = ctypes.CDLL("./libmpi.so.40")
+        ctypes.CDLL(shutil.copy("libmpi.so.40", "./libopen-pal.so.40"))
+        for _ in range(2):
+            print(run_in_child(lambda: b"forked", time.monotonic() + 60), flush=True)
+            mpi.MPI_Init()
+    """
+    done = python("-c", textwrap.dedent(script), code=1)
+    assert done.stdout == "b'forked'\n" and "does not allow a fork" in done.stderr
 
 
 def test_it_forks_beside_busy_threads():

@@ -31,6 +31,10 @@ def language_model(config):
 def test_a_language_model_is_planned_in_each_precision_with_checkpointing(config, precisions):
     model, inputs = language_model(config)
     settings = {"precision": precisions, "checkpointing": True}
+    if config.model_type == "mixtral" and transformers.__version__[0] == "4":
+        with pytest.raises(ValueError, match="nonzero cannot run on shapes"):  # it routes by values
+            fitprof.plan(model, kwargs=inputs, **settings)
+        return
     plan = fitprof.plan(model, kwargs=inputs, optimizer=torch.optim.AdamW, **settings)
     weights = sum(weight.numel() for weight in model.parameters())
     assert len(plan.options) == len(precisions)

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fitprof
-from fitprof.estimator.devices import gpu_table
+from fitprof.estimator.costs.matrix import CONVOLUTION, MATRIX
+from fitprof.estimator.devices import gpu_table, limits
+from fitprof.estimator.devices.peak_flops import weighted_peak
 from fitprof.estimator.planning import blocks
 from tests.decoder import Decoder
 
@@ -200,3 +202,39 @@ def test_a_gpus_measured_rates_are_near_or_below_its_peaks(gpu):
     assert (gpu.measured_half_tflops or 0) <= 1.1 * gpu.half_tflops  # boost clocks pass the sheet's
     assert (gpu.measured_float32_tflops or 0) <= gpu.float32_tflops <= gpu.half_tflops
     assert gpu_table.named(gpu.name.upper()) == gpu
+
+
+@pytest.mark.parametrize("backward", [torch.Tensor.backward, torch.autograd.backward])
+def test_a_backward_pass_that_the_step_runs_itself_is_seen(backward):
+    def step(x):
+        backward(model(x).sum())
+
+    model = nn.Linear(8, 4)
+    cost = fitprof.estimate(step, torch.ones(2, 8))
+    assert (cost.backward_passes, cost.forward_macs, cost.backward_macs) == (1, 64, 64)
+
+
+def test_ddp_has_buckets_for_all_gradients_and_communicates():
+    with torch.device("meta"):
+        model, x = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(4))), torch.empty(8, 4096)
+    (option,) = fitprof.plan(model, x, gpu="L4", devices=8, strategy="ddp").options
+    gradients = 4 * 4 * 4097 * 4096
+    assert option.peak_parts["DDP buckets"] == pytest.approx(gradients, rel=0.01)
+    assert option.communication_ms > 1000 * gradients / 31e9 / 2  # PCIe 4, and half may be hidden
+
+
+def test_amds_convolutions_do_not_run_in_tf32(monkeypatch):
+    def forward_ms(gpu, flag):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", flag)
+        with torch.device("meta"):
+            model, x = nn.Conv2d(512, 512, 3), torch.empty(64, 512, 64, 64)
+        return fitprof.plan(model, x, gpu=gpu).options[0].forward_ms
+
+    assert forward_ms("MI300X", False) == forward_ms("MI300X", True)
+    assert forward_ms("H100-SXM-80GB", False) > 2 * forward_ms("H100-SXM-80GB", True)
+    kinds, name = {"convolution float32": 1}, "AMD Instinct MI300X"
+    assert weighted_peak(name, kinds, lambda _: True) == pytest.approx(163.4e12)
+    rates = limits.of_gpu(name, lambda _: True).flops_per_s
+    assert [rates[f"{kind} float32"] / 1e12 for kind in (CONVOLUTION, MATRIX)] == pytest.approx(
+        [163.4, 653.7]
+    )

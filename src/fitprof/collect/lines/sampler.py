@@ -18,26 +18,21 @@ from fitprof.private import python_api
 
 # Else a thread that runs Python keeps the interpreter for 5 ms, and is caught at its next operator.
 _SWITCH_INTERVAL_S = 0.000011  # which no user would choose
+_DEFAULT_SWITCH_INTERVAL_S = 0.005
 _MOST_SAMPLES = 1000  # the interval grows, so that any length takes a few times this many
 _MOST_FRAMES = 200
-_usual_switch_interval: list[float] = []
 _lock = threading.Lock()
 
 
-def _is_ours() -> bool:
-    return math.isclose(sys.getswitchinterval(), _SWITCH_INTERVAL_S, abs_tol=1e-7)
-
-
-def _shorten_switch_interval() -> None:
-    if not _is_ours():
-        _usual_switch_interval[:] = [sys.getswitchinterval()]
-    sys.setswitchinterval(_SWITCH_INTERVAL_S + 1e-9)  # it is rounded down
+def _change_switch_interval(before_s: float, after_s: float) -> None:
+    """One that the user has set is left alone."""
+    if math.isclose(sys.getswitchinterval(), before_s):
+        sys.setswitchinterval(after_s + 1e-9)  # it is rounded down
 
 
 def restore_switch_interval() -> None:
-    """One that the user has set meanwhile stays. They may also have saved ours and put it back."""
-    if _usual_switch_interval and _is_ours():
-        sys.setswitchinterval(_usual_switch_interval[0] + 1e-9)
+    """Also for the end of a run: the user may have saved the short one, and put it back later."""
+    _change_switch_interval(_SWITCH_INTERVAL_S, _DEFAULT_SWITCH_INTERVAL_S)
 
 
 def _after_fork() -> None:
@@ -93,7 +88,7 @@ class Sampler:
         if not _lock.acquire(blocking=False):  # a second fit, in a thread of its own
             return
         try:
-            _shorten_switch_interval()
+            _change_switch_interval(_DEFAULT_SWITCH_INTERVAL_S, _SWITCH_INTERVAL_S)
             began = last = time.perf_counter_ns()
             while (last - began) / 1e9 < longest_s:
                 if self._stop.wait(max(self._interval_s, (last - began) / 1e9 / _MOST_SAMPLES)):

@@ -89,7 +89,8 @@ def _instrument(kind: Any, profile_gpu: bool, skip_first: bool) -> None:
     plain_call, plain_repr = kind.__call__, kind.__repr__
 
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch_api.is_being_traced() or TRIAL_THREADS or _obstacle():
+        traced = torch.compiler.is_compiling() or torch_api.is_jit_tracing()
+        if traced or TRIAL_THREADS or _obstacle():
             return plain_call(self, *args, **kwargs)
         state = _states.setdefault(self, _State())
         state.calls += not state.busy

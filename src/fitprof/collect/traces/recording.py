@@ -127,9 +127,11 @@ class Recording:
                 self._end(keep and self.events <= self._most_events, before)
         finally:  # whatever has failed, no recording may stay on
             self._unhush()
-            if self.state == "running" and profiler_api.profiler_on_this_thread():
+            if self.state == "running":
                 self.state = "dropped"
-                profiler_api.discard_recording(self.profile, rest=not self._blocks())
+                if profiler_api.profiler_on_this_thread():
+                    profiler_api.discard_recording(self.profile, rest=not self._blocks())
+                profiler_api.abandon_profiler(self.profile)
 
     def _blocks(self) -> bool:
         """Whether a stop would wait for the device: ROCm's tracer synchronises."""

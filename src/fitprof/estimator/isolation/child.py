@@ -50,7 +50,7 @@ class OutOfTime(ChildFailed):
     """The child was killed at its deadline."""
 
 
-class OutOfMemory(ChildFailed):
+class KilledForMemory(ChildFailed):
     """The child was killed for its memory, so its work must not be tried in this process."""
 
 
@@ -172,7 +172,7 @@ class _Child:
         # That may overstate the child's memory, and so may what the host has lost.
         allowed = min(free_at_first // 2, _MOST_MEMORY_BYTES)
         if pages * mmap.PAGESIZE > allowed and free_at_first - host.free_memory_bytes() > allowed:
-            raise OutOfMemory(f"the step took more than {size(allowed)} of the host's memory")
+            raise KilledForMemory(f"the step took more than {size(allowed)} of the host's memory")
 
     def _ended(self) -> bool:
         if self._status is None:
@@ -185,7 +185,9 @@ class _Child:
         if code == _NOT_CONFINED:
             return NoChild("this system cannot confine a child process with a seccomp filter")
         if code == -signal.SIGKILL:
-            return OutOfMemory("the system killed the step's process, as it does for its memory")
+            return KilledForMemory(
+                "the system killed the step's process, as it does for its memory"
+            )
         if code == -signal.SIGSEGV:
             why = "the step writes to shared memory, or its native code cannot run in a child"
         else:

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from fitprof.estimator.devices.gpu import Gpu
-from fitprof.estimator.isolation.child import ChildFailed, NoChild, OutOfMemory
+from fitprof.estimator.isolation.child import ChildFailed, KilledForMemory, NoChild
 from fitprof.estimator.planning.batches import Recordings
 from fitprof.estimator.planning.rank import PlannedRank
 from fitprof.estimator.planning.recording import PlannedStep, Recipe
@@ -48,7 +48,7 @@ class Planner:
         job.deadline = self.deadline
         try:
             estimate = job.estimate()
-        except OutOfMemory as error:
+        except KilledForMemory as error:
             raise Obstacle(str(error)) from None
         except (NoChild, ChildFailed, StepFailed):
             if not self._may_copy:

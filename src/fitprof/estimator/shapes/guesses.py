@@ -19,7 +19,7 @@ from fitprof.estimator.shapes.shadow import NeedsValues
 _FLOATS, _INTEGERS = (0.5, -1e4, 1e4), (1, 0, 3)
 _MOST_CONDITIONS = 6
 _MOST_READS_AT_ONE_PLACE = 5000  # past this, a loop is waiting for a value that never comes
-_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}")
 
 
 class Guess(Struct, frozen=True):

@@ -34,9 +34,12 @@ class Substitutes:
         return func, args, kwargs
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _attention(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
     """The result, the log-sum-exp and the highest score, as the fused operator gives them."""
     grouped = query.shape[1] != key.shape[1]
     out = functional.scaled_dot_product_attention(query, key, value, enable_gqa=grouped)
     statistic = out.new_empty(out.shape[:-1], dtype=torch.float32)
-    return out, statistic, statistic
+    from torch.nn.attention import flex_attention
+
+    has_highest = hasattr(flex_attention, "AuxRequest")  # from torch 2.9
+    return (out, statistic, statistic) if has_highest else (out, statistic)

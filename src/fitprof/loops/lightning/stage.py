@@ -10,7 +10,6 @@ from fitprof.guard import Guard
 from fitprof.loops.description import describe_loaders
 from fitprof.loops.lightning import description, hooks
 from fitprof.loops.lightning.actions import Actions
-from fitprof.loops.lightning.description import planned_length
 from fitprof.loops.lightning.profiler_proxy import ProfilerProxy
 from fitprof.private import lightning_api
 from fitprof.private.lightning_api import before_loader_starts
@@ -113,7 +112,8 @@ class Stage:
         if self.events is not None:
             describe_loaders(self._run.setup, self._run.loaders())
             self._session.send_params()
-            length = self._private("foreseeing the run's length", planned_length, self.name)
+            planned = description.planned_length
+            length = self._private("foreseeing the run's length", planned, self.name)
             self.events.loop_starts(*length or (math.inf, math.inf))
             if self.name != "fit":
                 self.events.epoch_begins()

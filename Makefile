@@ -16,7 +16,7 @@ SLOW = app session tracking tune/test_trials.py test_docs.py test_drygpu.py test
 test: .venv/.test
 	$(BIN)/pytest -n 2 --dist worksteal -q $(SLOW:%=--ignore=tests/%) $(ARGS)
 
-test-all: .venv/.test
+test-all: .venv/.test .venv/deepspeed
 	$(BIN)/pytest -n 2 --dist worksteal -q $(ARGS)
 
 # These use no library that has a lower bound, or only repeat what others try on it.
@@ -55,6 +55,10 @@ $(BIN)/python:
 .venv/.test: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q --no-compile -e '.[test,lint]'
 	touch $@ .venv/.base
+
+# In a folder of its own, with those of its dependencies that .venv lacks.
+.venv/deepspeed: | .venv/.test
+	$(BIN)/pip install -q --no-compile --no-deps --target $@ deepspeed einops hjson msgpack ninja py-cpuinfo
 
 .venv-oldest/.test: pyproject.toml .ci/install-oldest
 	.ci/install-oldest .venv-oldest

@@ -72,8 +72,9 @@ def test_a_plugin_of_mlflows_that_is_installed_for_editing_is_found(store, monke
     (installed / "entry_points.txt").write_text("[mlflow.tracking_store]\nmine = plugin:store\n")
     Path("libraries/plugin.pth").write_text(f"{source}\n")
     (source / "plugin.py").write_text(
-        "from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore\n"
-        f"store = lambda **_: SqlAlchemyStore({store!r}, 'artifacts')"
+        "def store(**_):\n"
+        "    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore\n"
+        f"    return SqlAlchemyStore({store!r}, 'artifacts')"
     )
     client = MlflowClient(store)
     monkeypatch.setattr(sys, "path", [*sys.path, os.path.abspath("libraries")])

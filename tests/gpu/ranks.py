@@ -18,6 +18,8 @@ STRATEGIES = {
     "flat": lambda: FSDPStrategy(auto_wrap_policy={Block}, use_orig_params=False, **BACKEND),
     "fsdp2": lambda: ModelParallelStrategy(2, 1, **BACKEND),
 }
+if "DRYGPU" in os.environ and torch.__version__ < "2.14.0a0":  # it cannot split a group on gloo
+    del STRATEGIES["fsdp2"]
 
 
 def slow_backward(module, inputs, output):

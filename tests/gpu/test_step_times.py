@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -124,8 +125,9 @@ def test_mfu_weighs_the_peak_by_each_kind_of_work(setting, request):
     if setting == "autocast":  # the model's own, of which the Trainer knows nothing
         model.loss, peaks = torch.autocast("cuda", torch.bfloat16)(model.loss), (312, 312)
     elif setting != "default":
-        request.addfinalizer(lambda: setattr(torch.backends, "fp32_precision", "none"))
-        torch.backends.fp32_precision = setting
+        for flags in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):
+            request.addfinalizer(partial(setattr, flags, "fp32_precision", flags.fp32_precision))
+            flags.fp32_precision = setting
     wanted = (convolution + product) / (convolution / peaks[0] + product / peaks[1])
     assert mfu_peak(model, loader(6)) == pytest.approx(wanted)
 
@@ -143,10 +145,11 @@ def test_a_plain_loops_phases_get_the_devices_time():
     model = Tiny().cuda()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     model.register_forward_hook(lambda *_: launch(30))
+    model.net.register_forward_hook(lambda *call: InBackward.apply(call[2], lambda: launch(40)))
     optimizer.register_step_post_hook(lambda *_: launch(20))
     with fitprof.Profiler(model, optimizer, mlflow=False, verbose=False, strict=True) as held:
         for x in held.steps([torch.ones(4, 8).cuda()] * 28):
-            InBackward.apply(model(x).sum(), lambda: launch(40)).backward()
+            model(x).sum().backward()
             optimizer.step()
     planted, phases = {"forward": 30, "backward": 40, "optimizer": 20}, held.profile.steps.phases_ms
     assert {name: phases[name] for name in planted} == pytest.approx(planted, rel=0.2)

@@ -22,6 +22,7 @@ from tests.training import (
 )
 
 pytestmark = pytest.mark.gpu
+READ_KINETO = torch.__version__ >= "2.14.0a0"  # an earlier one is never asked to detach
 QUICK = {"estimate": False, "modules": False}
 
 
@@ -42,7 +43,7 @@ def at_stops(monkeypatch):
 @pytest.mark.parametrize(
     ("case", "detached"),
     [
-        ("plain", [False, False, True]),  # the warm-up's stop, and each window's
+        ("plain", [False, False, READ_KINETO]),  # the warm-up's stop, and each window's
         ("pin_memory", [False] * 3),
         ("graph", [False] * 3),
         ("forbidden", [False] * 3),
@@ -50,6 +51,8 @@ def at_stops(monkeypatch):
     ],
 )
 def test_cupti_is_detached_after_the_last_trace_where_that_is_safe(at_stops, case, detached):
+    if case == "asked for" and "DRYGPU" in os.environ and not READ_KINETO:
+        pytest.skip("that Kineto waits at exit for a callback, which drygpu does not make")
     if choice := {"forbidden": "0", "asked for": "1"}.get(case):
         os.environ["TEARDOWN_CUPTI"] = choice
     graph = torch.cuda.CUDAGraph() if case == "graph" else None

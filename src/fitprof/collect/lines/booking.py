@@ -11,6 +11,7 @@ from fitprof.record.parts import DEBUG, GARBAGE, LOGS, OPERATORS, PYTHON, SYNC
 # A user's code may be installed like any library, so it is told by what it is not.
 _FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
 _FRAMEWORKS |= {"accelerate", "fitprof", "typing_extensions", "tqdm", "rich", "hydra", "triton"}
+_FRAMEWORKS |= {"deepspeed"}
 _TRACKERS = ("mlflow.", "wandb.")
 # Their lines own time only where no line of the user's has called them.
 _HELPERS = (

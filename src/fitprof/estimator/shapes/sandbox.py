@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from fitprof.estimator.devices.gpu import call_on_meta
@@ -299,13 +300,16 @@ class Sandbox(TorchFunctionMode):
             self._on_backward()
         earlier, self._in_backward = self._in_backward, True
         try:
-            if self.interpreter.gpu is not None and _redispatch is not None:
-                with self:
+            if self.interpreter.gpu is None:
+                return func(*args, **kwargs)
+            with self:
+                if _redispatch is not None:
                     return _redispatch(func, types, args, kwargs)
-            if self.interpreter.gpu is not None and func is Tensor.backward:
-                with self:  # in older versions, which is then left on
+                if func is Tensor.backward:
                     return torch.autograd.backward(args[0], kwargs.pop("gradient"), **kwargs)
-            return func(*args, **kwargs)
+                # Given no tensor, it does not come back here.
+                inputs = _edges(kwargs.pop("inputs") or ()) or None
+                return func(_edges(args[0]), inputs=inputs, **kwargs)
         finally:
             self._in_backward = earlier
 
@@ -327,6 +331,10 @@ class Sandbox(TorchFunctionMode):
         return (
             value if any(value is plain for plain in self.interpreter.plain) else self.adopt(value)
         )
+
+
+def _edges(tensors: Any) -> list[Any]:
+    return [get_gradient_edge(t) if isinstance(t, Tensor) else t for t in tensors]
 
 
 class _Relay(torch.autograd.Function):

@@ -74,9 +74,13 @@ class Helper:
             self._starter.wait()
         if pid is None:
             raise OSError(f"{sys.executable} did not start fitprof's helper process")
-        self.pid, self._process = pid, psutil.Process(pid)
+        self.pid, self._process = pid, None
+        with suppress(psutil.NoSuchProcess):  # it is done already
+            self._process = psutil.Process(pid)
 
     def running(self) -> bool:
+        if self._process is None:
+            return False
         if is_alive(self._process):
             return True
         self._starter.poll()
@@ -93,12 +97,13 @@ class Helper:
 
     def kill(self) -> None:
         with suppress(psutil.Error):
-            self._process.kill()
+            if self._process is not None:
+                self._process.kill()
         self.wait(_DIES_WITHIN_S)
 
     def cpu_seconds(self) -> float:
         with suppress(psutil.Error):
-            return float(sum(self._process.cpu_times()[:2]))
+            return float(sum(self._process.cpu_times()[:2])) if self._process else 0.0
         return 0.0
 
 

@@ -41,6 +41,7 @@ def launch(monkeypatch, variables, allowed):
         (f"{SRUN} SLURM_CPUS_ON_NODE=96", 96, 12),
         (f"{SRUN} SLURM_CPUS_PER_TASK=12", 1, 1),  # srun did not inherit it from sbatch
         ("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_CPUS_PER_TASK=64 LOCAL_WORLD_SIZE=8", 64, 8),
+        ("SLURM_PROCID=0 SLURM_CPUS_PER_TASK=64", 64, 4),  # a batch script that spawns its ranks
         ("LOCAL_WORLD_SIZE=8", 96, 12),
         ("LOCAL_SIZE=8", 48, 6),  # DeepSpeed's launcher
         ("OMPI_COMM_WORLD_LOCAL_SIZE=8", 4, 4),

@@ -141,6 +141,18 @@ def test_an_exception_in_a_callback_ends_the_profile_and_the_trace():
     assert not torch.autograd._profiler_enabled()
 
 
+def test_an_exception_that_a_callback_catches_ends_nothing():
+    class Tolerant(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            with pytest.raises(TypeError):
+                fitter.log(None)
+
+    run, fitter = callback(), gpt2_trainer(Tolerant())
+    fitter.add_callback(run)
+    fitter.train()
+    assert (run.profile.status, run.profile.totals.steps) == ("finished", 24)
+
+
 def test_it_shares_the_run_of_the_trainers_mlflow_callback(store):
     os.environ["MLFLOW_TRACKING_URI"] = store
     run = callback(mlflow=True)

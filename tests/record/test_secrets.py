@@ -37,6 +37,7 @@ def test_an_override_loses_its_secret(override):
     [
         "tokens=4096 max_tokens=5 pad_token=x image_key=img forward_pass=fast monitor_key=val/loss",
         "primary_key=id table.primary_key=user_id data_key=pixel_values_2 secret_keys=[a]",
+        "wandb.metric_key=val/accuracy/top5/macro",
         "KeyError: 'label'",
         "Token indices sequence length is longer",
         "http://host:80/a@b --batch-size 32 task-specific-learning-rate-schedule",

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from multiprocessing import get_all_start_methods
 
 import lightning
 import pytest
@@ -90,7 +91,7 @@ class Data(lightning.LightningDataModule):
     val_dataloader = train_dataloader
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", sorted({*get_all_start_methods()} - {"fork"}))
 def test_workers_that_are_not_forked_get_a_data_modules_method(method):
     script = f"""
 from tests.session.test_pickling import *

@@ -15,7 +15,7 @@ def _number(*variables: str) -> int | None:
 
 def _by_srun(world_size: int) -> bool:
     """Whether each rank is a task of its own. A task may instead run torchrun."""
-    tasks = _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS") or world_size
+    tasks = _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS")
     return "SLURM_PROCID" in os.environ and tasks == world_size and not _number("LOCAL_WORLD_SIZE")
 
 

@@ -141,7 +141,7 @@ class _Training:
         setup.loop, setup.loggers = "hugging_face", ", ".join(args.report_to or ()) or None
         setup.accumulate_grad_batches = args.gradient_accumulation_steps
         setup.log_every_n_steps = max(1, int(trainer.state.logging_steps))
-        self._optimizers, self._events = optimizers, session.begin(run)
+        self._optimizers, self._events, self._depth = optimizers, session.begin(run), 0
 
     def attach(self) -> None:
         trainer, events, timer = self._trainer, self._events, self._events.timer
@@ -191,11 +191,16 @@ class _Training:
 
     @contextmanager
     def _epoch(self, *_: Any, **__: Any) -> Iterator[None]:
+        """Only the outermost wrapper ends the run: a callback may catch what a method raises."""
+        self._depth += 1
         try:
             yield
         except BaseException as error:
-            self._end(error)
+            if self._depth == 1:
+                self._end(error)
             raise
+        finally:
+            self._depth -= 1
 
     @contextmanager
     def _fetches(self, *args: Any, **kwargs: Any) -> Iterator[tuple[Any, ...]]:

@@ -60,7 +60,7 @@ def compiles_backward() -> bool:
 
 def node_hook(work: Callable[[], object]) -> Callable[..., None]:
     """A hook that does nothing where it is compiled: compiled autograd may be switched on later."""
-    hidden = torch.compiler.disable(lambda: work())
+    hidden = torch.compiler.disable(work)
 
     def hook(*_: Any) -> None:
         if not torch.compiler.is_compiling():

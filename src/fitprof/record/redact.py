@@ -32,10 +32,10 @@ _NO_PASSWORD = re.compile(
 # Beside one of these, a key or a token is a secret, whatever else its name says.
 _OF_A_SERVICE = re.compile(
     r"(^|_)(api|access|private|master|account|subscription|licen[sc]e|signing|encrypt\w*|kms|oauth"
-    r"|azure|aws|gcp|cosmos\w*|wandb|openai|github|slack)_"
+    r"|azure|aws|gcp|cosmos\w*)_"
 )
-# A name has words. This is a long run of letters and digits, as Base64 and hexadecimal are.
-_RANDOM = re.compile(r"(?=[A-Za-z+/]*\d)(?=[\d+/]*[A-Za-z])[A-Za-z\d+/]{20,}={0,2}")
+# Base64 or hexadecimal, and too long for a name.
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z])[A-Za-z\d+/]{20,}={0,2}|[\da-fA-F]{32,}")
 _PUBLISHED_SHAPES = re.compile(
     r"\b(hf_[A-Za-z0-9]{20,}|gh[opsur]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}"
     r"|[sr]k[-_](live_|test_)?[\w-]{20,}|xox[a-z]-[\w-]{10,}|(AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"

@@ -273,3 +273,18 @@ def test_unfreezing_gives_no_mfu():
     profile = fit(model, others=[At(5, model.requires_grad_)], peak_flops=1e9).profile
     assert "profile/throughput/mfu" not in profile.metrics()
     assert has_note(profile, "frozen layers vary")
+
+
+@pytest.mark.parametrize("route", ["shapes", "trace"])
+def test_compiled_autograds_work_is_never_counted_as_forward(route, request):
+    from torch._dynamo import compiled_autograd
+
+    route == "trace" and request.getfixturevalue("no_child")
+    torch.compiler.reset()
+    with compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        profile = fit().profile
+    if route == "shapes":
+        assert (profile.estimate.forward_macs, profile.estimate.backward_macs) == (MACS, 4 * 192)
+    else:
+        assert profile.estimate is None and has_note(profile, "Nor could real steps be counted")
+    assert has_note(profile, "Modules have no backward times")

@@ -544,5 +544,5 @@ def test_compiled_autograd_compiles_the_same_whole_graphs(switched_on):
     (profile, count, gradients), (_, bare_count, bare_gradients) = graphs(True), graphs(False)
     assert gradients == bare_gradients
     assert profile.totals.steps == 16 and "backward" not in profile.steps.phases_ms
-    if switched_on == "for the process":
-        assert count == bare_count and has_note(profile, "Compiled autograd hides")
+    assert count == bare_count and has_note(profile, "compiled autograd hides it")
+    assert profile.estimate is None and profile.modules[""].backward_ms is None

@@ -41,7 +41,15 @@ LOSES = {
     **{name: {"trace"} for name in ("_step_dict", "_profiler_enabled")},
     **{name: {"trace"} for name in ("_disable_profiler_legacy", "_ProfilerDisableOptions")},
 }
-ONLY_ON_A_GPU = ("Dispatch", "AutocastIPU", "registrations", "AccumulateGrad", "_dump_", "_pin_")
+NOT_IN_THIS_FIT = (
+    "Dispatch",
+    "AutocastIPU",
+    "registrations",
+    "AccumulateGrad",
+    "_dump_",
+    "_pin_",
+    "compiled_",
+)
 
 
 def forget():
@@ -123,8 +131,8 @@ def test_each_name_exists_and_costs_only_its_features(path, replace):
     replace(path)
     absent, notes = lost()
     name = path.replace(":", ".").rpartition(".")[2]
-    on_a_gpu = any(word in path for word in ONLY_ON_A_GPU) and "python_dispatch" not in path
-    assert absent == LOSES.get(name, set() if on_a_gpu else {"estimate"})
+    unused = any(word in path for word in NOT_IN_THIS_FIT) and "python_dispatch" not in path
+    assert absent == LOSES.get(name, set() if unused else {"estimate"})
     assert not absent - {"compilations"} or f"lacks {path.replace(':', '.')}" in notes
     model = fitprof.profile_modules(skip_first=False)(type("Timed", (nn.Linear,), {}))(2, 2)
     model(torch.ones(2)).sum().backward()

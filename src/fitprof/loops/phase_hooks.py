@@ -22,7 +22,6 @@ _MISSED = (
     "The optimizer also ran outside a step, and that work is not in the profile. steps() must be "
     "the outermost wrapper, as in steps(itertools.cycle(loader)), and one iterator must be kept."
 )
-_COMPILED = "Compiled autograd hides the backward pass, so that and the loss count as other."
 _LOSS_IN_FORWARD = (
     "Before torch 2.14, backward shows only when it reaches the model. So forward includes the "
     "loss's own backward pass, and whatever the loop does between the loss and backward()."
@@ -81,6 +80,8 @@ class PhaseHooks:
         self._device_type = next((weight.device.type for weight in model.parameters()), "cpu")
         self._on, self._has_parts, self._validating, self._missed = True, False, False, False
         self._marking, self._last_node_at = ExitStack(), 0
+        self._marks_nodes: bool | None = None
+        self.backward_is_compiled = autograd_api.watch_for_compiled_backward()
         self.reset()
         # A compiled function around these must not take them in.
         self.enter: Any = torch.compiler.disable(self._enter)
@@ -178,17 +179,18 @@ class PhaseHooks:
             self._timer.switch(earlier)
             return
         self._timer.split()
-        whole = autograd_api.compiles_backward()
-        if whole:
-            self._notifier.note("steps", _COMPILED)
+        if self._marks_nodes is None:  # once: other hooks would have the pass compiled again
+            self._marks_nodes = not autograd_api.compiles_backward()
         for tensor in tensors_in(output, 3) if gradients else ():
-            self._mark(None if whole else tensor.grad_fn)
+            self._mark(tensor.grad_fn if self._marks_nodes else None)
             if self._timer.step is not None and autograd_api.is_mapped(tensor):
                 self._timer.step.countable = False  # a trace lacks the mapped dimension
         self._events.output_ready(output)
-        if _on_node_creation is not None and not whole:
+        if _on_node_creation is not None and self._marks_nodes:
             self._marking.enter_context(_on_node_creation(partial(self._guard, self._mark)))
         self._timer.split(OTHER)  # this hook's own time
+        if self.backward_is_compiled():  # nothing else would end the forward pass
+            self._timer.switch(OTHER)
 
     def _mark(self, node: Any) -> None:
         """Any of the nodes from the model's output to the loss may be the first to run."""

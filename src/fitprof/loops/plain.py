@@ -28,6 +28,7 @@ _WHY_ABSENT = {
     "backward": "Backward is absent: no timed step ran it after a call of the model.",
     "optimizer": "The optimizer's time is absent: no timed step ran one that the Profiler has.",
 }
+_COMPILED = "Backward is absent: compiled autograd hides it. It counts as other, with the loss."
 
 
 @takes_settings
@@ -234,6 +235,9 @@ class _Loop:
             if not self._described:
                 self._describe()
             return
+        if not step.backward_passes and hooks.backward_is_compiled():
+            self._run.why_absent = _WHY_ABSENT | {"backward": _COMPILED}
+            step.countable = False
         step.countable &= bool(step.backward_passes) or not step.stepped
         if FORWARD not in step.spent:  # the loop skipped the batch, or its forward pass is hidden
             step.ran = step.stepped or not (hooks.saw_forward or self._awaits_gradients())

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ next_sequence_number = Private("torch._C:_autograd._get_sequence_nr")
 is_mapped = Private("torch._C:_functorch.is_functorch_wrapped_tensor")  # in vmap or torch.func
 _accumulation = Private("torch._C:_functions.AccumulateGrad")
 _queue_callback = Private("torch.autograd:Variable._execution_engine.queue_callback")
+_disable_compiled = Private("torch._dynamo.compiled_autograd:_disable")
 
 
 def sequence_number(node: Any) -> int:
@@ -56,6 +58,21 @@ def compiles_backward() -> bool:
         getattr(config, "compiled_autograd", False)
         or getattr(compiled, "compiled_autograd_enabled", False)
     )
+
+
+def _captures() -> int:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("compiled_autograd", {}).get("captures", 0))
+
+
+def watch_for_compiled_backward() -> Callable[[], bool]:
+    """The result tells whether compiled autograd is on, or has been on around a pass since now."""
+    before = _captures()
+    return lambda: compiles_backward() or _captures() != before
+
+
+def eager_backward() -> AbstractContextManager[Any]:
+    return _disable_compiled() if compiles_backward() else nullcontext()
 
 
 def node_hook(work: Callable[[], object]) -> Callable[..., None]:

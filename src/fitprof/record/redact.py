@@ -15,11 +15,15 @@ _PASSWORD = re.compile(
     r"|cookies?|signature|sig|sas|pat|jwt|bearer|webhook|(api|access|private)_keys?)(_|$)"
     r"|passw(or)?d|(secret|apikey|accesskey)s?$"
 )
-_KEY_OR_TOKEN = re.compile(r"(tokens?|(^|_)keys?)(_(id|value|str|string|\d+))?$")
+_KEY_OR_TOKEN = re.compile(
+    r"(tokens?|(^|_)keys?)(_(id|value|str|string|\d+))?$"
+    r"|(token|(^|_)key)_(read|write|ro|rw|admin|prod|dev|staging|hf|github|slack|wandb|openai)$"
+)
 # The field's own uses of these words.
 _HARMLESS = re.compile(
     r"(^|_)(pad|eos|bos|eot|unk|sep|cls|class|mask|per|special|start|end|stop|image|video|audio"
     r"|new|max|min|num|n|next|first|last|blank|prefix|register|reg|patch|added)_tokens?(_id)?$"
+    r"|(^|_)(placeholder|initializer|instance)_tokens?$|(^|_)(embedding|expr|p?rng)_keys?$"
     r"|(^|_)(image|img|label|input|output|target|text|data|monitor|metric|sort|cache|state|batch"
     r"|mask|feature|feat|loss|cond|stage|split|group|id|index|layer|meta|obs|action|reward|source"
     r"|ignore|missing|unexpected|query|audio|caption|prompt|weight|gt|pred|log|name)_keys?$"

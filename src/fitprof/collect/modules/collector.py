@@ -116,5 +116,5 @@ class ModuleCollector(Collector):
         if not record.modules:
             why = "rank 0 has them" if self.run.rank else "the run was too short to spare a step"
             yield f"There are no module times: {why if self.settings.modules else 'modules=False'}."
-        elif record.stage == "fit" and autograd_api.compiles_backward():
+        elif record.stage == "fit" and self._timer.backward_is_compiled():
             yield "Modules have no backward times: compiled autograd runs the pass as one graph."

@@ -82,6 +82,7 @@ class ModuleTimer:
         self.fail = fail
         self.steps = 0
         self.running = False
+        self.backward_is_compiled = autograd_api.watch_for_compiled_backward()
         self._clock, self._now = clock, time.perf_counter_ns
         self._tree = CallTree()
         self._host: defaultdict[Account, float] = defaultdict(float)
@@ -188,7 +189,7 @@ class ModuleTimer:
 
     def claim(self, value: Any, owner: ModuleCall, again: bool, is_output: bool = False) -> None:
         """Hooks the nodes behind `value` that have no owner yet. No node is kept alive."""
-        if autograd_api.compiles_backward():
+        if self.backward_is_compiled():
             return
         waiting = [t.grad_fn for t in tensors_in(value, 4) if t.grad_fn is not None]
         if is_output:

@@ -289,7 +289,10 @@ class TraceCollector(Collector):
     def counted_steps(self) -> Iterator[tuple[Batch, StepWork]]:
         """The batch and the work of each whole step in the traces."""
         for work in (work for trace in self.traces for work in trace.work):
-            if (step := self._whole_steps.get(work.step)) and step.batch and step.countable:
+            step = self._whole_steps.get(work.step)
+            # A pass without nodes, as compiled autograd's, cannot be told from the forward pass.
+            told_apart = step and (work.backward_flops or not step.backward_passes)
+            if step and step.batch and step.countable and told_apart:
                 yield step.batch, work
 
     def fill(self, record: Record) -> None:

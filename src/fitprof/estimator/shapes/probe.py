@@ -26,7 +26,7 @@ def check_torch(device: torch.device, gpu: Gpu | None) -> None:
         if found == (macs, 2 * macs, 1, True):
             return
         cause = "a step whose cost is known comes out wrong"
-    raise Obstacle(f"fitprof's estimator does not work on torch {torch.__version__} ({cause})")
+    raise Obstacle(f"the installed torch fails the estimator's check ({cause})")
 
 
 def _count(device: torch.device, gpu: Gpu | None) -> tuple[int, int, int, bool]:

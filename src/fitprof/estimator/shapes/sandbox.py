@@ -102,6 +102,7 @@ class Sandbox(TorchFunctionMode):
             undo.enter_context(torch.autograd.set_detect_anomaly(False))
             undo.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
             undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(autograd_api.eager_backward())
             if interpreter.gpu is not None:
                 undo.enter_context(as_on_cuda(interpreter.gpu, interpreter.autocast))
             hooks = nn.modules.module

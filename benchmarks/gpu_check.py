@@ -25,7 +25,9 @@ def run(arguments, timeout_s):
     """The exit code and the output. Without an ending in time, the code is None."""
     path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "src"), os.getenv("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": path}, "stderr": output}
+        # A GPU's container brings pytest plugins of its own, and any of them may be broken.
+        variables = {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        options = {"cwd": folder, "env": os.environ | variables, "stderr": output}
         command, code = [sys.executable, "-m", *arguments], None
         try:
             code = subprocess.run(command, stdout=output, timeout=timeout_s, **options).returncode
@@ -45,7 +47,7 @@ def check(name):
 
 
 def tests(timeout_s):
-    options = ["-q", "-p", "no:cacheprovider", "--tb=short", "--disable-warnings"]
+    options = ["-q", "-p", "timeout", "-p", "no:cacheprovider", "--tb=short", "--disable-warnings"]
     code, output = run(["pytest", str(ROOT / "tests/gpu"), *options], timeout_s)
     last = output.strip().rpartition("\n")[2]
     if code != 0:

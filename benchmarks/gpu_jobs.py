@@ -103,12 +103,12 @@ class Planted(Job):
         loss = super().training_step(batch)
         if not SIMULATED or type(loss) is not torch.Tensor:  # the estimate cannot use the device
             return loss
-        launch(40)
-        return InBackward.apply(loss, lambda: launch(80))
+        launch(70)
+        return InBackward.apply(loss, lambda: launch(100))
 
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
-        optimizer.register_step_post_hook(lambda *_: launch(20 * SIMULATED))
+        optimizer.register_step_post_hook(lambda *_: launch(50 * SIMULATED))
         return optimizer
 
 

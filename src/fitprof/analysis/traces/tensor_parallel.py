@@ -24,17 +24,21 @@ def parts(
     if "_ToTorchTensor" not in events.names:
         return found
     subclass = events.named("PythonSubclass".__eq__)
+    # A DTensor's operator calls itself on this rank's part. Old versions mark no subclass.
+    outer = np.where((parent >= 0) & subclass[parent], parent[parent], parent)
+    inner = np.flatnonzero((outer >= 0) & (events.name == events.name[outer]))
+    local = {int(outer[row]): row for row in inner[np.argsort(events.start[inner])]}
     on_subclass = set(parent[subclass].tolist())
-    inner = np.flatnonzero(events.named(_PRODUCTS.__contains__) & (parent >= 0) & subclass[parent])
-    local = {int(parent[parent[row]]): row for row in inner[np.argsort(events.start[inner])]}
+    on_subclass |= {r for r in local if _shapes(events, r)[0] != _shapes(events, local[r])[0]}
+    products = events.named(_PRODUCTS.__contains__)
     gathers = np.sort(events.start[events.named(lambda n: "functional::all_gather" in n)])
     ranks, place = 1, (-1, -1)
     for index in np.argsort(events.start[rows], kind="stable"):
         row, earlier = int(rows[index]), place
         place = (passes[index], np.searchsorted(gathers, events.end[row]))
         ranks = ranks if place == earlier else 1
-        if row in local:
-            whole, own = (_right_operand(events, each) for each in (row, local[row]))
+        if products[row] and row in local:
+            whole, own = (_shapes(events, each)[-1] for each in (row, local[row]))
             if whole != own:  # split by its columns, or by its rows
                 ranks = round(whole[-1] / max(1, own[-1]))
         elif row not in on_subclass:
@@ -42,6 +46,7 @@ def parts(
     return found
 
 
-def _right_operand(events: Events, row: int) -> list[int]:
+def _shapes(events: Events, row: int) -> list[list[int]]:
+    """Those of its inputs that have any."""
     shapes: list[list[int]] = msgspec.json.decode(events.inputs[row][0] or b"[]")
-    return next((shape for shape in reversed(shapes) if shape), [1])
+    return [shape for shape in shapes if shape] or [[1]]

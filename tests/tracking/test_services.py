@@ -5,6 +5,7 @@ import os
 import sqlite3
 import uuid
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.request import Request, urlopen
 
@@ -36,6 +37,7 @@ def opened(uri, experiment="fitprof"):
     return run, writer
 
 
+@pytest.mark.skipif(not find_spec("mlflow.utils.server_info"), reason="this client knows none")
 def test_a_server_that_takes_only_presigned_uploads(server):
     def rule(method, path, body):
         if "server-info" in path:

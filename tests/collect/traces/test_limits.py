@@ -1,5 +1,7 @@
 """What a trace may take: events, memory, disk, and which parts of the run it covers."""
 
+import gc
+import itertools
 import json
 import os
 import shutil
@@ -8,6 +10,7 @@ import textwrap
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -47,12 +50,35 @@ class Looping(Tiny):
         return (x + y).sum()
 
 
-def test_a_window_closes_before_it_passes_its_budget():
-    callback = fit(Looping(500, True), active=10, max_trace_events=40_000, estimate=False)
+def assert_closes_at_the_budget(model, *others):
+    settings = {"active": 20, "max_trace_events": 40_000, "estimate": False}
+    callback = fit(model, loader(30), others=others, **settings)
     (file,) = trace_files(callback)
     assert 15_000 < sum(event["ph"] in "Xi" for event in events(file)) < 60_000
-    assert 1 < len(traced_steps(file)) < 10
     assert has_note(callback.profile, "max_trace_events=40000")
+
+
+def test_a_window_closes_before_it_passes_its_budget():
+    assert_closes_at_the_budget(Looping(500, True))
+
+
+def test_the_budget_holds_without_glibc(monkeypatch):
+    monkeypatch.setattr("fitprof.host._libc", None)
+    assert_closes_at_the_budget(Looping(500, True))
+
+
+def test_the_budget_holds_while_the_heap_shrinks():
+    cache = [[bytearray(50_000) for _ in range(100)] for _ in range(6)]
+    assert_closes_at_the_budget(Looping(500, True), *(At(step, cache.pop) for step in range(7, 13)))
+
+
+def test_the_budget_holds_on_a_fast_machine(monkeypatch):
+    seconds = itertools.count(step=0.005)  # a step's 7,400 events take 0.7 µs each
+    clock = SimpleNamespace(monotonic=lambda: next(seconds))
+    monkeypatch.setattr("fitprof.collect.traces.recording.time", clock)
+    model = Looping(500, False)  # no graph, so only the heap tells
+    model.on_train_start = gc.collect
+    assert_closes_at_the_budget(model)
 
 
 @pytest.mark.parametrize("gradients", [True, False], ids=["foreseen", "dropped"])

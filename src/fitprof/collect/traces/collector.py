@@ -114,7 +114,8 @@ class TraceCollector(Collector):
         window.step_ends(step)
         events, most = 0, settings.max_trace_events
         if running := recording.state == "running":
-            events = recording.count_events(self._size.others_growth(step))
+            size = self._size
+            events = recording.count_events(size.others_growth(step), size.graph_events())
         else:
             self._note("A traced step forked a process, so its trace ends at that point.")
         if not (running and step.ran):

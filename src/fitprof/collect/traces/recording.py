@@ -20,7 +20,8 @@ from fitprof.private import profiler_api
 from fitprof.settings import Settings
 
 # A mean event, as measured under torch 2.14. Ending the recording then takes up to 4 KB for each.
-_RECORDED_BYTES, _EXPORTED_BYTES, _QUICKEST_S = 330, 500, 2e-6
+_RECORDED_BYTES, _EXPORTED_BYTES = 330, 500
+_QUICKEST_S = 0.5e-6  # for an event; a loop of tiny operators takes about 1 µs for each
 _LEAST_EVENTS = 100
 
 
@@ -92,14 +93,15 @@ class Recording:
         self._profilers = profiler_api.profiler_count()
         self._counted_at, self._heap_bytes = time.monotonic(), host.heap_bytes() or 0
 
-    def count_events(self, others_bytes: float = 0) -> int:
+    def count_events(self, others_bytes: float, at_least: int) -> int:
         """Roughly, those since the last count. torch tells no count, so it goes by their memory.
 
-        `others_bytes` is how much else the heap may have gained meanwhile.
+        `others_bytes` is how much else the heap may have gained meanwhile. `at_least` holds when
+        the heap tells too little: other memory was freed, or the allocator is not glibc's.
         """
         now, heap_bytes = time.monotonic(), host.heap_bytes() or 0
         by_memory = (heap_bytes - self._heap_bytes - others_bytes) / _RECORDED_BYTES
-        new = int(max(0, min(by_memory, (now - self._counted_at) / _QUICKEST_S)))
+        new = int(max(at_least, min(by_memory, (now - self._counted_at) / _QUICKEST_S)))
         self._counted_at, self._heap_bytes = now, heap_bytes
         self.events += new
         return new

@@ -24,12 +24,16 @@ class StepSize:
     def step_begins(self, step: Step, before_window: bool) -> None:
         """`before_window` also measures what an untraced step adds to the heap, which is slow."""
         follows, self._last_index = step.index == self._last_index + 1, step.index
-        earlier_nodes, self._nodes = self._nodes, autograd_api.next_sequence_number()
-        self.least_events = _LEAST_EVENTS_A_NODE * (self._nodes - earlier_nodes) * follows
+        self.least_events = self.graph_events() * follows
+        self._nodes = autograd_api.next_sequence_number()
         self._states = self._count_states()
         earlier, self._heap_bytes = self._heap_bytes, host.heap_bytes() if before_window else None
         if follows and earlier and self._heap_bytes:
             self._usual_growth = max(0, self._heap_bytes - earlier)
+
+    def graph_events(self) -> int:
+        """The events of the autograd graph that was built since the last step began."""
+        return _LEAST_EVENTS_A_NODE * int(autograd_api.next_sequence_number() - self._nodes)
 
     def _count_states(self) -> int:
         return sum(len(getattr(optimizer, "state", ())) for optimizer in self._optimizers())

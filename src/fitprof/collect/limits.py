@@ -60,6 +60,7 @@ class LimitsCollector(Collector):
             types = filter(None, ("float32", "bfloat16", own))
             rates = {f"{MATRIX} {t}": _flops_per_s(getattr(torch, t), threads) for t in types}
             self._measured = Limits(rates, _bytes_per_s(threads), measured=True)
+            host.trim_heap()  # or the process keeps the measurement's 90 MB
 
     def fill(self, record: Record) -> None:
         on_gpu = record.setup.device_type == "cuda"

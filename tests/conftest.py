@@ -23,6 +23,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    # It takes minutes, and as the last test it would leave the other core idle.
+    items.sort(key=lambda item: item.path.name != "test_drygpu.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # each search for other profilers would go through all that is imported
 

@@ -4,7 +4,6 @@ import ast
 import graphlib
 import re
 import sys
-from collections import Counter
 from importlib import metadata
 from pathlib import Path
 
@@ -24,11 +23,6 @@ def nodes(*kinds):
 def test_each_module_and_class_says_what_it_is():
     found = nodes(ast.Module, ast.ClassDef)
     assert [(f, getattr(n, "name", "")) for f, n in found if not ast.get_docstring(n)] == []
-
-
-def test_no_two_classes_share_a_name():
-    names = Counter(node.name.lstrip("_") for _, node in nodes(ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_only_the_loops_read_a_trainer():

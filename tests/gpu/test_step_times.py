@@ -11,7 +11,6 @@ from lightning import Callback
 from torch import nn
 
 import fitprof
-from fitprof.private import cuda_runtime
 from tests.fake_time import InBackward
 from tests.gpu.device import ON_GPU, Launching, calls, launch, simulated_only
 from tests.training import At, Tiny, fit, has_note, loader
@@ -52,25 +51,14 @@ def test_a_hooks_work_on_the_device_is_the_hooks(every):
 
 @simulated_only
 @pytest.mark.parametrize("model", [Tiny, Launching])
-def test_a_clean_step_takes_few_events_and_queries_and_never_waits(model):
+def test_a_clean_step_takes_few_events_and_never_waits(model):
     kinds, counts = ("event_records", "event_queries", "syncs"), []
     last = 200 if model is Tiny else 40
     looks = [At(step, lambda: counts.append(list(map(calls, kinds)))) for step in (15, last)]
     on_device = [[tensor.cuda() for tensor in batch] for batch in loader(last + 1)]
     fit(model(), torch.utils.data.DataLoader(on_device, None), options=ON_GPU, others=looks)
     records, queries, syncs = ((b - a) / (last - 15) for a, b in zip(*counts))
-    assert (records <= 8, queries <= 2, syncs) == (True, True, 0), (records, queries)
-
-
-def test_the_runtimes_elapsed_time_is_torchs_and_leaves_no_error_behind():
-    first, second = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    device = torch.device("cuda")
-    first.record(), launch(300), second.record()
-    assert cuda_runtime.elapsed_ms(first, second, device) is None
-    torch.ones(2, device=device).exp()
-    second.synchronize()
-    assert cuda_runtime.elapsed_ms(first, second, device) == first.elapsed_time(second)
-    assert cuda_runtime._functions() or torch.version.hip
+    assert (records <= 8, queries <= 4 * 9, syncs) == (True, True, 0), (records, queries)
 
 
 def test_work_on_a_side_stream_is_not_counted_twice():

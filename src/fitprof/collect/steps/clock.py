@@ -7,8 +7,6 @@ from typing import Any, Protocol
 
 import torch
 
-from fitprof.private import cuda_runtime
-
 _POLL_S = 0.0005
 
 
@@ -46,8 +44,7 @@ class CudaClock:
         return not torch.cuda.is_current_stream_capturing() and bool(mark.query())
 
     def between_ns(self, first: torch.cuda.Event, second: torch.cuda.Event) -> float | None:
-        ms = cuda_runtime.elapsed_ms(first, second, self._device)
-        return None if ms is None else 1e6 * ms
+        return 1e6 * first.elapsed_time(second) if first.query() and second.query() else None
 
     def wait(self) -> bool:
         """It polls. Neither Ctrl-C nor a deadline could end a synchronisation."""

@@ -58,8 +58,8 @@ def no_child(monkeypatch):
 def clock(monkeypatch):
     """Time that passes only when a test says so."""
     clock = fake_time.Clock()
-    for module in ("steps.timer", "modules.timer"):
-        monkeypatch.setattr(f"fitprof.collect.{module}.time", clock)
+    for module in fake_time.READERS:
+        monkeypatch.setattr(f"{module}.time", clock)
     # A real wait for a core is no part of that time.
     monkeypatch.setattr("fitprof.collect.cores.CoreCollector.steps_timed", lambda *_: None)
     return clock

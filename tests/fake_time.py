@@ -4,6 +4,12 @@ import threading
 
 import torch
 
+READERS = (
+    "fitprof.session.timing.timer",
+    "fitprof.collect.modules.timer",
+    "fitprof.loops.phase_hooks",
+)
+
 
 class Clock(threading.Event):
     """An Event, since the benchmark's copy of a model or a loader shares those."""

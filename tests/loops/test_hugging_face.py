@@ -118,7 +118,7 @@ def test_training_is_bit_identical_and_nothing_is_left_even_after_a_fault_of_our
     assert traced_steps(trace_files(run)[0]) == [7, 8, 9]  # the workers' start cuts no step
     assert run.profile.benchmark.loader_ms > 0
     assert pickle.loads(pickle.dumps(run)).profile.id == run.profile.id
-    monkeypatch.setattr("fitprof.session.events.LoopEvents.backward_begins", lambda _: 1 / 0)
+    monkeypatch.setattr("fitprof.session.events.LoopEvents.loss_ready", lambda *_: 1 / 0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert trained(callback(strict=False)) == bare

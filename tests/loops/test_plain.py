@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import fitprof
-from tests.fake_time import Clock, Device, InBackward
+from tests.fake_time import READERS, Clock, Device, InBackward
 from tests.jobs import Noisy
 from tests.loops.lightning.test_step_timing import BARE, Sized, Stepping, Unsized, split
 from tests.training import events, has_note, loader, ours, trace_files, traced_steps
@@ -124,7 +124,9 @@ def test_the_ranges_of_a_trace_nest():
 )
 def test_accumulation_and_a_break_anywhere(every, stop, early):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fitprof.collect.steps.timer.time", clock := Clock())
+        clock = Clock()
+        for module in READERS:
+            patch.setattr(f"{module}.time", clock)
         job = Job(clock)
         with job.profiler(**BARE) as run:
             for index, batch in enumerate(run.steps(Sized(clock, 24))):

@@ -18,7 +18,7 @@ from lightning.pytorch.profilers import SimpleProfiler
 from packaging.version import Version
 from torch import nn
 
-from fitprof.collect.traces import annotations
+from fitprof.collect import annotations
 from fitprof.private import (
     autograd_api,
     dispatch_api,

@@ -1,12 +1,15 @@
 """The protocol, as a new collector meets it."""
 
+import random
 import warnings
 
 import pytest
 from lightning import Callback
 
-from fitprof.collect.modules.collector import ModuleCollector
-from fitprof.collect.protocol import Collector
+from fitprof.analysis.derive.measurements import Measurements
+from fitprof.collect.protocol import Collector, Request
+from fitprof.session.collectors import COLLECTORS
+from tests.loops.lightning.test_step_timing import BARE, Planted, Sized
 from tests.training import fit, has_note, loader, ours
 
 EVENTS = [
@@ -17,37 +20,29 @@ EVENTS = [
 
 
 def fit_with(monkeypatch, on_event, **settings):
-    """A new collector stands in the list, in place of one that no other needs."""
+    """A new collector joins the list."""
 
     class New(Collector):
         part, kind = "the new one", "run"
 
-        def __init__(self, context):
-            super().__init__(context)
-            self.trial_due = True
-
     for name in EVENTS:
-        setattr(
-            New, name, lambda self, *_, name=name: on_event(name) or name == "wants_steps" or ()
-        )
-    monkeypatch.setattr(f"fitprof.session.collectors.{ModuleCollector.__name__}", New)
-    quick = {"estimate": False, "trace_ranks": [1], "save_every_s": 1000}
+        setattr(New, name, lambda self, *_, name=name: on_event(name) or Measurements())
+    monkeypatch.setattr("fitprof.session.collectors.COLLECTORS", [*COLLECTORS, New])
     hook = type("Hook", (Callback,), {"on_train_epoch_end": lambda *_: None})()
+    quick = BARE | {"save_every_s": 1000}
     return fit(data=loader(4), val=loader(1), others=[hook], **quick | settings).profile
 
 
 def test_it_hears_every_event_in_order(monkeypatch):
     heard = []
-    fit_with(monkeypatch, heard.append, trace_ranks=[0], wait=0, warmup=0, active=1)
-    core = [
-        name for name in heard if name in ("attach", "step_begins", "step_ends", "finish", "detach")
-    ]
+    fit_with(monkeypatch, heard.append)
+    core = [name for name in heard if name in ("step_begins", "step_ends", "finish", "detach")]
     assert set(heard) == set(EVENTS)
-    assert core == ["attach", *["step_begins", "step_ends"] * 4, "finish", "detach"]
-    assert heard[-2:] == ["fill", "notes"]
+    assert core == [*["step_begins", "step_ends"] * 4, "finish", "detach"]
+    assert heard[-1] == "result"
 
 
-@pytest.mark.parametrize("faulty", sorted(set(EVENTS) - {"slot_begins", "loss_ready"}))
+@pytest.mark.parametrize("faulty", EVENTS)
 def test_a_fault_in_any_event_detaches_that_collector_alone(monkeypatch, faulty):
     heard = []
 
@@ -62,3 +57,39 @@ def test_a_fault_in_any_event_detaches_that_collector_alone(monkeypatch, faulty)
     assert len(ours(caught)) == 1
     assert has_note(profile, "The new one failed")
     assert (profile.totals.samples, profile.steps.count) == (16, 2)
+
+
+def test_a_new_collector_gets_steps_of_its_own_and_they_are_not_clean(monkeypatch, clock):
+    granted = []
+
+    class Slowing(Collector):
+        part, kind = "the new one", "run"
+
+        def __init__(self, context):
+            super().__init__(context)
+            self.scheduler.request(self, Request(4, 4, after_clean_steps=1, latest_start=99))
+
+        def slot_begins(self, slot):
+            clock.spend(100 * self.mine)
+
+        def step_begins(self, step):
+            self.mine = step.owner is self
+            granted.extend([step.index] * self.mine)
+
+    monkeypatch.setattr("fitprof.session.collectors.COLLECTORS", [*COLLECTORS, Slowing])
+    profile = fit(Planted(clock), Sized(clock, 30), estimate=False).profile
+    assert granted == [3, 4, 10, 11]  # after one clean step, and around the trace and its warm-up
+    assert (profile.steps.total_ms, profile.traces[0].first_step) == (pytest.approx(65), 7)
+    assert profile.modules[""].forward_ms == pytest.approx(7)
+
+
+def test_the_order_of_the_collectors_does_not_matter(monkeypatch, clock):
+    def outcome(order):
+        monkeypatch.setattr("fitprof.session.collectors.COLLECTORS", order)
+        profile = fit(Planted(clock), Sized(clock, 24)).profile
+        notes = [note for note in profile.notes if "lines" not in note]  # a real clock's samples
+        kinds = [(point.clean, point.traced) for point in profile.series]
+        return kinds, profile.steps, profile.estimate, profile.modules, notes
+
+    shuffled = random.Random(0).sample(COLLECTORS, len(COLLECTORS))
+    assert outcome(COLLECTORS) == outcome(COLLECTORS[::-1]) == outcome(shuffled)

@@ -8,21 +8,20 @@ from typing import Any
 
 import torch
 
-from fitprof.collect.steps.timer import WARMUP_STEPS
+from fitprof.analysis.derive.measurements import AllocatorPeaks
+from fitprof.analysis.derive.memory import SAME_PEAK
 from fitprof.private import torch_api
-from fitprof.record.parts import Memory
+from fitprof.record.parts import WARMUP_STEPS
 
 BEFORE, WARMUP, STEADY, VALIDATION = "before", "warm-up", "steady", "validation"
-COMPARED_STEPS = WARMUP_STEPS + 2
-_SAME_PEAK = 0.02
 
 
-class AllocatorPeaks:
+class AllocatorCounters:
     """Gives each change of the counters to the `stretch` of the run in which it is seen."""
 
     def __init__(self, device: torch.device) -> None:
         self.stretch = BEFORE
-        self.peaks: defaultdict[str, int] = defaultdict(int)
+        self._peaks: defaultdict[str, int] = defaultdict(int)
         self._most_reserved = self._reserved = 0
         self._device, self._module = device, getattr(torch, device.type)
         self._counters, self._freed, self._graphs = (0, 0), 0, torch_api.compiled_graphs()
@@ -38,7 +37,7 @@ class AllocatorPeaks:
         stretch = WARMUP if self.stretch is STEADY and graphs != self._graphs else self.stretch
         before, self._counters = self._counters, (allocated["peak"], reserved["peak"])
         if allocated["peak"] != before[0]:
-            self.peaks[stretch] = max(self.peaks[stretch], allocated["peak"])
+            self._peaks[stretch] = max(self._peaks[stretch], allocated["peak"])
         if stretch in (STEADY, VALIDATION):
             changed = reserved["peak"] != before[1]
             most = reserved["peak" if changed else "current"]
@@ -64,14 +63,15 @@ class AllocatorPeaks:
             freed += sum(g.nbytes for g in gradients if type(g) is torch.Tensor and not g.is_sparse)
         self._freed_by_step[index] = freed
 
-    def fill(self, memory: Memory, may_autotune: bool) -> None:
-        """`memory` has the traces' peak, if there is one."""
-        peak, warmup = max(memory.peak_bytes or 0, self.peaks[STEADY]), self.peaks[WARMUP]
-        if not peak and self._warmup_was_steady(may_autotune):
-            peak = warmup
-        memory.peak_bytes, memory.device_total_bytes = peak or None, self._total_bytes
-        memory.warmup_peak_bytes = warmup if warmup > (1 + _SAME_PEAK) * peak else None
-        memory.reserved_bytes = self._most_reserved or self._reserved or None
+    def result(self, may_autotune: bool) -> AllocatorPeaks:
+        return AllocatorPeaks(
+            steady=self._peaks[STEADY],
+            warmup=self._peaks[WARMUP],
+            validation=self._peaks[VALIDATION],
+            warmup_was_steady=self._warmup_was_steady(may_autotune),
+            reserved=self._most_reserved or self._reserved or None,
+            device_total=self._total_bytes,
+        )
 
     def _warmup_was_steady(self, may_autotune: bool) -> bool:
         """Whether the first steps took no memory for a moment that the later ones do not take."""
@@ -79,4 +79,4 @@ class AllocatorPeaks:
         later = [freed for index, freed in self._freed_by_step.items() if index >= WARMUP_STEPS]
         if not (first and later):
             return not may_autotune
-        return max(first) - max(later) <= _SAME_PEAK * self.peaks[WARMUP]
+        return max(first) - max(later) <= SAME_PEAK * self._peaks[WARMUP]

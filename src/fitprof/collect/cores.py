@@ -3,14 +3,15 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from fitprof import cgroups
+from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.protocol import Collector, Context
-from fitprof.collect.steps.timer import Step
-from fitprof.record.parts import Cores, Record
+from fitprof.collect.steps.slots import VALIDATION
+from fitprof.collect.steps.step import Step
+from fitprof.record.parts import Cores
 
 _DENSE_NS, _SPARSE_EVERY = 10e9, 50  # after that long, one lot of steps in so many is measured
 
@@ -64,17 +65,17 @@ class CoreCollector(Collector):
                 held_ns = now.throttled_ns - earlier.throttled_ns
                 self._throttled_ns = (self._throttled_ns or 0) + held_ns
 
-    def validation_begins(self) -> None:
-        self._last = None
+    def between_steps(self, stretch: str, hook: str) -> None:
+        if stretch is VALIDATION:
+            self._last = None
 
-    def fill(self, record: Record) -> None:
+    def result(self) -> Measurements:
+        cores = None
         if self._ns:
-            record.cores = Cores(
+            cores = Cores(
                 busy_share=min(1.0, self._running_ns / self._ns),
                 waiting_threads=self._waiting_ns / self._ns,
                 throttled_cores=self._throttled_ns and self._throttled_ns / self._ns,
             )
-
-    def notes(self, record: Record) -> Iterator[str]:
-        if not self._available:
-            yield "The wait for a core is not measured: that needs Linux's schedstat."
+        note = "The wait for a core is not measured: that needs Linux's schedstat."
+        return Measurements(cores=cores, notes=[] if self._available else [note])

@@ -3,15 +3,19 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import asdict
-from torch import Tensor, empty_like
+from torch import Tensor, empty_like, nn
 
+from fitprof.analysis.derive.measurements import FirstStep, Measurements
 from fitprof.analysis.units import size
-from fitprof.collect.memory import free_bytes, is_out_of_memory
+from fitprof.collect.out_of_memory import free_bytes, is_out_of_memory
 from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.run import RunInfo
+from fitprof.collect.steps.slots import EPOCH_HOOK
+from fitprof.collect.steps.step import Step
 from fitprof.estimator.api import constants_of
 from fitprof.estimator.batch_mapping import NotPlain, map_batch
 from fitprof.estimator.devices import gpu_table
@@ -24,7 +28,7 @@ from fitprof.estimator.planning.recording import PlannedStep
 from fitprof.estimator.planning.remedies import Remedies
 from fitprof.estimator.planning.timing import NoRate
 from fitprof.estimator.result import Estimate
-from fitprof.estimator.routes import MODELS_ERRORS, EstimateJob
+from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP, MODELS_ERRORS, EstimateJob
 from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.estimator.tape import GRADIENT_BUCKETS, PARAMETERS
 from fitprof.private import torch_api
@@ -80,40 +84,77 @@ def estimate_step(
 
 
 class EstimateCollector(Collector):
-    """Estimates the first step and prints that. It then has a `cost`, or the `obstacle` to one."""
+    """Estimates a fit's first step on rank 0, and prints that."""
 
-    part, kind = "the estimate", "estimate"
+    part, kind, keeps_results = "the estimate", "estimate", True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.wanted = self.run.stage == "fit" and not self.run.rank
-        self.trial_due = self.wanted and self.settings.estimate
-        self.cost: StepCost | None = None
-        self.obstacle: str | None = None
-        self.prediction: PredictedStep | None = None
-        self.why_no_prediction: str | None = None
+        self._wanted = self.guard.on = self.run.stage == "fit" and not self.run.rank
+        self._cost: StepCost | None = None
+        self._obstacle: str | None = None
+        self._prediction: PredictedStep | None = None
+        self._why_no_prediction: str | None = None
         self._step: PlannedStep | None = None  # to try changes on
         self._shortage: str | None = None
+        self._first: Step | None = None
+        self._trained: set[tuple[bool, ...]] = set()  # unfreezing changes a step's work
+        if self._wanted and self.settings.estimate:
+            self.scheduler.before_first_step(partial(self.guard, self._estimate))
 
-    def trial(self, batch: Any, batch_index: int) -> None:
+    def step_begins(self, step: Step) -> None:
+        if self._first is None:
+            self._first, self._trained = step, {self._trained_now()}
+
+    def between_steps(self, stretch: str, hook: str) -> None:
+        if stretch is EPOCH_HOOK and len(self._trained) == 1:
+            self._trained.add(self._trained_now())
+
+    def _trained_now(self) -> tuple[bool, ...]:
+        return tuple(weight.requires_grad for weight in self.run.model.parameters())
+
+    def result(self) -> Measurements:
+        if not self._wanted:
+            return Measurements()
+        model, cost = self.run.model, self._cost
+        weights = self.run.weights().of(model)
+        buffers = [buffer for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
+        first_step = FirstStep(
+            parameters=sum(weight.elements for weight in weights),
+            parameter_bytes=sum(weight.elements * weight.itemsize for weight in weights),
+            buffer_bytes=sum(buffer.numel() * buffer.element_size() for buffer in buffers),
+            recurrent_modules=[n for n, m in model.named_modules() if isinstance(m, nn.RNNBase)],
+            frozen_layers_vary=len(self._trained | {self._trained_now()}) > 1,
+            data_parallel=self.run.data_parallel,
+            batch=self._first.batch if self._first else None,
+            cost=cost,
+            obstacle=self._obstacle,
+            obstacle_if_wrong=DEPENDS_ON_VALUES if cost and MADE_UP in cost.notes else None,
+            bucket_bytes=cost.peak_parts.get(GRADIENT_BUCKETS, 0) if cost else 0,
+            prediction=self._prediction,
+            why_no_prediction=self._why_no_prediction,
+        )
+        return Measurements(first_step=first_step)
+
+    def _estimate(self, batch: Any, batch_index: int) -> None:
         settings, steps = self.settings, self.run.side_steps
         outcome = estimate_step(self.run, batch, batch_index, settings.estimate_timeout_s)
         if isinstance(outcome, str):
-            self.obstacle = outcome
+            self._obstacle = outcome
             counts = settings.trace and settings.record_shapes
             if steps is not None:  # other loops never have one
                 self.notifier.say(terminal.no_estimate(outcome, counts))
             return
         assert steps is not None
         estimate, rank = outcome
-        self.cost, self._gpu = StepCost(**asdict(estimate)), Gpu.of(self.run.device)
+        self._cost, self._gpu = StepCost(**asdict(estimate)), Gpu.of(self.run.device)
         if rank and self._gpu:
             self._predict(rank, self._gpu)
-        self.notifier.say(terminal.estimate_line(self.cost, self.prediction))
+        self.notifier.say(terminal.estimate_line(self._cost, self._prediction))
         self._step = steps.planned(batch, batch_index)
         self._step.copy_constants()
-        if self._is_short(self.cost, rank):
-            self._shortage = self._describe_shortage(self.cost)
+        if self._is_short(self._cost, rank):
+            self._shortage = self._describe_shortage(self._cost)
             self.notifier.warn(
                 f"fitprof: this step will probably run out of memory. {self._shortage}"
             )
@@ -124,20 +165,20 @@ class EstimateCollector(Collector):
 
     def _predict(self, rank: PlannedRank, gpu: Gpu) -> None:
         if (sheet := gpu_table.of_device(gpu.name)) is None:
-            self.why_no_prediction = f"the table of GPUs lacks the {gpu.name}"
+            self._why_no_prediction = f"the table of GPUs lacks the {gpu.name}"
         elif rank.setting.devices != self.run.setup.world_size or self.run.data_parallel:
-            self.why_no_prediction = "fitprof has no model of this way to divide the work"
+            self._why_no_prediction = "fitprof has no model of this way to divide the work"
         else:
             try:
                 times, error, unchecked = rank.predict(sheet)
-                self.prediction = PredictedStep(sum(times), error, sheet.name, unchecked)
+                self._prediction = PredictedStep(sum(times), error, sheet.name, unchecked)
             except NoRate as dtype:
-                self.why_no_prediction = f"the {sheet.name} has no known rate in {dtype}"
+                self._why_no_prediction = f"the {sheet.name} has no known rate in {dtype}"
 
     def finish(self, error: BaseException | None) -> None:
-        if self.cost is not None and is_out_of_memory(error):
-            self.notifier.say(terminal.estimate_line(self.cost))
-            if shortage := self._shortage or self._describe_shortage(self.cost):
+        if self._cost is not None and is_out_of_memory(error):
+            self.notifier.say(terminal.estimate_line(self._cost))
+            if shortage := self._shortage or self._describe_shortage(self._cost):
                 self.notifier.note("run", f"The run was out of memory. {shortage}")
                 self.notifier.say(f"fitprof: out of memory. {shortage}")
 

@@ -7,9 +7,10 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
+from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.protocol import Collector, Context
-from fitprof.collect.steps.timer import Step
-from fitprof.record.parts import Garbage, Record
+from fitprof.collect.steps.step import Step
+from fitprof.record.parts import Garbage
 
 _MOST_WAITING = 1 << 14
 
@@ -37,8 +38,6 @@ class GarbageCollector(Collector):
         self._log: deque[tuple[int, tuple[int, ...]]] = deque(maxlen=_MOST_WAITING)
         self._callback = _callback(self._log)
         self._steps, self._ns, self._called_ns, self._longest_ns = 0, 0, 0, 0
-
-    def attach(self) -> None:
         gc.callbacks.append(self._callback)
 
     def detach(self) -> None:
@@ -56,10 +55,9 @@ class GarbageCollector(Collector):
                     self._called_ns += (ended - began) * (counts[0] <= full or not gc.isenabled())
                     self._longest_ns = max(self._longest_ns, ended - began)
 
-    def fill(self, record: Record) -> None:
-        if self._steps:
-            record.garbage = Garbage(
-                ms=self._ns / 1e6 / self._steps,
-                called_ms=self._called_ns / 1e6 / self._steps,
-                longest_ms=self._longest_ns / 1e6,
-            )
+    def result(self) -> Measurements:
+        if not self._steps:
+            return Measurements()
+        ms, called_ms = (ns / 1e6 / self._steps for ns in (self._ns, self._called_ns))
+        longest_ms = self._longest_ns / 1e6
+        return Measurements(garbage=Garbage(ms=ms, called_ms=called_ms, longest_ms=longest_ms))

@@ -6,12 +6,13 @@ import time
 import torch
 
 from fitprof import host
+from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.protocol import Collector, Context
-from fitprof.collect.steps.timer import Step
+from fitprof.collect.steps.step import Step
 from fitprof.estimator.costs.matrix import MATRIX
 from fitprof.estimator.devices import limits
 from fitprof.estimator.devices.tf32 import uses_tf32
-from fitprof.record.parts import Limits, Record
+from fitprof.record.parts import Limits
 
 _MEASURE_AFTER_S = 30.0  # or at the end
 _LEAST_FREE_BYTES = 1 << 30
@@ -19,11 +20,11 @@ _LEAST_FREE_BYTES = 1 << 30
 
 @functools.cache
 def _flops_per_s(dtype: torch.dtype, threads: int) -> float:
-    def product(side: int) -> functools.partial[torch.Tensor]:
+    def matmul(side: int) -> functools.partial[torch.Tensor]:
         return functools.partial(torch.mm, *torch.ones(2, side, side, dtype=dtype, device="cpu"))
 
     with torch.autocast("cpu", enabled=False):
-        return limits.measure_flops(product)
+        return limits.measure_flops(matmul)
 
 
 @functools.cache
@@ -62,6 +63,7 @@ class LimitsCollector(Collector):
             self._measured = Limits(rates, _bytes_per_s(threads), measured=True)
             host.trim_heap()  # or the process keeps the measurement's 90 MB
 
-    def fill(self, record: Record) -> None:
-        on_gpu = record.setup.device_type == "cuda"
-        record.limits = limits.of_gpu(record.setup.device, uses_tf32) if on_gpu else self._measured
+    def result(self) -> Measurements:
+        if self.run.device.type == "cuda":
+            return Measurements(limits=limits.of_gpu(self.run.setup.device, uses_tf32))
+        return Measurements(limits=self._measured)

@@ -1,26 +1,58 @@
-"""The protocol of a collector: attach, step begins, step ends, fill the record, detach."""
+"""What a collector is: it asks the scheduler for steps, measures, and hands back plain data."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.run import RunInfo
 from fitprof.collect.steps.clock import DeviceClock
-from fitprof.collect.steps.timer import Step
+from fitprof.collect.steps.step import Step
+from fitprof.collect.traces.schedule import TraceSchedule
 from fitprof.guard import Guard
 from fitprof.notifier import Notifier
 from fitprof.record.notes import NoteKind
-from fitprof.record.parts import Point, Record
 from fitprof.settings import Settings
 
 
-class OtherRanks(Protocol):
-    """Passes the indices of steps among the ranks. No rank waits for another."""
+class Request(NamedTuple):
+    """A collector's wish for steps in which no other one measures."""
 
-    def announce(self, step: int) -> None: ...
+    most_steps: int
+    least_steps: int  # in between, it gets an eighth of the run
+    after_clean_steps: int  # the headline figures come first; the lowest request is served first
+    latest_start: int  # for a run of one-step epochs, which has no clean steps to wait for
+    takes_trace_warmup: bool = False  # those steps are set aside anyway
+    takes_last_step: bool = False  # of a run that is too short to spare another
 
-    def announced(self) -> set[int]:
-        """By all ranks so far."""
+
+class Scheduling(Protocol):
+    """The scheduler, as collectors see it. A step's `owner` says whom it is granted to."""
+
+    traces: TraceSchedule
+
+    @property
+    def more_traces(self) -> bool:
+        """Whether another window is planned or has been asked for."""
+
+    def request(self, owner: object, request: Request) -> None: ...
+
+    def request_traces(self, owner: object) -> None:
+        """Grants it the steps of this rank's trace windows."""
+
+    def trace_next(self, steps: int, reason: str = "request") -> None: ...
+
+    def release(self, owner: object) -> None:
+        """It needs no more steps. Among ranks, they stay set aside."""
+
+    def before_loader(self, work: Callable[[], object]) -> None:
+        """Has that done once, before the loader starts and before any collector hears of it."""
+
+    def before_first_step(self, work: Callable[[Any, int], object]) -> None:
+        """Has that done with the first batch and its index, before any collector hears of it."""
+
+    def works_beside(self, busy: bool) -> None:
+        """Whether another process of fitprof's takes a core from the steps."""
 
 
 class Context(NamedTuple):
@@ -29,91 +61,66 @@ class Context(NamedTuple):
     settings: Settings
     run: RunInfo
     notifier: Notifier
+    scheduler: Scheduling
     clock: DeviceClock | None
     folder: Callable[[], Path | None]  # the run's, if this rank can reach it
     trace_folder: Callable[[], Path]
-    log: Callable[[Point], None]
-    ranks: OtherRanks
     slot: Callable[[], str]  # that the timer is in
+    save_soon: Callable[[], None]  # for a result that should not wait for the next save
 
 
 class Collector:
-    """Measures one thing. It overrides the events that it needs; the others do nothing.
+    """Measures one thing, from when it is made. It overrides only the events that it needs.
 
-    The session makes each call through `guard`, and a fault detaches that collector alone. A hook
-    that a collector installs goes through `guard` too.
+    The session makes each call through `guard`, on the training thread, and a fault detaches that
+    collector alone. A hook that a collector installs goes through `guard` too.
     """
 
     part: ClassVar[str]  # its name in a warning
     kind: ClassVar[NoteKind]  # of its notes
-    keeps_results = False  # whether what it had before a fault still goes into the record
+    keeps_results = False  # whether it is still asked for its result after a fault
 
     def __init__(self, context: Context) -> None:
-        self.settings, self.run, self.notifier = context[:3]
-        self.guard = Guard(self.part, self.notifier, self.detach, self.kind)
-        self.trial_due = False
+        self.settings, self.run, self.notifier, self.scheduler = context[:4]
+        self.guard = Guard(self.part, self.notifier, self._switch_off, self.kind)
 
-    def attach(self) -> None:
-        """The run begins."""
-
-    def wants_steps(self) -> bool:
-        """A step is watched only while some collector wants that: watching costs time."""
-        return False
+    def _switch_off(self) -> None:
+        try:
+            self.scheduler.release(self)
+        finally:
+            self.detach()
 
     def step_begins(self, step: Step) -> None:
-        """A watched step begins. A collector that slows it sets `step.instrumented`."""
-
-    def step_ends(self, step: Step) -> None:
-        """A watched step has ended."""
-
-    def fill(self, record: Record) -> None:
-        """Writes its part of a new record, for each save.
-
-        It leaves the measuring and the device alone: in a stall, another thread calls it.
-        """
-
-    def notes(self, record: Record) -> Iterable[str]:
-        """Why its part of the finished record lacks what it lacks."""
-        return ()
-
-    def detach(self) -> None:
-        """Takes everything off at once. It may be called twice, and without `attach`."""
-
-    def loader_ready(self) -> None:
-        """The loader exists, and has no workers yet."""
-
-    def loop_starts(self, steps: float, epochs: float) -> None:
-        """The most steps and epochs that will run are known."""
-
-    def trial(self, batch: Any, batch_index: int) -> None:
-        """Runs the first step on the side, if `trial_due`. That step begins only afterwards."""
+        """A step begins. Once the scheduler has nothing left to grant, only `steps_timed` comes."""
 
     def batch_arrives(self, batch: Any) -> None:
-        """A watched step has its batch."""
+        """That step has its batch."""
 
     def slot_begins(self, slot: str) -> None:
-        """A watched step enters a phase or a hook."""
+        """An instrumented step enters a phase or a hook."""
 
     def loss_ready(self, loss: Any) -> None:
-        """A watched step is about to run backward from this."""
+        """An instrumented step may now run backward from this."""
+
+    def step_ends(self, step: Step) -> None:
+        """The step that began has ended, and its kind is known."""
 
     def steps_timed(self, steps: list[Step]) -> None:
-        """Has each step that ran, watched or not, once its times are known: ten lots a second."""
+        """Has each complete step once its times are known, about ten times a second."""
 
-    def hook_begins(self, name: str) -> None:
-        """A hook outside the steps, such as an epoch's."""
+    def between_steps(self, stretch: str, hook: str) -> None:
+        """What the loop does now, with the name of the hook that runs, if one does.
 
-    def hook_ends(self, name: str) -> None:
-        """That hook has returned."""
-
-    def validation_begins(self) -> None:
-        """Training pauses for validation."""
-
-    def validation_ends(self) -> None:
-        """Training goes on."""
-
-    def epoch_ends(self, epoch: int) -> None:
-        """The loader has given its last batch."""
+        The stretch is STARTUP when a loader is about to start its workers, VALIDATION, EPOCH_HOOK
+        when an epoch has ended, and otherwise IDLE.
+        """
 
     def finish(self, error: BaseException | None) -> None:
         """The run is over, and slow work may be waited for."""
+
+    def result(self) -> Measurements:
+        """What it has so far. It never changes that afterwards, so another thread may read it."""
+        return Measurements()
+
+    def detach(self) -> None:
+        """Takes everything off at once. It may be called twice."""

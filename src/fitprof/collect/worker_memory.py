@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import psutil
 
+from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.protocol import Collector, Context
-from fitprof.collect.steps.timer import Step
-from fitprof.record.parts import Record
+from fitprof.collect.steps.step import Step
 
 _LEAST_INTERVAL_S = 0.2
 _MOST_OF_THE_TIME = 0.005  # a reading walks each worker's page tables
@@ -42,9 +42,8 @@ class WorkerMemoryCollector(Collector):
         affordable_s = min((time.monotonic() - now) / _MOST_OF_THE_TIME, (now - self._began) / 10)
         self._due_at = now + max(_LEAST_INTERVAL_S, affordable_s, (now - self._began) / 100)
 
-    def fill(self, record: Record) -> None:
-        record.memory.workers_peak_bytes = self._peak or None
-        record.memory.worker_course = list(self._steepest)
+    def result(self) -> Measurements:
+        return Measurements(workers_peak_bytes=self._peak or None, worker_course=self._steepest)
 
 
 def _growth(course: list[tuple[int, int]]) -> int:

@@ -79,7 +79,7 @@ class BaseProfiler:
 
     def _pass_requests(self) -> None:
         while self._requests and self._session and self._session.events:
-            self._session.events.trace_next(self._requests.pop(0))
+            self._session.trace_next(self._requests.pop(0))
 
     def _guard(self) -> Guard:
         notifier = Notifier(verbose=False, strict=self._settings.strict)

@@ -14,10 +14,12 @@ from typing import Any
 
 from lightning_utilities.core.imports import package_available
 
-from fitprof.collect.steps.slots import BACKWARD, CHECKPOINT, FORWARD, IDLE, OPTIMIZER
+from fitprof.collect.steps.slots import BACKWARD, CHECKPOINT, EPOCH_HOOK, FORWARD, IDLE, OPTIMIZER
 from fitprof.guard import Guard
 from fitprof.loops import description, variable, wrappers
 from fitprof.loops.base import BaseProfiler, guarded
+from fitprof.loops.fetching import timed_next
+from fitprof.loops.gradient_wait import GradientWait
 from fitprof.loops.phase_hooks import hook_optimizers
 from fitprof.private import transformers_api
 from fitprof.private.methods import wrap_method
@@ -142,18 +144,17 @@ class _Training:
         setup.accumulate_grad_batches = args.gradient_accumulation_steps
         setup.log_every_n_steps = max(1, int(trainer.state.logging_steps))
         self._optimizers, self._events, self._depth = optimizers, session.begin(run), 0
+        self._gradient_wait = GradientWait(self._events, session.notifier, setup.world_size)
 
     def attach(self) -> None:
-        trainer, events, timer = self._trainer, self._events, self._events.timer
+        trainer, events = self._trainer, self._events
         if hasattr(trainer, transformers_api.RUN_EPOCH):  # else the other wrappers see most errors
             self._wrap(trainer, transformers_api.RUN_EPOCH, self._epoch)
         self._wrap(trainer, "get_batch_samples", self._fetches)
         self._wrap(trainer, "training_step", self._step)
         self._wrap(trainer, "evaluate", self._between(events.validation_begins, self._validated))
-        saved = partial(timer.pop, CHECKPOINT)
-        saving = self._between(events.checkpoint_begins, saved)
         timing_saves = Guard("timing checkpoints", self._session.notifier)
-        timing_saves(self._wrap, trainer, transformers_api.SAVE, saving)
+        timing_saves(self._wrap, trainer, transformers_api.SAVE, self._phase(CHECKPOINT))
         self._wrap(trainer, "log", self._phase(LOGGING))
         self._wrap(trainer.accelerator, "backward", self._backward)
         self._wrap(trainer.accelerator, "clip_grad_norm_", self._phase(OPTIMIZER))
@@ -161,14 +162,14 @@ class _Training:
         if wrappers.is_deepspeed(engine := trainer.model_wrapped):  # it updates inside `backward`
             self._wrap(engine, "step", partial(self._engine_step, engine))
         else:
-            updated = partial(self._guard, timer.pop, OPTIMIZER)
-            updates = partial(self._guard, events.update_begins)
+            updated = partial(self._guard, events.leave, OPTIMIZER)
+            updates = partial(self._guard, events.enter, OPTIMIZER, True)
             hook_optimizers(self._optimizers, updates, updated, self._session.undo)
         self._session.send_params()
         events.loader_ready()
         state, batches = trainer.state, trainer.args.gradient_accumulation_steps
         left = (state.max_steps - state.global_step) * batches
-        events.loop_starts(left, state.num_train_epochs - int(state.epoch or 0))
+        self._session.loop_starts(left, state.num_train_epochs - int(state.epoch or 0))
 
     def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         self._session.undo.callback(wrap_method(owner, name, partial(_inside, around)))
@@ -185,9 +186,9 @@ class _Training:
 
         return around
 
-    def _phase(self, slot: str, enter: Callable[[], None] | None = None) -> Any:
-        timer = self._events.timer
-        return self._between(enter or partial(timer.enter_phase, slot), partial(timer.pop, slot))
+    def _phase(self, slot: str, updates: bool = False) -> Any:
+        events = self._events
+        return self._between(partial(events.enter, slot, updates), partial(events.leave, slot))
 
     @contextmanager
     def _epoch(self, *_: Any, **__: Any) -> Iterator[None]:
@@ -205,11 +206,9 @@ class _Training:
     @contextmanager
     def _fetches(self, *args: Any, **kwargs: Any) -> Iterator[tuple[Any, ...]]:
         """The Trainer fetches all the batches of an update at once."""
-        fetch = partial(self._events.fetch, args[0], self._guard) if args else None
+        fetch = args and partial(timed_next, args[0], self._loader, self._events, self._guard)
         with self._epoch():
             yield (_Fetching(fetch), *args[1:]) if fetch else ()
-        if (step := self._events.timer.step) is not None:
-            step.edge |= wrappers.read_ahead_to_its_end(self._loader)
 
     @contextmanager
     def _step(self, model: Any = None, inputs: Any = None, *_: Any, **__: Any) -> Iterator[None]:
@@ -220,24 +219,24 @@ class _Training:
 
     def _backward(self, loss: Any = None, *_: Any, **__: Any) -> Any:
         self._guard(self._events.loss_ready, loss)
-        return self._phase(BACKWARD, self._events.backward_begins)()
+        self._gradient_wait.before_pass(loss)
+        return self._phase(BACKWARD)()
 
     def _engine_step(self, engine: Any, *_: Any, **__: Any) -> Any:
         updates = self._guard(engine.is_gradient_accumulation_boundary)
-        return self._phase(OPTIMIZER, self._events.update_begins if updates else None)()
+        return self._phase(OPTIMIZER, bool(updates))()
 
     def _validated(self) -> None:
         self._events.validation_ends()
-        self._events.timer.switch(IDLE)
+        self._events.switch(IDLE)
 
     def _callbacks(self, event: str, *_: Any, **__: Any) -> Any:
         if event == "on_prediction_step":
-            self._guard(self._events.pulse)
+            self._guard(self._events.heartbeat)
         if event == "on_epoch_end":
             self._guard(self._events.epoch_ends)
             if hook := self._guard(self._hook_name, event):
-                hooks = (self._events.hook_begins, self._events.hook_ends)
-                return self._between(*(partial(each, hook) for each in hooks))()
+                return self._phase(EPOCH_HOOK + hook)()
         name = self._guard(self._hook_name, event) if event in _STEP_EVENTS else None
         return self._phase(name)() if name else self._epoch()
 

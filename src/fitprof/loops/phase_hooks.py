@@ -2,8 +2,10 @@
 
 import inspect
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,10 +13,11 @@ import torch
 from torch import nn
 
 from fitprof.collect.steps.slots import BACKWARD, FORWARD, OPTIMIZER, OTHER, VALIDATION
-from fitprof.collect.steps.timer import Step
 from fitprof.estimator.shapes.inputs import tensors_in
 from fitprof.estimator.shapes.sandbox import TRIAL_THREADS
+from fitprof.loops.gradient_wait import GradientWait
 from fitprof.private import autograd_api, torch_api
+from fitprof.record.parts import Setup
 from fitprof.session.events import LoopEvents
 from fitprof.session.session import Session
 
@@ -59,6 +62,16 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
         yield from _callable_parts(child) if _is_container(child) else [child]
 
 
+@dataclass
+class Seen:
+    """What the hooks have seen of one step."""
+
+    forward: bool = False
+    backward: bool = False
+    update: bool = False
+    mapped: bool = False  # the model ran under vmap, whose dimension a trace lacks
+
+
 class PhaseHooks:
     """Follows one thread's calls of a model, the backward passes through them, and the updates.
 
@@ -67,14 +80,22 @@ class PhaseHooks:
     """
 
     def __init__(
-        self, model: nn.Module, optimizers: list[Any], events: LoopEvents, session: Session
+        self,
+        model: nn.Module,
+        optimizers: list[Any],
+        events: LoopEvents,
+        session: Session,
+        setup: Setup,
     ) -> None:
         self.fail = session.guard.fail
         self.autocast: torch.dtype | None = None  # of the last forward pass
         self.trains = bool(optimizers)  # or a backward pass has run
-        self.attached = self.saw_forward = self.saw_gradients = False
+        self.attached = self.in_step = self.saw_forward = self.saw_gradients = False
+        self.step, self._steps = Seen(), 0
         self._model, self._optimizers = model, optimizers
-        self._events, self._timer, self._notifier = events, events.timer, session.notifier
+        self._events, self._notifier = events, session.notifier
+        self._gradient_wait = GradientWait(events, session.notifier, setup.world_size)
+        self._on_hosts_clock = setup.clock == "host"
         self._guard, self._undo, self._thread = session.guard, session.undo, threading.get_ident()
         self._evaluated_in: int | None = None  # the last step that evaluated before its backward
         self._device_type = next((weight.device.type for weight in model.parameters()), "cpu")
@@ -117,28 +138,32 @@ class PhaseHooks:
             self._marking.close()
 
     def reset(self) -> None:
-        """Ends what a step has left open."""
-        if self._timer.slot is FORWARD:
-            self._timer.relabel(OTHER)
+        """Ends what a forward pass has left open."""
+        if self._events.slot is FORWARD:
+            self._events.switch(OTHER, since_ns=0)
         self._marking.close()
         self._base, self._in_call, self._in_backward = OTHER, False, False
-        step = self._timer.step  # one that only validated leads on to the next
-        self._validating &= step is not None and FORWARD not in step.spent
+        # A step that only validated leads on to the next.
+        self._validating &= self.in_step and not self.step.forward
+
+    def step_ends(self, ran: bool) -> None:
+        self.reset()
+        self.step, self._steps = Seen(), self._steps + ran
 
     def in_eval_mode(self) -> bool:
         """A container's own mode says nothing: the loop sets those of its parts."""
         parts = _callable_parts(self._model) if _is_container(self._model) else [self._model]
         return not any(part.training for part in parts)
 
-    def _validates(self, step: Step | None) -> bool:
+    def _validates(self) -> bool:
         """Whether a call without gradients is validation, and no part of the training."""
-        if step is None or not (self.trains and self.in_eval_mode()):
-            return step is None and self.trains
-        if step.backward_passes:
+        if not (self.in_step and self.trains and self.in_eval_mode()):
+            return self.trains and not self.in_step
+        if self.step.backward:
             return True
         # One that comes before backward in every step makes targets, as pseudo-labels do.
-        earlier, self._evaluated_in = self._evaluated_in, step.index
-        return earlier != step.index - 1 and FORWARD not in step.spent
+        earlier, self._evaluated_in = self._evaluated_in, self._steps
+        return earlier != self._steps - 1 and not self.step.forward
 
     def _here(self) -> bool:
         return threading.get_ident() == self._thread and autograd_api.running_node() is None
@@ -149,24 +174,28 @@ class PhaseHooks:
             return None
         if autograd_api.running_node() is not None and not self._in_backward:
             self._backward_begins(self._base)  # a checkpoint had hidden the model's nodes
-        timer, step, earlier = self._timer, self._timer.step, self._timer.slot
+        events, earlier = self._events, self._events.slot
         if not self._here():
             return None
         gradients, self._in_backward = torch.is_grad_enabled(), False
         self.saw_gradients |= gradients
         if earlier is VALIDATION:  # a whole pass is
             return None
-        if not gradients and self._validates(step):
-            self._events.validation_call(again=self._validating)
+        if not gradients and self._validates():
+            if self._validating:  # then so was the time since the last call
+                events.switch(VALIDATION, since_ns=0)
+                events.switch(VALIDATION)
+            else:
+                events.validation_begins(in_step=True)
             self._validating = True
-        elif step is None:
+        elif not self.in_step:
             return None
         else:
-            self.saw_forward, self._validating = True, False
+            self.saw_forward, self.step.forward, self._validating = True, True, False
             mixed = torch.is_autocast_enabled(self._device_type)
             self.autocast = torch.get_autocast_dtype(self._device_type) if mixed else None
             self._marking.close()
-            timer.switch(FORWARD)
+            events.switch(FORWARD)
         self._in_call = True
         return earlier
 
@@ -176,26 +205,24 @@ class PhaseHooks:
             self._events.validation_ends()
         gradients = torch.is_grad_enabled()
         if self._validating or not (gradients or earlier is FORWARD):
-            self._timer.switch(earlier)
+            self._events.switch(earlier)
             return
-        self._timer.split()
         if self._marks_nodes is None:  # once: other hooks would have the pass compiled again
             self._marks_nodes = not autograd_api.compiles_backward()
+        self._events.heartbeat()  # forward has lasted at least until now
         for tensor in tensors_in(output, 3) if gradients else ():
             self._mark(tensor.grad_fn if self._marks_nodes else None)
-            if self._timer.step is not None and autograd_api.is_mapped(tensor):
-                self._timer.step.countable = False  # a trace lacks the mapped dimension
-        self._events.output_ready(output)
+            self.step.mapped |= autograd_api.is_mapped(tensor)
+        self._events.loss_ready(output)
         if _on_node_creation is not None and self._marks_nodes:
             self._marking.enter_context(_on_node_creation(partial(self._guard, self._mark)))
-        self._timer.split(OTHER)  # this hook's own time
         if self.backward_is_compiled():  # nothing else would end the forward pass
-            self._timer.switch(OTHER)
+            self._events.switch(OTHER)
 
     def _mark(self, node: Any) -> None:
         """Any of the nodes from the model's output to the loss may be the first to run."""
         if node is not None and self._on and not self._in_backward:
-            self._last_node_at = self._timer.now()
+            self._last_node_at = time.perf_counter_ns()
             node.register_prehook(self._node_runs)
 
     def _first_node_runs(self) -> None:
@@ -204,30 +231,33 @@ class PhaseHooks:
             self._guard(self._backward_begins, FORWARD if torch.is_grad_enabled() else self._base)
 
     def _backward_begins(self, then: str) -> None:
-        if (step := self._timer.step) is None:
+        if not self.in_step:
             return
-        self._in_backward = self.trains = True
-        step.backward_passes += 1
+        self._in_backward = self.trains = self.step.backward = True
         if _on_node_creation is None:
             self._notifier.note("steps", _LOSS_IN_FORWARD)
-        elif self._timer.slot is FORWARD and self._timer.clock is None:
-            self._timer.relabel(OTHER, since=self._last_node_at)
-        self._timer.switch(BACKWARD)
-        if self._events.has_other_ranks:
-            autograd_api.after_gradients(partial(self._guard, self._events.gradients_ready))
+        elif self._events.slot is FORWARD and self._on_hosts_clock:  # a device's cannot go back
+            self._events.switch(OTHER, since_ns=self._last_node_at)
+        self._events.enter(BACKWARD)
+        self._gradient_wait.inside_pass()
         autograd_api.after_backward(partial(self._guard, self._backward_ends, then))
 
     def _backward_ends(self, then: str) -> None:
         if self._in_backward:
             self._in_backward = False
-            self._timer.switch(then)
+            self._events.leave(BACKWARD, then)
 
     def _update(self, begins: bool) -> None:
-        if (step := self._timer.step) is not None and self._here():
+        if not self._here():
+            return
+        if self.in_step:
             self.reset()
-            step.stepped, self._base = True, OPTIMIZER if begins else OTHER
-            self._timer.switch(self._base)
-        elif self._timer.step is None and not self._missed and self._here():
+            self.step.update, self._base = True, OPTIMIZER if begins else OTHER
+            if begins:
+                self._events.enter(OPTIMIZER, updates=True)
+            else:
+                self._events.leave(OPTIMIZER, OTHER)
+        elif not self._missed:
             self._missed = True
             self._notifier.note("steps", _MISSED)
             self._notifier.warn(f"fitprof: {_MISSED}")

@@ -1,6 +1,5 @@
 """`fitprof.Profiler`: the adapter for a loop that the user writes, in plain PyTorch or Fabric."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -9,10 +8,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from fitprof.collect.steps.slots import BACKWARD, FORWARD, GRADIENT_WAIT, OPTIMIZER, VALIDATION
+from fitprof.collect.steps.slots import BACKWARD, GRADIENT_WAIT, OPTIMIZER, VALIDATION
 from fitprof.guard import Guard
 from fitprof.loops import description, wrappers
 from fitprof.loops.base import BaseProfiler
+from fitprof.loops.fetching import timed_next
 from fitprof.loops.phase_hooks import PhaseHooks
 from fitprof.private import lightning_api, torch_api
 from fitprof.session.session import Session
@@ -155,7 +155,7 @@ class _Loop:
         self._fabric_precision = lightning_api.fabric_precision(model)
         self._graphs = torch_api.compiled_graphs()
         self._events = session.begin(run)
-        self._hooks = PhaseHooks(model, optimizers, self._events, session)
+        self._hooks = PhaseHooks(model, optimizers, self._events, session, run.setup)
         Guard("finding the phases of a step", session.notifier)(self._hooks.attach)
         if not self._hooks.attached:
             run.why_absent = {"transfer": _WHY_ABSENT["transfer"]}
@@ -169,11 +169,13 @@ class _Loop:
             while True:
                 followed = self._epoch is ours
                 try:
-                    held = [events.fetch(iterator, guard) if followed else next(iterator)]
+                    held = [
+                        timed_next(iterator, loader, events, guard) if followed else next(iterator)
+                    ]
                 except StopIteration:
                     break
                 if followed:
-                    guard(self._step_begins, held[0], loader)
+                    guard(self._step_begins, held[0])
                 yield held.pop()  # the loop may free its batch before the step ends
                 guard(self._step_ends if self._epoch is ours else self._other_batch_ends, ours)
         except GeneratorExit:  # a `break`, or an exception in the loop's body
@@ -198,8 +200,8 @@ class _Loop:
         evaluates = other and self._trained_in_train_mode and hooks.in_eval_mode()
         if hooks.trains and (evaluates or not torch.is_grad_enabled()):
             hooks.reset()
-            hooks.saw_gradients, ours.interrupts = False, self._events.timer.slot
-            self._events.validation_call(again=False)
+            hooks.saw_gradients, ours.interrupts = False, self._events.slot
+            self._events.validation_begins(in_step=True)
         else:
             self._epoch_begins(ours)
 
@@ -209,46 +211,37 @@ class _Loop:
         self._hooks.reset()
         if self._loader is not earlier:
             self._events.loader_ready()
-        if earlier is None:
-            self._events.loop_starts(math.inf, math.inf)
         self._events.epoch_begins()
         self._epoch, ours.interrupts = ours, None
 
     def _other_batch_ends(self, ours: _Pass) -> None:
-        self._events.pulse()
+        self._events.heartbeat()
         if ours.interrupts and self._hooks.saw_gradients and not self._hooks.in_eval_mode():
             self._epoch_begins(ours)  # it trains after all
 
-    def _step_begins(self, batch: Any, loader: Any) -> None:
+    def _step_begins(self, batch: Any) -> None:
+        self._hooks.in_step = True
         self._events.batch_arrives(batch, 0)
         self._events.batch_runs()
-        if (step := self._events.timer.step) is not None:
-            step.edge |= wrappers.read_ahead_to_its_end(loader)
 
     def _step_ends(self, ours: _Pass) -> None:
-        hooks, step = self._hooks, self._events.timer.step
-        hooks.reset()
-        if step is None:
-            return
-        if not hooks.attached:
-            step.ran = True
-            if not self._described:
-                self._describe()
-            return
-        if not step.backward_passes and hooks.backward_is_compiled():
-            self._run.why_absent = _WHY_ABSENT | {"backward": _COMPILED}
-            step.countable = False
-        step.countable &= bool(step.backward_passes) or not step.stepped
-        if FORWARD not in step.spent:  # the loop skipped the batch, or its forward pass is hidden
-            step.ran = step.stepped or not (hooks.saw_forward or self._awaits_gradients())
-            if step.ran and hooks.saw_forward:
-                step.instrumented = True
+        hooks, seen, timed = self._hooks, self._hooks.step, True
+        ran = seen.forward or not hooks.attached
+        countable = not seen.mapped and (seen.backward or not seen.update)
+        if hooks.attached and not seen.backward and hooks.backward_is_compiled():
+            self._run.why_absent, countable = _WHY_ABSENT | {"backward": _COMPILED}, False
+        if not ran:  # the loop skipped the batch, or its forward pass is hidden
+            ran = seen.update or not (hooks.saw_forward or self._awaits_gradients())
+            if ran and hooks.saw_forward:
+                timed = False
                 hooks.follow_again()
-        if step.backward_passes and not self._trained_in_train_mode:
+        hooks.step_ends(ran)
+        self._events.step_ends(ran, timed, countable)
+        if seen.backward and not self._trained_in_train_mode:
             self._trained_in_train_mode = not hooks.in_eval_mode()
-        if not self._described and (step.ran or hooks.saw_forward):
+        if not self._described and (ran or hooks.saw_forward):
             self._describe()
-            if not (hooks.saw_forward or self._run.setup.compiled):
+            if hooks.attached and not (hooks.saw_forward or self._run.setup.compiled):
                 hooks.follow_parts()
 
     def _awaits_gradients(self) -> bool:
@@ -266,21 +259,17 @@ class _Loop:
 
     def _pass_ends(self, ours: _Pass | None, left: bool = True) -> None:
         """`left` means early, which may be by an exception."""
-        timer = self._events.timer
-        if ours is not None and ours.interrupts and timer.slot is VALIDATION:
-            self._events.validation_ends()
-            timer.switch(ours.interrupts)
+        events, hooks = self._events, self._hooks
+        if ours is not None and ours.interrupts and events.slot is VALIDATION:
+            events.validation_ends()
+            events.switch(ours.interrupts)
         if ours is None or self._epoch is not ours:
             return
-        self._epoch = None
-        if (step := timer.step) is not None:  # the loop left it, so its time is not a step's
-            step.instrumented = True
-            untrained = self._hooks.trains and not step.backward_passes
-            step.cut_short = untrained or timer.slot in (BACKWARD, GRADIENT_WAIT, OPTIMIZER)
-        self._hooks.reset()
-        with self._events.hurried(left):
-            self._events.epoch_ends()
-        self._hooks.reset()
+        self._epoch, hooks.in_step = None, False
+        untrained = hooks.trains and not hooks.step.backward
+        cut_short = untrained or events.slot in (BACKWARD, GRADIENT_WAIT, OPTIMIZER)
+        hooks.step_ends(ran=not cut_short)
+        events.epoch_ends(left, cut_short)
 
     def close(self, error: BaseException | None) -> None:
         notifier = self._session.notifier

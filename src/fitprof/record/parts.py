@@ -8,6 +8,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 FORMAT_VERSION = 1
+WARMUP_STEPS = 2  # the first of a run, which are never clean
 PHASES = ("loader", "transfer", "forward", "backward", "optimizer", "other")
 # The entries of `Steps.hooks_ms` that are no hooks.
 LOGGING, REDUCING = "logger writes", "self.log(sync_dist=True)"
@@ -37,7 +38,7 @@ class Setup(Struct, kw_only=True):
     device_type: str | None = None
     world_size: int = 1
     data_replicas: int = 1
-    tensor_parallel: int | None = None  # the ranks that share each product, if several do
+    tensor_parallel: int | None = None  # the ranks that share each matmul, if several do
     sharded: bool | None = None
     iterable_dataset: bool | None = None
     manual_optimization: bool | None = None
@@ -381,7 +382,7 @@ class Cores(Struct, kw_only=True):
     throttled_cores: float | None  # that a quota held back; None where no cgroup counts it
 
 
-class Aftermath(Struct, kw_only=True):
+class PostTraceSlowdown(Struct, kw_only=True):
     """The median compute of like steps, before a run's first trace on a GPU and after it."""
 
     before_ms: float
@@ -459,7 +460,7 @@ class Record(Struct, kw_only=True):
     limits: Limits | None = None
     sections: dict[str, Section] = {}
     traces: list[Trace] = []
-    aftermath: Aftermath | None = None
+    aftermath: PostTraceSlowdown | None = None
     ranks: list[Rank] = []
     logged: dict[str, float] = {}  # the last value of each of the user's own metrics
     logged_non_finite: dict[str, NonFinite] = {}  # the others, for which JSON has no number

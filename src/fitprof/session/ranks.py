@@ -193,11 +193,13 @@ def merge(record: Record, results: list[RankResult]) -> list[str]:
     if record.status == "failed" and failed and failed[0].error != record.error:
         theirs = f"on rank {failed[0].figures.rank}, {failed[0].error}"
         record.error = f"{theirs}; on rank 0, {record.error}" if record.error else theirs
+    traces = list(record.traces)
     for position, result in enumerate((result for result in results if result.traces), 1):
         for trace in result.traces:
             if position >= _MOST_RANKS_WITH_TABLES:
                 trace.operators, trace.top_kernels, trace.timeline, trace.rates = [], [], [], []
-            record.traces.append(trace)
+            traces.append(trace)
+    record.traces = traces
     notes = [f"Rank {r.figures.rank}: {note}" for r in results for note in r.notes][:_MOST_NOTES]
     if record.setup.sharded and results:
         notes.append(

@@ -13,17 +13,16 @@ from fitprof import processes
 from fitprof.analysis.findings import too_short
 from fitprof.collect.protocol import Context
 from fitprof.collect.run import RunInfo
-from fitprof.collect.steps.clock import clock_for
+from fitprof.collect.steps.clock import DeviceClock, clock_for, short_waits
 from fitprof.collect.steps.slots import IDLE, PROFILER, SETUP
-from fitprof.collect.steps.timer import now_ns
 from fitprof.guard import Guard
 from fitprof.notifier import Notifier
 from fitprof.profile import Profile
-from fitprof.record.notes import Note
-from fitprof.record.parts import Totals
+from fitprof.record.parts import Point, Totals
 from fitprof.record.redact import describe, hide_keys, redact_text
 from fitprof.render import terminal
 from fitprof.session import ranks
+from fitprof.session.assembly import Assembly
 from fitprof.session.collectors import Collectors
 from fitprof.session.ending import is_pruning, status_after
 from fitprof.session.events import LoopEvents
@@ -32,6 +31,9 @@ from fitprof.session.hangs.watchdog import Watchdog
 from fitprof.session.launch import Launch, own_command
 from fitprof.session.outcome import Mailbox, Outcome
 from fitprof.session.output import Output
+from fitprof.session.recorder import StepRecorder, Times
+from fitprof.session.scheduler import Scheduler
+from fitprof.session.timing.timer import now_ns
 from fitprof.settings import Settings
 from fitprof.tracking.destination import Destination
 
@@ -50,11 +52,14 @@ class Session:
         self.notifier = Notifier(settings.verbose and not rank, settings.strict)
         hide_keys(settings.secret_keys)  # again, for a rank that was spawned
         self.undo = ExitStack()
-        self.guard = Guard("profiling", self.notifier, self._give_up)
+        self.guard = Guard("profiling", self.notifier, self.undo.close)
         self.events: LoopEvents | None = None
         self._settings, self._rank, self._mailbox = settings, rank, mailbox
         self._head = Profile(id=uuid.uuid4().hex, stage=stage)  # what no collector fills
         self._watchdog: Watchdog | None = None
+        self._clock: DeviceClock | None = None
+        self._has_news = False
+        self._collectors, self._assembly = Collectors(), Assembly(settings, self.notifier)
         self._began_ns, self._head.started_at = now_ns(), time.time()
         self._link = ranks.RankLink(rank)
         self._linking = Guard("merging the ranks", self.notifier)
@@ -69,41 +74,53 @@ class Session:
         run: RunInfo,
         launch: Launch | None = None,
         own_run: Callable[[], Destination | None] = lambda: None,
-        may_defer: bool = False,
     ) -> LoopEvents:
         """`own_run` gives the MLflow run of the loop's own logger."""
-        settings, head, clock = self._settings, self._head, clock_for(run.device)
-        head.setup = run.setup
+        settings, head, notifier = self._settings, self._head, self.notifier
+        self._run, head.setup = run, run.setup
         if not settings.store_config:
             head.setup.hyperparameters = {}
         head.settings = {name: redact_text(text) for name, text in settings.as_text().items()}
+        clock = self._clock = clock_for(run.device)
         head.setup.clock = "device" if clock else "host"
-        outlets = (self._folder, self._trace_folder, self._output.log, self._link, self._slot)
-        context = Context(settings, run, self.notifier, clock, *outlets)
-        self._collectors = Collectors(context)
-        self.undo.callback(self._collectors.detach)
-        events = self.events = LoopEvents(context, self._collectors, self._upkeep, may_defer)
-        events.timer.switch(PROFILER)
+        scheduler = self._scheduler = Scheduler(settings, run, notifier, self._link)
+        collectors, outlets = self._collectors, (self._log, self._upkeep)
+        recorder = self._recorder = StepRecorder(
+            run, clock, self._began_ns, scheduler, collectors, notifier, *outlets
+        )
+        places = (self._folder, self._trace_folder, lambda: recorder.timer.slot, self._save_soon)
+        context = Context(settings, run, notifier, scheduler, clock, *places)
+        events = self.events = LoopEvents(context, recorder, scheduler, collectors)
+        events.switch(PROFILER)
         self._linking(self._link.join, run.setup.world_size)
         if not self._rank:
-            launch = launch or Guard("reading Hydra's job", self.notifier)(Launch.here)
+            launch = launch or Guard("reading Hydra's job", notifier)(Launch.here)
             self._output.open(run, launch or Launch(), own_run)
             self._linking(self._link.publish_folder, self._output.folder)
             self._publish(None)
-        self._collectors.tell(lambda each: each.attach())
-        Guard(PART, self.notifier)(self._watch_for_hangs, events)
-        events.timer.switch(SETUP)
+        self.undo.callback(collectors.detach)
+        collectors.start(context)
+        Guard(PART, notifier)(self._watch_for_hangs)
+        events.switch(SETUP)
         return events
 
-    def _watch_for_hangs(self, events: LoopEvents) -> None:
+    def _watch_for_hangs(self) -> None:
         ranks = (self._rank, self._head.setup.world_size)
         board = self._link.board(ranks[1])
         folder = board.folder if self._rank else lambda: self._output.folder
         output = None if self._rank else self._output
-        reporter = HangReporter(self._head, self.notifier, folder, output, self._filled_aside)
-        self._watchdog = Watchdog(self._settings, events, board, reporter, ranks)
+        reporter = HangReporter(self._head, self.notifier, folder, output, self._unfinished)
+        self._watchdog = Watchdog(self._settings, self._recorder.position, board, reporter, ranks)
         self.undo.callback(self._watchdog.stop)
         self._watchdog.start()
+
+    def loop_starts(self, steps: float, epochs: float) -> None:
+        """The most steps and epochs that will run are known."""
+        self._recorder.timer.switch(SETUP)
+        self._scheduler.loop_starts(steps, epochs)
+
+    def trace_next(self, steps: int) -> None:
+        self._scheduler.trace_next(steps)
 
     def send_params(self) -> None:
         """For when the adapter has completed the run's `setup`."""
@@ -122,8 +139,8 @@ class Session:
         with self._output.lock:
             return self._output.wait_for_run()
 
-    def _slot(self) -> str:
-        return self.events.timer.slot if self.events else IDLE
+    def _log(self, point: Point) -> None:
+        self._output.log(point if self._head.setup.splits_time else replace(point, phases_ms=[]))
 
     def _folder(self) -> Path | None:
         return self._output.folder or self._linking(self._link.folder)
@@ -131,10 +148,13 @@ class Session:
     def _trace_folder(self) -> Path:
         return self._link.trace_folder(self._folder())
 
+    def _save_soon(self) -> None:
+        self._has_news = True
+
     def _upkeep(self) -> None:
         if not self._rank and self._output.lock.acquire(blocking=False):
             try:
-                if self._output.save_due(len(self._collectors.traces)):
+                if self._output.save_due(0) or self._has_news:
                     self._saving(self._save_midway)
             finally:
                 self._output.lock.release()
@@ -145,60 +165,42 @@ class Session:
             with self._output.lock:
                 self._saving(self._save_midway)
 
-    def _unfilled(self) -> Profile:
-        assert self.events is not None
-        return replace(self._head, totals=self.events.totals(self._began_ns))
-
-    def _filled(self) -> Profile:
-        record = self._unfilled()
-        self._collectors.fill(record)
+    def _record(self, times: Times, others: list[ranks.RankResult] | None = None) -> Profile:
+        results, why_absent = self._collectors.results(), self._run.why_absent
+        record = self._assembly.record(self._head, times, results, why_absent, others)
         if not self.guard.on:  # the counts stopped short, and must not pass for the run's
             record.totals, record.steps = Totals(), None
         return record
 
-    def _filled_aside(self) -> Profile:
-        """For the watchdog's thread, while the training stands still."""
-        assert self.events is not None
-        record = self._unfilled()
-        found = self._collectors.fill_aside(record)
-        self.events.add_unbooked(record.totals)
-        self._set_notes(record, found, _NOT_ENDED)
-        return record
+    def _with_all_notes(self, record: Profile, *last: str) -> Profile:
+        notes = [*self.notifier.notes, *zip(record.note_kinds, record.notes)]
+        by_text = {text: kind for kind, text in [*notes, *(("run", text) for text in last)]}
+        return replace(record, notes=list(by_text), note_kinds=list(by_text.values()))
 
-    def _add_notes(self, record: Profile, *more: str) -> None:
-        self._set_notes(record, list(self._collectors.notes(record)), *more)
-
-    def _set_notes(self, record: Profile, found: list[Note], *more: str) -> None:
-        notes = dict.fromkeys([*self.notifier.notes, *found, *(Note("run", t) for t in more)])
-        record.notes, record.note_kinds = [n.text for n in notes], [n.kind for n in notes]
+    def _unfinished(self) -> Profile:
+        """It reads only plain data, so the watchdog's thread may call it too."""
+        return self._with_all_notes(self._record(self._recorder.times()), _NOT_ENDED)
 
     def _save_midway(self) -> None:
-        record = self._filled()
-        self._add_notes(record, _NOT_ENDED)
-        self._output.save_midway(record)
-
-    def _give_up(self) -> None:
-        if self.events is not None:
-            self.events.in_epoch = self.events.timer.observed = False
-        self.undo.close()
+        self._has_news = False
+        self._collectors.refresh()
+        self._output.save_midway(self._unfinished())
 
     def finish(self, error: BaseException | None) -> None:
         if error is not None:
             self.notifier.strict = False  # the user's exception must arrive unchanged
         try:
             if self.events is not None:
-                finishing = Guard("finishing the profile", self.notifier, self._give_up)
-                among_ranks = error is not None and self.events.has_other_ranks
-                with (
-                    processes.terminating_later(among_ranks),
-                    self.events.hurried(error is not None),
-                ):
-                    finishing(self._finish, self.events, error)
+                finishing = Guard("finishing the profile", self.notifier, self.undo.close)
+                among_ranks = error is not None and self._head.setup.world_size > 1
+                clock = None if error is None else self._clock
+                with processes.terminating_later(among_ranks), short_waits(clock):
+                    finishing(self._finish, error)
         finally:
             for ending in (self.undo.close, self._output.close, self._link.leave):
                 Guard("detaching", self.notifier)(ending)
 
-    def _finish(self, events: LoopEvents, error: BaseException | None) -> None:
+    def _finish(self, error: BaseException | None) -> None:
         timeout_s = ranks.TIMEOUT_S if error is None else ranks.TIMEOUT_AFTER_ERROR_S
         self._head.status = status_after(error)
         if is_pruning(error):
@@ -208,26 +210,27 @@ class Session:
             self._watchdog.stop()
         if error is None:
             self._head.hang = None
-        self.guard(events.backlog.replay)
-        events.stop()
+        self._recorder.stop()
         if error is not None:
             self._head.error = describe(error)
             self.notifier.note("run", f"The run ended early, with {describe(error)}.")
         if error is not None and not self._rank:
             self._saving(self._save_midway)  # a scheduler's SIGKILL may follow its SIGTERM
         self._collectors.tell(lambda each: each.finish(error))
+        self._linking(self._recorder.recheck)
         self.undo.close()
-        events.timer.switch(IDLE)
-        record = self._filled()
+        self._recorder.timer.switch(IDLE)
+        self._collectors.refresh()
+        times = self._recorder.times()
         if self._rank:
+            record = self._record(times)
             self._link.post(record, [note.text for note in self.notifier.notes], timeout_s)
-            self._add_notes(record, "These are one rank's figures. Rank 0 has the whole job's.")
-            self._mailbox.keep(Outcome(record))
+            own = "These are one rank's figures. Rank 0 has the whole job's."
+            self._mailbox.keep(Outcome(self._with_all_notes(record, own)))
             return
-        others = self._link.gather(self._output.folder, timeout_s)
-        on_ranks = ranks.merge(record, others)
+        record = self._record(times, self._link.gather(self._output.folder, timeout_s))
         self._output.log_summary(record)
-        self._add_notes(record, *on_ranks)
+        record = self._with_all_notes(record)
         self._publish(record)
         self._output.write_all(record)
         if record.stage != "fit" and too_short(record):  # libraries make many of these

@@ -15,7 +15,8 @@ from fitprof.collect.steps.slots import (
     PROFILER,
     TRANSFER,
 )
-from fitprof.collect.steps.timer import SlotTimer, Step
+from fitprof.collect.steps.step import Step
+from fitprof.session.timing.timer import SlotTimer
 from tests.fake_time import Clock, Device
 
 STEP = (LOADER, OTHER, TRANSFER, OTHER, "a hook", OTHER, OPTIMIZER, FORWARD, OPTIMIZER, BACKWARD)

@@ -4,22 +4,21 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from fitprof.collect.steps.statistics import MAX_POINTS, StepStatistics
-from fitprof.collect.steps.timer import WARMUP_STEPS, Step
+from fitprof.collect.steps.step import Step, StepKind
 from fitprof.collect.traces.slowdown import SlowdownWatch
+from fitprof.record.parts import WARMUP_STEPS
+from fitprof.session.timing.statistics import MAX_POINTS, StepStatistics
 
 
 @given(strategies.integers(0, 1000), strategies.integers(3, 3000))
 def test_totals_are_exact_and_the_series_is_bounded(seed, steps):
     times = np.random.default_rng(seed).lognormal(15, 1, steps)
-    ledger = StepStatistics(lambda: (None, None), 0, print, False)
-    waiting = []
+    ledger = StepStatistics()
     for index, ns in enumerate(times):
-        waiting.append(Step(index))
-        waiting[-1].spent = {"forward": ns}
-        if int(ns) % 9 == 0 or index + 1 == steps:  # in lots of uneven size
-            ledger.add(*waiting)
-            waiting.clear()
+        step = Step(index)
+        step.spent = {"forward": ns}
+        step.kind = StepKind.WARMUP if index < WARMUP_STEPS else StepKind.CLEAN
+        ledger.add(step)
     clean_ms, result, series = times[WARMUP_STEPS:] / 1e6, ledger.result(False), ledger.series()
     assert result.total_ms == pytest.approx(clean_ms.mean())
     assert result.p95_ms == pytest.approx(

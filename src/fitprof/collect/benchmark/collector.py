@@ -1,7 +1,9 @@
 """The collector of the benchmark."""
 
+from functools import partial
 from typing import Any
 
+from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.benchmark.loader import time_loader
 from fitprof.collect.benchmark.model import ModelBench
 from fitprof.collect.benchmark.result import ITERATIONS, WARMUP, combine, progress
@@ -9,7 +11,7 @@ from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.run import SHARDED
 from fitprof.collect.steps.batches import flatten_loaders
 from fitprof.estimator.shapes.shadow import Obstacle
-from fitprof.record.parts import Benchmark, Record
+from fitprof.record.parts import Benchmark
 from fitprof.render import terminal
 
 
@@ -20,14 +22,14 @@ class BenchmarkCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.trial_due = self.settings.benchmark and self.run.stage == "fit" and not self.run.rank
         self._times: dict[str, float | None] = {}
         self._notes: list[str] = []
         self._result: Benchmark | None = None
+        if self.settings.benchmark and self.run.stage == "fit" and not self.run.rank:
+            self.scheduler.before_loader(partial(self.guard, self._time_loader))
+            self.scheduler.before_first_step(partial(self.guard, self._time_model))
 
-    def loader_ready(self) -> None:
-        if not self.trial_due or self._times:
-            return
+    def _time_loader(self) -> None:
         self._times["loader"], total_ms = None, 0.0
         try:
             for loader in flatten_loaders(self.run.loaders()):
@@ -40,7 +42,7 @@ class BenchmarkCollector(Collector):
         except (Obstacle, ValueError) as obstacle:
             self._notes.append(f"The benchmark did not time the loader: {obstacle}.")
 
-    def trial(self, batch: Any, batch_index: int) -> None:
+    def _time_model(self, batch: Any, batch_index: int) -> None:
         run = self.run
         try:
             if run.setup.sharded:
@@ -55,8 +57,7 @@ class BenchmarkCollector(Collector):
         self._result = combine(self._times, run.epoch_length(), self._notes)
         self.notifier.say(terminal.benchmark(self._result))
 
-    def fill(self, record: Record) -> None:
-        record.benchmark = self._result
-
-    def notes(self, record: Record) -> list[str]:
-        return self._result.notes if self._result else []
+    def result(self) -> Measurements:
+        return Measurements(
+            benchmark=self._result, notes=self._result.notes if self._result else []
+        )

@@ -4,12 +4,13 @@ import linecache
 from collections import Counter
 from statistics import median
 
+from fitprof.analysis.derive.measurements import SampledLines
 from fitprof.collect.lines import booking
 from fitprof.collect.lines.sampler import Sample, Site
 from fitprof.record.parts import OPERATORS, Line, Stack, StackFrame
 from fitprof.record.redact import redact_source
 
-_MOST_LINES, _MOST_STACKS, _MOST_DEPTH = 100, 200, 24
+_MOST_STACKS, _MOST_DEPTH = 200, 24
 
 
 class _Row:
@@ -54,8 +55,11 @@ class LineTable:
             row.by_call[own, booked.called] += ns
             row.own_by_step[step] += ns * own
 
-    def lines(self, ms_a_ns: float, steps: int = 1) -> list[Line]:
+    def result(self, steps: int = 1) -> SampledLines:
         """`steps` is how many were sampled: a pause in one of them is no line's usual time."""
+        return SampledLines(self._lines(steps), self._top_stacks(), self.total_ns / 1e6, steps)
+
+    def _lines(self, steps: int) -> list[Line]:
         found = []
         for row in self._rows.values():
             site, by_step = row.site, [*row.own_by_step.values(), *[0] * steps][:steps]
@@ -68,8 +72,8 @@ class LineTable:
                     line=site.line,
                     function=site.function,
                     phase=self.phase,
-                    ms=ms_a_ns * sum(row.by_activity.values()),
-                    own_ms=ms_a_ns * steps * median(by_step),
+                    ms=sum(row.by_activity.values()) / 1e6,
+                    own_ms=steps * median(by_step) / 1e6,
                     activity=max(others, key=others.__getitem__) if own and others else OPERATORS,
                     called=max(calls, key=calls.__getitem__, default=None),
                     hook=self.hook,
@@ -78,7 +82,7 @@ class LineTable:
             )
         return found
 
-    def stacks(self, ms_a_ns: float) -> list[Stack]:
+    def _top_stacks(self) -> list[Stack]:
         def frame(site: Site, users: bool) -> StackFrame:
             if not users:
                 return StackFrame(".".join(filter(None, (site.module, site.function))))
@@ -86,7 +90,7 @@ class LineTable:
 
         root = StackFrame(self.hook or self.phase)
         return [
-            Stack([root, *(frame(*each) for each in frames)], ms_a_ns * ns)
+            Stack([root, *(frame(*each) for each in frames)], ns / 1e6)
             for frames, ns in self._stacks.most_common(_MOST_STACKS)
         ]
 
@@ -102,8 +106,3 @@ def _shown(booked: booking.Booked, sample: Sample) -> tuple[tuple[Site, bool], .
     ]
     frames = [*frames[1 - _MOST_DEPTH :], (booked.stack[booked.owner], True)]
     return (*frames, *[(Site("", "", booked.called or "", 0), False)] * bool(booked.called))
-
-
-def dearest(lines: list[Line], stacks: list[Stack]) -> tuple[list[Line], list[Stack]]:
-    by_time = sorted(lines, key=lambda line: -line.ms)[:_MOST_LINES]
-    return by_time, sorted(stacks, key=lambda stack: -stack.ms)[:_MOST_STACKS]

@@ -5,7 +5,6 @@ them. So one always samples, slowly, and its lines are used if they turn out to 
 """
 
 import os
-import shutil
 import threading
 import time
 from collections import Counter
@@ -19,6 +18,7 @@ import msgspec
 from torch.utils.data import DataLoader
 
 from fitprof.collect.lines.sampler import Sample, Sampler
+from fitprof.collect.worker_folder import WorkerFolder
 from fitprof.record.storage import write_atomically
 
 _INTERVAL_S, _FIRST_REPORT_S, _LONGEST_S = 0.003, 0.1, 4.0
@@ -57,19 +57,20 @@ class _SamplingInit:
 
 
 class WorkerSamples:
-    """The training process's side. `folder` is its own, and goes when it closes."""
+    """The training process's side."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._loaders = folder, list[Any]()
+    def __init__(self) -> None:
+        self._folder: WorkerFolder | None = None
+        self._loaders: list[Any] = []
         self._kept = Counter[Sample]()
 
     def attach(self, loaders: list[Any]) -> None:
         self.detach()
         for loader in loaders:
             if isinstance(loader, DataLoader) and loader.num_workers:
-                self._folder.mkdir(exist_ok=True)
+                folder = self._folder = self._folder or WorkerFolder(".lines")
                 # Lightning's and Accelerate's loaders watch their own attributes being set.
-                vars(loader)["worker_init_fn"] = _SamplingInit(loader.worker_init_fn, self._folder)
+                vars(loader)["worker_init_fn"] = _SamplingInit(loader.worker_init_fn, folder.path)
                 self._loaders.append(loader)
 
     def detach(self) -> None:
@@ -80,7 +81,7 @@ class WorkerSamples:
 
     def read(self) -> Counter[Sample]:
         found = self._kept.copy()
-        for file in self._folder.glob("*.json"):
+        for file in self._folder.path.glob("*.json") if self._folder else ():
             with suppress(OSError):
                 found.update(
                     dict(msgspec.json.decode(file.read_bytes(), type=list[tuple[Sample, int]]))
@@ -92,7 +93,6 @@ class WorkerSamples:
             self.detach()
             self._kept = self.read()
         finally:
-            doomed = self._folder.with_name(f"{self._folder.name}.closed")  # out of workers' reach
-            with suppress(OSError):
-                self._folder.rename(doomed)
-            shutil.rmtree(doomed, ignore_errors=True)
+            folder, self._folder = self._folder, None
+            if folder is not None:
+                folder.close()

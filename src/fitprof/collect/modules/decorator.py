@@ -11,6 +11,7 @@ import torch
 from msgspec.structs import asdict
 from torch import nn
 
+from fitprof.analysis.derive.modules import with_estimated_work
 from fitprof.collect.modules.timer import ModuleTimer, visible_modules, wrap_modules
 from fitprof.collect.steps.clock import clock_for
 from fitprof.estimator.api import model_job
@@ -116,7 +117,8 @@ def _instrument(kind: Any, profile_gpu: bool, skip_first: bool) -> None:
         timer.read_device()
         cost = state.estimate(self)
         state.estimate = lambda _: cost
-        rows = timer.rows(self, WholeWeights(self), None if isinstance(cost, str) else cost)
+        rows = timer.rows(self, WholeWeights(self))
+        rows = rows if isinstance(cost, str) else with_estimated_work(rows, cost)
         content = views.modules(rows, len(rows), least_share=0.0, whole=True)
         table = terminal.table(content, whole_rows=True)
         if isinstance(cost, str):

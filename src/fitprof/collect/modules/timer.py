@@ -15,14 +15,14 @@ import torch
 from torch import nn
 
 from fitprof.analysis.traces.names import MODULE_ANNOTATION
+from fitprof.collect import annotations
 from fitprof.collect.steps.clock import DeviceClock, durations
-from fitprof.collect.traces import annotations
 from fitprof.estimator.call_tree import CallTree, ModuleCall
 from fitprof.estimator.shapes.inputs import describe_inputs, tensors_in
 from fitprof.estimator.shapes.sandbox import TRIAL_THREADS
 from fitprof.private import autograd_api, torch_api
 from fitprof.private.distributed_api import WholeWeights
-from fitprof.record.parts import Module, StepCost
+from fitprof.record.parts import Module
 
 _SEALED = (torch.jit.ScriptModule, nn.DataParallel)  # whose replicas would share our wrappers
 Account = tuple[ModuleCall, bool]  # whose time, and whether it is backward's
@@ -222,10 +222,8 @@ class ModuleTimer:
         earlier, self._pass = self._pass, autograd_api.backward_pass_id()
         self._charge(account if earlier == self._pass else None)
 
-    def rows(
-        self, model: nn.Module, weights: WholeWeights, cost: StepCost | None
-    ) -> dict[str, Module]:
-        """`share` is of the root's time. FLOPs and activations are the estimate's."""
+    def rows(self, model: nn.Module, weights: WholeWeights) -> dict[str, Module]:
+        """`share` is of the root's time."""
         if not self.steps:
             return {}
         host, device = (self._by_name(spent) for spent in (self._host, self._device))
@@ -254,10 +252,6 @@ class ModuleTimer:
                 )
                 if (wrapper := rows.setdefault(torch_api.plain_name(name), row)) is not row:
                     _absorb(wrapper, row)
-        for name, own in cost.modules.items() if cost else ():
-            if known := rows.get(name):
-                known.forward_flops, known.backward_flops = own.forward_flops, own.backward_flops
-                known.activation_bytes, known.moved_bytes = own.activation_bytes, own.moved_bytes
         return rows
 
     def _by_name(self, spent: dict[Account, float]) -> defaultdict[str, list[float | None]]:

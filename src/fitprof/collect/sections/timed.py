@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
+from fitprof.collect.annotations import decodable
 from fitprof.collect.sections import timings
-from fitprof.collect.traces.annotations import decodable
 
 
 def timed(callable_or_iterable: Any, name: str | None = None) -> Any:

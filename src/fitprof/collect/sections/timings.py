@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch.compiler import is_compiling
 
+from fitprof.collect import annotations
 from fitprof.collect.sections.durations import DurationsByName
 from fitprof.collect.sections.worker_files import Inbox, Outbox, SectionCall
-from fitprof.collect.traces import annotations
 from fitprof.estimator.shapes.sandbox import TRIAL_THREADS
 from fitprof.private.profiler_api import profiler_recording
 from fitprof.record.parts import Section

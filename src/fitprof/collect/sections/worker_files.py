@@ -1,18 +1,11 @@
-"""Carries sections from worker processes to their parent, through files.
+"""Carries sections from worker processes to their parent.
 
-A collector is a folder. Each worker keeps its running totals in a file of its own there, and
-updates them after every call. So nothing is shared, no lock can be left held, and a worker that
-is killed or never exits has reported all that it finished.
+Each worker keeps its running totals in a file of its own, and updates them after every call.
 """
 
-import hashlib
 import json
-import multiprocessing
 import os
-import platform
-import shutil
 import struct
-import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -23,9 +16,10 @@ from typing import NamedTuple
 import psutil
 
 from fitprof.collect.sections.durations import MOST_NAMES, OVERFLOW, Durations, DurationsByName
+from fitprof.collect.worker_folder import WorkerFolder, root_of
 
 _HEAD = struct.Struct("<I5dI")  # a checksum, the totals, and the length of the name that follows
-_KEEPS_CALLS = ".calls"
+_TOTALS, _CALLS = ".sections", ".calls"
 
 
 class SectionCall(NamedTuple):
@@ -38,42 +32,16 @@ class SectionCall(NamedTuple):
     thread: int
 
 
-def _root(parent_pid: int) -> Path:
-    """Workers inherit the key however they are started, and no other process knows it."""
-    secret = bytes(multiprocessing.current_process().authkey) + str(parent_pid).encode()
-    key = hashlib.sha256(secret).hexdigest()[:20]
-    return Path(tempfile.gettempdir(), f"fitprof-sections-{_process_space()}-{parent_pid}-{key}")
-
-
-def _process_space() -> str:
-    """A name for where process ids mean the same. Hosts and containers may share a folder."""
-    space = ""
-    with suppress(OSError):
-        space = os.readlink("/proc/self/ns/pid")
-    return hashlib.sha256(f"{platform.node()} {space}".encode()).hexdigest()[:8]
-
-
-def remove_abandoned_folders() -> None:
-    """Those of runs that were killed."""
-    for folder in Path(tempfile.gettempdir()).glob(f"fitprof-sections-{_process_space()}-*-*"):
-        pid = folder.name.split("-")[3]
-        if pid.isdecimal() and not psutil.pid_exists(int(pid)):
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-class Inbox:
+class Inbox(WorkerFolder):
     """The folder in which a parent reads its workers' sections."""
 
     def __init__(self, keep_calls: bool) -> None:
-        remove_abandoned_folders()
-        self._folder = _root(os.getpid()) / (uuid.uuid4().hex + _KEEPS_CALLS * keep_calls)
-        self._folder.parent.mkdir(mode=0o700, exist_ok=True)
-        self._folder.mkdir()
+        super().__init__(_CALLS if keep_calls else _TOTALS)
         self._ended = DurationsByName()
 
     def read(self) -> DurationsByName:
         running = DurationsByName()
-        for file in self._folder.glob("*.totals"):
+        for file in self.path.glob("*.totals"):
             ended = not psutil.pid_exists(int(file.name.partition("-")[0]))
             (self._ended if ended else running).merge(_read_totals(file))
             if ended:  # an epoch's workers must not pile up
@@ -82,16 +50,9 @@ class Inbox:
         return running
 
     def calls(self) -> Iterator[SectionCall]:
-        for file in self._folder.glob("*.log"):
+        for file in self.path.glob("*.log"):
             whole_lines = file.read_text().split("\n")[:-1]
             yield from (SectionCall(*json.loads(line)) for line in whole_lines)
-
-    def close(self) -> None:
-        doomed = self._folder.with_name(f".{self._folder.name}")  # no worker can add to it now
-        with suppress(OSError):
-            self._folder.rename(doomed)
-            shutil.rmtree(doomed)
-            self._folder.parent.rmdir()
 
 
 def _read_totals(file: Path) -> DurationsByName:
@@ -116,7 +77,7 @@ class _WorkerFile:
     def __init__(self, folder: Path) -> None:
         stem = folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}"
         self.totals = stem.with_suffix(".totals").open("wb", buffering=0)
-        keeps = folder.name.endswith(_KEEPS_CALLS)
+        keeps = folder.name.endswith(_CALLS)
         self.log = stem.with_suffix(".log").open("wb", buffering=0) if keeps else None
         self._rows: dict[str, tuple[int, Durations]] = {}
 
@@ -142,7 +103,7 @@ class Outbox:
     """Writes a worker's sections. It looks for folders at each call, as it may outlive them."""
 
     def __init__(self, parent_pid: int) -> None:
-        self._root = _root(parent_pid)
+        self._root = root_of(parent_pid)
         self._files: dict[str, _WorkerFile] = {}
 
     def wanted(self) -> bool:
@@ -150,7 +111,7 @@ class Outbox:
 
     def send(self, call: SectionCall, ns: int) -> None:
         with suppress(OSError):  # the collector has just closed, or the disk is full
-            names = [name for name in os.listdir(self._root) if not name.startswith(".")]
+            names = [name for name in os.listdir(self._root) if name.endswith((_TOTALS, _CALLS))]
             for name in self._files.keys() - names:
                 self._files.pop(name).close()
             for name in names:

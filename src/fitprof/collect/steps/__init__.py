@@ -1,1 +1,1 @@
-"""The time of each step, split into its phases."""
+"""What a step is made of, for collectors and the timer alike: its slots, batch and clock."""

@@ -1,39 +1,19 @@
 """How many samples and tokens a batch holds, from its shapes alone."""
 
 from collections.abc import Callable, Mapping
-from math import prod
 from operator import index as whole_number
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 
+from fitprof.analysis.derive.measurements import Batch, Shapes
 from fitprof.collect.steps.samples import DEEPEST, MOST_ITEMS, SampleCounter, members
 
 _MOST_KNOWN_SHAPES = 1 << 14
 _TOKEN_KEYS = ("input_ids", "token_ids", "tokens")
-
-Shapes = tuple[tuple[int, ...], ...]
-
-
-class Batch(NamedTuple):
-    """What is known of a batch from its shapes."""
-
-    samples: int | None
-    tokens: int | None
-    shapes: Shapes
-    sample_shapes: Shapes  # without the batch dimension, which a short last batch changes
-    layout: int  # a hash of the shapes
-    sizes: tuple[float, float, float]  # samples, elements, and pairs of elements within a sample
-
-    @classmethod
-    def of(cls, samples: int | None, tokens: int | None, shapes: Shapes, rest: Shapes) -> "Batch":
-        elements, rows = sum(max(0, prod(shape)) for shape in shapes), samples or 1
-        return cls(
-            samples, tokens, shapes, rest, hash(shapes), (rows, elements, elements**2 / rows)
-        )
 
 
 class OneLoader:

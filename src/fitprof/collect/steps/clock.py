@@ -2,12 +2,14 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
 
-_POLL_S = 0.0005
+_POLL_S, _SHORT_WAIT_S = 0.0005, 1.0
 
 
 class DeviceClock(Protocol):
@@ -58,6 +60,19 @@ class CudaClock:
 
 def clock_for(device: torch.device) -> DeviceClock | None:
     return CudaClock(device) if device.type == "cuda" else None
+
+
+@contextmanager
+def short_waits(clock: DeviceClock | None) -> Iterator[None]:
+    """For what may follow an exception: the device may be stuck, so no wait for it lasts."""
+    if clock is None:
+        yield
+        return
+    before, clock.deadline = clock.deadline, time.monotonic() + _SHORT_WAIT_S
+    try:
+        yield
+    finally:
+        clock.deadline = before
 
 
 def durations(clock: DeviceClock, marks: list[Any]) -> list[float] | None:

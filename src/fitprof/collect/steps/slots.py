@@ -11,6 +11,15 @@ REBUILDING = f"{STARTUP}rebuilding"
 APART = frozenset((STARTUP, VALIDATION, CHECKPOINT, PROFILER, IDLE, SETUP))
 
 
+def is_apart(slot: str) -> bool:
+    return slot[0] == "(" and slot is not GRADIENT_WAIT
+
+
+def hook_name(slot: str) -> str:
+    """Of a hook between the steps, such as "(epoch hook)Plotter.on_train_epoch_end". Else empty."""
+    return stretch_and_name(slot)[1] if slot.startswith((EPOCH_HOOK, SETUP)) else ""
+
+
 def stretch_and_name(slot: str) -> tuple[str, str]:
     """For a slot outside the steps."""
     stretch, bracket, name = slot.partition(")")

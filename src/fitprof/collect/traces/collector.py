@@ -3,19 +3,23 @@
 import time
 from collections.abc import Iterator
 
+from fitprof.analysis.derive.measurements import CountedStep, Measurements
+from fitprof.analysis.derive.traces import comparable, is_slower, medians
 from fitprof.analysis.traces.names import NO_KERNELS
+from fitprof.analysis.units import ms, share
 from fitprof.collect.protocol import Collector, Context
-from fitprof.collect.steps.batches import Batch
-from fitprof.collect.steps.timer import WARMUP_STEPS, Step
+from fitprof.collect.steps.slots import EPOCH_HOOK, VALIDATION
+from fitprof.collect.steps.step import Step, TraceWindow
 from fitprof.collect.traces import cupti
 from fitprof.collect.traces.analysis_queue import AnalysisQueue, Exported
+from fitprof.collect.traces.around import StepsAroundTrace
 from fitprof.collect.traces.recording import Recording, activities, another_profiler
-from fitprof.collect.traces.schedule import RECORD, RECORD_LAST, WAIT, WARMUP, Schedule
+from fitprof.collect.traces.schedule import WAIT
 from fitprof.collect.traces.slowdown import SlowdownWatch
 from fitprof.collect.traces.step_size import StepSize
 from fitprof.collect.traces.window import Window
 from fitprof.guard import Guard
-from fitprof.record.parts import Record, StepWork, Trace
+from fitprof.record.parts import WARMUP_STEPS, Trace
 from fitprof.render import frames, terminal
 from fitprof.render import traces as trace_views
 
@@ -26,75 +30,53 @@ _BESIDE_ANOTHER = "another torch profiler is in use, and two at once would crash
 
 
 class TraceCollector(Collector):
-    """Opens and closes windows: on the schedule, on request, and when steps slow down."""
+    """Records the windows that the scheduler grants, and asks for one when steps slow down."""
 
     part, kind, keeps_results = "tracing", "traces", True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         settings, run = self.settings, self.run
-        self.traces: list[Trace] = []
-        self.peaks: list[int] = []  # of the tensors in steady steps, on the device that trains
+        self._traces: list[Trace] = []
+        self._peaks: list[int] = []  # of the tensors in steady steps, on the device that trains
         self._wanted = self.guard.on = settings.traces_rank(run.rank)
-        self._schedule = Schedule(settings, on=settings.trace and not run.dry_run)
-        self._size, self._queue = (
-            StepSize(run),
-            AnalysisQueue(only_idle_cores=run.setup.world_size > 1),
-        )
+        self._size = StepSize(run)
+        self._queue = AnalysisQueue(only_idle_cores=run.setup.world_size > 1)
         factor = settings.trace_on_slowdown
         self._slowdown, self._slowdowns = SlowdownWatch(factor) if factor else None, 0
-        self._folder, self._handler = context.trace_folder, Guard("on_trace_ready", self.notifier)
+        self._folder, self._save_soon = context.trace_folder, context.save_soon
+        self._handler = Guard("on_trace_ready", self.notifier)
         self._window: Window | None = None
-        self._requests: list[tuple[str, int]] = []
         self._exported: dict[str, tuple[Window, int | None]] = {}
         self._whole_steps: dict[int, Step] = {}
+        self._steps_run = self._epochs_run = 0
         self._blocked: str | None = None
         self._budget, self._over_budget = f"max_trace_events={settings.max_trace_events}", False
         self._warmed, self._clock = run.device.type == "cpu", context.clock
         self._cupti, self._ending = cupti.Cupti(run.device), False
-        self.still_attached: str | None = None  # why CUPTI is
-
-    def attach(self) -> None:
-        if self.settings.trace and self.run.other_profiler:
+        self._still_attached: str | None = None  # why CUPTI is
+        self._around = StepsAroundTrace()
+        if self._wanted:
+            self.scheduler.request_traces(self)
+        if self._wanted and settings.trace and run.other_profiler:
             self._block()
 
-    def loop_starts(self, steps: float, epochs: float) -> None:
-        short = self._schedule.shortfall(steps, epochs)
-        if short and steps and self.run.stage == "fit" and not self._schedule.over:
-            self.notifier.warn(f"fitprof will record {short[0]}: {short[1]}.")
-
-    def trace_next(self, steps: int, reason: str = "request") -> None:
-        self._requests = [*self._requests[: self.settings.max_traces], (reason, steps)]
-
-    def wants_steps(self) -> bool:
-        more = not self._blocked and (bool(self._requests) or not self._schedule.over)
-        return more or self._window is not None or self._slowed_by_analysis()
-
-    def _slowed_by_analysis(self) -> bool:
-        return self._queue.busy and not self._queue.only_idle_cores
-
     def step_begins(self, step: Step) -> None:
-        settings = self.settings
-        step.instrumented |= self._slowed_by_analysis()
+        schedule, window = self.scheduler.traces, self._window
+        displaced = window and window.recording and window.recording.displaced()
+        if window and (displaced or window.granted is not step.window):
+            self._close()
         if self._blocked:
             return
-        self._schedule.advance(step.index, step.epoch)
-        action = self._schedule.action(self._window is not None)
-        if action is WARMUP and not settings.by_epoch:
-            step.instrumented = step.spare = True
+        if schedule.warming_up:
             self._warm_up()
-        self._size.step_begins(step, self._window is None and action is not WAIT)
-        if self._window and self._window.recording and self._window.recording.displaced():
-            self._close()
-        if self._window is None and not self._blocked:
-            if action in (RECORD, RECORD_LAST):
-                self._open(step, "schedule", settings.max_trace_steps)
-            elif self._requests:
-                self._open(step, *self._requests.pop(0))
+        self._size.step_begins(step, self._window is None and schedule.action is not WAIT)
+        if self._window is None and step.window is not None and step.window.is_open:
+            self._open(step.window, step.index)
         if self._window is not None and self._window.recording is None:
-            if self._size.least_events > settings.max_trace_events:
+            if self._size.least_events > self.settings.max_trace_events:
                 self._step_too_large(f"over {self._size.least_events:,}")
-                self._close(early=True)
+                self._close()
             elif another_profiler():
                 self._block()
                 self._close()
@@ -123,41 +105,55 @@ class TraceCollector(Collector):
             self._pause()
         if events > most:
             self._step_too_large(f"about {round(events, -3):,}")
-        last = step.ran and not settings.by_epoch and self._schedule.action(True) is RECORD_LAST
-        if last if window.reason == "schedule" else window.steps_left <= 0:
+        if not window.granted.is_open:
+            if window.granted.capped:
+                limit = f"max_trace_steps={settings.max_trace_steps}"
+                self._note(f"A trace was closed at its limit, {limit}.")
             self._close()
-        elif window.steps_left <= 0:
-            limit = f"max_trace_steps={settings.max_trace_steps}"
-            self._note(f"A trace was closed at its limit, {limit}.")
-            self._close(early=True)
         elif events and window.exported_events + recording.events + events > most:
             if events <= most:
                 self._note(f"A trace was closed early, at its limit, {self._budget}.")
-            self._close(early=True)
+            self._close()
 
     def steps_timed(self, steps: list[Step]) -> None:
         self._take(self._queue.poll())
+        self.scheduler.works_beside(self._queue.busy and not self._queue.only_idle_cores)
         self._cupti.restore(settled=True)
+        if steps:
+            self._steps_run, self._epochs_run = steps[-1].index + 1, steps[-1].epoch + 1
         for step in steps if self._slowdown and self._slowdowns < _MOST_SLOWDOWN_TRACES else ():
             if self._slowdown and step.clean and self._slowdown.add(sum(step.spent.values())):
                 self._slowdowns += 1
-                self.trace_next(self.settings.active, "slowdown")
+                self.scheduler.trace_next(self.settings.active, "slowdown")
+        if self._clock is not None and not self._around.full:
+            for step in steps:
+                self._around.add(step)
+            if self._around.full:
+                self._warn_if_slower()
 
-    def validation_begins(self) -> None:
-        self._pause()
-        if self._window is not None:
-            self._window.unbroken_steps = 0
-
-    def epoch_ends(self, epoch: int) -> None:
-        scheduled = self._window is not None and self._window.reason == "schedule"
-        if scheduled and self.settings.by_epoch and self._schedule.action(True) is RECORD_LAST:
-            self._close()
-        self._pause()
+    def between_steps(self, stretch: str, hook: str) -> None:
+        if (window := self._window) is None or stretch not in (VALIDATION, EPOCH_HOOK):
+            return
+        self._pause() if window.granted.is_open else self._close()
+        if stretch is VALIDATION:
+            window.unbroken_steps = 0
 
     def finish(self, error: BaseException | None) -> None:
         self._ending = True
+        if not self._around.full:
+            self._warn_if_slower()
         self._close()
         self._take(self._queue.drain())
+
+    def _warn_if_slower(self) -> None:
+        if (times := comparable(self._around.result() or [])) and is_slower(times):
+            before, after = medians(times).before_ms, medians(times).after_ms
+            text = (
+                f"Steps are {share(after / before - 1)} slower since the trace: their compute went "
+                f"from {ms(before)} to {ms(after)}. {cupti.cure(self._still_attached)}"
+            )
+            self._note(text)
+            self.notifier.warn(f"fitprof: {text}")
 
     def detach(self) -> None:
         window, self._window = self._window, None
@@ -172,6 +168,7 @@ class TraceCollector(Collector):
     def _block(self, reason: str = _BESIDE_ANOTHER) -> None:
         if self._blocked is None:
             self._blocked = reason
+            self.scheduler.release(self)
             self.notifier.warn(f"fitprof records no trace from here on: {reason}.")
 
     def _step_too_large(self, events: str) -> None:
@@ -192,29 +189,26 @@ class TraceCollector(Collector):
         with self._cupti.attaching():
             window.resume(recording) if window else recording.start()
         if self._cupti.in_use:
-            self.still_attached = "it is detached only when a fit's last trace ends with a step"
+            self._still_attached = "it is detached only when a fit's last trace ends with a step"
         return recording
 
     def _detach_cupti(self) -> None:
         """At the end of a window, if it is the last and that is safe, or if the user says so."""
-        choice, more = self._cupti.users_choice, self._requests or self._slowdown
+        choice, more = self._cupti.users_choice, self.scheduler.more_traces or self._slowdown
         if choice is not None:
-            self.still_attached = None if choice == "1" else f"{cupti.VARIABLE} is {choice}"
-        elif self.run.stage == "fit" and self._schedule.in_last_cycle and not more:
-            self.still_attached = cupti.obstacle(self.run.setup.world_size)
-        if self.still_attached is None:
+            self._still_attached = None if choice == "1" else f"{cupti.VARIABLE} is {choice}"
+        elif self.run.stage == "fit" and not more:
+            self._still_attached = cupti.obstacle(self.run.setup.world_size)
+        if self._still_attached is None:
             self._cupti.detach_at_stop()
 
-    def _open(self, step: Step, reason: str, steps: int) -> None:
+    def _open(self, granted: TraceWindow, first_step: int) -> None:
         settings = self.settings
         if not activities(settings, self.run.device):
             self._block(f"this machine cannot record activities={settings.activities}")
             return
-        steps = min(steps, settings.max_trace_steps)
-        self._window = Window(settings, self.run, reason, step.index, steps)
-        if reason == "schedule":
-            self._schedule.count_window()
-        if self._schedule.at_limit:
+        self._window = Window(settings, self.run, granted, first_step)
+        if self.scheduler.traces.at_limit:
             limit = f"max_traces={settings.max_traces}"
             self._note(f"Tracing on the schedule ends at its limit, {limit}.")
 
@@ -242,11 +236,11 @@ class TraceCollector(Collector):
         finally:
             recording.release(handed_out=handler is not None)
 
-    def _close(self, early: bool = False) -> None:
+    def _close(self) -> None:
+        if self._window is not None:
+            self._window.granted.given_up = True
         self._pause(closing=True)
         window, self._window = self._window, None
-        if window is not None and early and window.reason == "schedule":
-            self._schedule.cut()
         if window is not None and window.raws:
             target = window.raws[0].with_name(f"{window.stem}.pt.trace.json.gz")
             self._queue.jobs.append(
@@ -258,7 +252,7 @@ class TraceCollector(Collector):
         settings = self.settings
         for trace in analysed:
             window, standing = self._exported.pop(trace.file)
-            trace.rank, trace.reason = self.run.rank, window.reason
+            trace.rank, trace.reason = self.run.rank, window.granted.reason
             trace.first_step = window.first_step
             self._whole_steps |= window.whole_steps
             if self.run.device.type != "cpu" and not trace.figures["kernels"]:
@@ -267,58 +261,56 @@ class TraceCollector(Collector):
                 del trace.figures["kernels"]
                 self._note(NO_KERNELS)
             if self._is_steady(window) and "peak_device_bytes" in trace.figures:
-                self.peaks.append(int(trace.figures["peak_device_bytes"]))
+                self._peaks.append(int(trace.figures["peak_device_bytes"]))
             if standing is not None and "peak_cpu_bytes" in trace.figures:
-                self.peaks.append(standing + int(trace.figures["peak_cpu_bytes"]))
+                self._peaks.append(standing + int(trace.figures["peak_cpu_bytes"]))
             if settings.print_table:
                 top = frames.top_operators(trace, settings.table_sort_by, settings.table_rows)
                 title = f"Operators in {trace_views.title(trace)}"
                 terminal.emit(terminal.table(trace_views.operators(top)._replace(title=title)))
             del trace.operators[max(_KEPT_OPERATORS, settings.table_rows) :]
-            self.traces.append(trace)
+            self._traces.append(trace)
+            self._save_soon()
 
     def _is_steady(self, window: Window) -> bool:
         """Whether it shows a device's steady peak: past the autotuning, and with an update."""
         updates = self.run.stage == "fit" and self.run.optimizers()
-        whole = any(step.stepped or not updates for step in window.whole_steps.values())
+        whole = any(step.updates or not updates for step in window.whole_steps.values())
         return self.run.device.type != "cpu" and window.first_step >= WARMUP_STEPS and whole
 
     def _lacks_kernels(self, trace: Trace) -> bool:
         wanted = self.settings.activities or [self.run.device.type]
         return self.run.device.type == "cuda" and "cuda" in wanted and not trace.figures["kernels"]
 
-    def counted_steps(self) -> Iterator[tuple[Batch, StepWork]]:
+    def _counted_steps(self) -> Iterator[CountedStep]:
         """The batch and the work of each whole step in the traces."""
-        for work in (work for trace in self.traces for work in trace.work):
+        for work in (work for trace in self._traces for work in trace.work):
             step = self._whole_steps.get(work.step)
             # A pass without nodes, as compiled autograd's, cannot be told from the forward pass.
             told_apart = step and (work.backward_flops or not step.backward_passes)
             if step and step.batch and step.countable and told_apart:
-                yield step.batch, work
+                yield CountedStep(step.batch, work)
 
-    def fill(self, record: Record) -> None:
-        record.traces = list(self.traces)
+    def result(self) -> Measurements:
+        waiting = "A trace awaits its analysis. If the run is killed, `fitprof report` does that."
+        return Measurements(
+            traces=list(self._traces),
+            traced_steps=list(self._counted_steps()),
+            traced_peak_bytes=max(self._peaks, default=None),
+            around_trace=self._around.result(),
+            why_no_trace=self._why_none(),
+            notes=[waiting] * bool(self._queue.jobs),
+        )
 
-    def notes(self, record: Record) -> Iterator[str]:
-        ranks, count = self.settings.trace_ranks, record.setup.world_size
-        if beyond := isinstance(ranks, list) and [rank for rank in ranks if rank >= count]:
-            yield f"No trace of ranks {beyond} in trace_ranks: the job has {count}."
-        if self._queue.jobs and record.status == "running":
-            yield "A trace awaits its analysis. If the run is killed, `fitprof report` does that."
-        for trace in record.traces:
-            yield from trace.warnings
-        if not record.traces and record.status != "running":
-            yield f"No trace: {self._why_none(record.totals.steps, record.totals.epochs)}."
-
-    def _why_none(self, steps: int, epochs: int) -> str:
-        short = self._schedule.shortfall(steps, epochs)
+    def _why_none(self) -> str:
+        short = self.scheduler.traces.shortfall(self._steps_run, self._epochs_run)
         reasons = (
             not self._wanted and "no rank in trace_ranks gave one",
             not self.guard.on and "tracing failed",
             self._blocked,
             not self.settings.trace and "trace=False",
             self.run.dry_run and "fast_dev_run is too short for one",
-            not steps and "no step ran, as when a finished run is resumed",
+            not self._steps_run and "no step ran, as when a finished run is resumed",
             self._over_budget and f"the steps pass {self._budget}",
             short and short[1],
         )

@@ -32,6 +32,16 @@ def obstacle(world_size: int) -> str | None:
     return None
 
 
+def cure(why_attached: str | None) -> str:
+    """What to do about steps that are slower after a trace."""
+    if why_attached is None:
+        return "If the tracing library is the cause, trace=False avoids it."
+    return (
+        f"The likely cause is CUPTI, the tracing library, which stays attached: {why_attached}. "
+        f"trace=False avoids it, and {VARIABLE}=1 in the environment has it detached anyway."
+    )
+
+
 class Cupti:
     """Sets the variable for one run, so that a teardown comes only at the end of a window."""
 

@@ -13,8 +13,8 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from fitprof import host
+from fitprof.collect import annotations
 from fitprof.collect.steps.clock import DeviceClock
-from fitprof.collect.traces import annotations
 from fitprof.collect.traces.analysis_queue import remove
 from fitprof.private import profiler_api
 from fitprof.settings import Settings

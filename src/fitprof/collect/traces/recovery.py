@@ -5,7 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from fitprof.collect.sections import worker_files
+from fitprof.collect import worker_folder
 from fitprof.collect.traces.trace_file import TRACE_SUFFIX, analyse_with_work, pack
 from fitprof.record import storage
 from fitprof.record.parts import Record
@@ -18,7 +18,7 @@ _KEPT_OPERATORS = 200
 def recover(folder: Path) -> None:
     """For a run's folder and its evaluations'. A run that is still going loses nothing by it."""
     with suppress(OSError):
-        worker_files.remove_abandoned_folders()
+        worker_folder.remove_abandoned_folders()
     for file in (folder / PROFILE_FILE, *folder.glob(f"*/{PROFILE_FILE}")):
         with suppress(OSError):  # a read-only folder is shown as it is
             _recover_one(file)

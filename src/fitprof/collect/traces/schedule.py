@@ -1,5 +1,6 @@
-"""Which steps to trace."""
+"""Which steps the settings have traced. It depends on nothing that differs among ranks."""
 
+from fitprof.collect.steps.step import TraceWindow
 from fitprof.settings import Settings
 
 WAIT, WARMUP, RECORD, RECORD_LAST = "wait", "warmup", "record", "record last"
@@ -16,44 +17,49 @@ def action(settings: Settings, position: int) -> str:
     return RECORD_LAST if offset == length - 1 else RECORD
 
 
-class Schedule:
-    """A run's place in its schedule, which a limit on windows may end early."""
+class TraceSchedule:
+    """A run's place in its schedule. The scheduler moves it, and the trace collector reads it."""
 
     def __init__(self, settings: Settings, on: bool) -> None:
-        self._settings, self._on = settings, on
+        self.on, self.action = on, WAIT
+        self.window: TraceWindow | None = None  # of this cycle, once it has begun
+        self._settings = settings
         self._length = settings.wait + settings.warmup + settings.active
-        self._windows = self._position = 0
-        self._cut_cycle: int | None = None
+        self._windows = self._cycle = 0
 
     def advance(self, step: int, epoch: int) -> None:
-        self._position = epoch if self._settings.by_epoch else step
+        settings = self._settings
+        position = epoch if settings.by_epoch else step
+        cycle = (position - settings.skip_first) // self._length
+        if cycle != self._cycle:
+            self._cycle, self.window = cycle, None
+        ended = not self.on or (self.at_limit and self.window is None)
+        self.action = WAIT if ended else action(settings, position)
+        if self.window is None and self.action in (RECORD, RECORD_LAST):
+            capped = settings.by_epoch or settings.active > settings.max_trace_steps
+            steps = settings.max_trace_steps if capped else settings.active
+            self.window, self._windows = TraceWindow("schedule", steps, capped), self._windows + 1
+
+    def stop(self) -> None:
+        self.on, self.window = False, None
+
+    def epoch_ends(self) -> None:
+        if self._settings.by_epoch and self.window and self.action is RECORD_LAST:
+            self.window.steps_left = 0
 
     @property
-    def cycle(self) -> int:
-        return (self._position - self._settings.skip_first) // self._length
+    def warming_up(self) -> bool:
+        return self.action is WARMUP and not self._settings.by_epoch
 
     @property
     def at_limit(self) -> bool:
         return not self._settings.repeat and self._windows >= self._settings.max_traces
 
     @property
-    def over(self) -> bool:
-        return not self._on or self.at_limit or 0 < self._settings.repeat <= self.cycle
-
-    @property
-    def in_last_cycle(self) -> bool:
-        return self.over or 0 < self._settings.repeat <= self.cycle + 1
-
-    def action(self, window_open: bool) -> str:
-        ended = not self._on or (self.at_limit and not window_open) or self.cycle == self._cut_cycle
-        return WAIT if ended else action(self._settings, self._position)
-
-    def count_window(self) -> None:
-        self._windows += 1
-
-    def cut(self) -> None:
-        """Leaves the rest of this cycle alone."""
-        self._cut_cycle = self.cycle
+    def more_windows(self) -> bool:
+        """Whether one is still to begin."""
+        cycles_used = self._cycle + (self.window is not None)
+        return self.on and not (self.at_limit or 0 < self._settings.repeat <= cycles_used)
 
     def shortfall(self, steps: float, epochs: float) -> tuple[str, str] | None:
         """What a run of this length records and why, if it cannot fill its windows."""

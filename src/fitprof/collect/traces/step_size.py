@@ -3,9 +3,9 @@
 import math
 
 from fitprof import host
-from fitprof.collect.memory import StandingMemory
 from fitprof.collect.run import RunInfo
-from fitprof.collect.steps.timer import Step
+from fitprof.collect.steps.step import Step
+from fitprof.collect.traces.standing_memory import StandingMemory
 from fitprof.private import autograd_api
 
 _LEAST_EVENTS_A_NODE = 8  # of autograd's graph, forward and backward together
@@ -43,7 +43,7 @@ class StepSize:
         if not step.index:
             return math.inf  # gradients, and whatever libraries load
         growth: float = self._usual_growth  # as of a data set that caches
-        if step.edge and step.batch:  # no earlier batch was freed
+        if step.at_loader_boundary and step.batch:  # no earlier batch was freed
             growth += 4 * step.batch.sizes[1]
         if self._count_states() > self._states:
             growth += StandingMemory(self._model, self._optimizers()).bytes_left()

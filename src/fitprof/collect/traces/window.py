@@ -10,13 +10,13 @@ from fitprof.analysis.traces.names import (
     RECORDING_ANNOTATION,
     STEP_ANNOTATION,
 )
-from fitprof.collect.memory import StandingMemory
+from fitprof.collect import annotations
 from fitprof.collect.run import RunInfo
 from fitprof.collect.steps.slots import BACKWARD, FORWARD
-from fitprof.collect.steps.timer import Step
-from fitprof.collect.traces import annotations
+from fitprof.collect.steps.step import Step, TraceWindow
 from fitprof.collect.traces.analysis_queue import remove
 from fitprof.collect.traces.recording import Recording
+from fitprof.collect.traces.standing_memory import StandingMemory
 from fitprof.record.parts import PHASES
 from fitprof.settings import Settings
 
@@ -24,10 +24,8 @@ from fitprof.settings import Settings
 class Window:
     """The steps of one trace file. Its recording pauses between epochs and for validation."""
 
-    def __init__(
-        self, settings: Settings, run: RunInfo, reason: str, first: int, steps: int
-    ) -> None:
-        self.reason, self.first_step, self.steps_left = reason, first, steps
+    def __init__(self, settings: Settings, run: RunInfo, granted: TraceWindow, first: int) -> None:
+        self.granted, self.first_step = granted, first
         self.stem = f"rank{run.rank}.{first:09d}"
         self.recording: Recording | None = None
         self.recorded: list[Step] = []  # by the recording that is not yet exported
@@ -54,7 +52,6 @@ class Window:
             annotations.end(annotations.begin(RECORDING_ANNOTATION))
 
     def step_begins(self, step: Step) -> None:
-        step.instrumented = step.traced = True
         self._step_range = annotations.begin(f"{STEP_ANNOTATION}{step.index}")
 
     def slot_begins(self, slot: str) -> None:
@@ -68,7 +65,6 @@ class Window:
         self.slot_begins("")
         annotations.end(self._step_range)
         self.recorded += [step] * step.ran
-        self.steps_left -= step.ran
 
     def disown(self, step: Step) -> None:
         """For a step that the recording holds only in part, or that turned out to have no batch."""

@@ -10,16 +10,19 @@ from fitprof.collect.sections import timings
 from fitprof.collect.steps.slots import (
     BACKWARD,
     CHECKPOINT,
+    EPOCH_HOOK,
     FORWARD,
     IDLE,
     OPTIMIZER,
     REBUILDING,
+    SETUP,
     TRANSFER,
+    VALIDATION,
 )
 from fitprof.loops.lightning.description import HOOK_WORD, STEP_METHOD, overrides
 from fitprof.loops.lightning.profiler_proxy import Span
 from fitprof.private import lightning_api
-from fitprof.record.parts import LOADING, STARTING, STEPPING
+from fitprof.record.parts import LOADING, LOGGING, STARTING, STEPPING
 from fitprof.session.events import LoopEvents
 
 _OUTER_HOOK = re.compile(r"on_(train|validation|test|predict)(_epoch)?_(start|end)")
@@ -42,7 +45,7 @@ def _after(before: Callable[[], None], span: Span) -> Span:
         if span.enter is not None:
             span.enter()
 
-    return Span(enter, span.leave, can_wait=False)
+    return Span(enter, span.leave)
 
 
 class Actions:
@@ -57,7 +60,7 @@ class Actions:
         spans: Mapping[str, Sequence[str]],
     ) -> None:
         self._trainer, self._stage, self._word = trainer, stage, HOOK_WORD[stage]
-        self._events, self._timer, self._callback = events, events.timer, callback
+        self._events, self._callback, self._in_epoch = events, callback, False
         self._fresh_validation = False  # its loader has yet to give a batch
         self._spans, self._span_starts = spans, dict[str, int]()
 
@@ -66,13 +69,13 @@ class Actions:
         if action == lightning_api.FETCH[self._stage]:
             return Span(events.fetch_begins, events.fetch_ends)
         if self._stage == "fit" and action == lightning_api.FETCH["validate"]:
-            return Span(self._validation_fetches, lambda _: events.validation_part(""), False)
+            return Span(self._validation_fetches, lambda _: self._validation_part(""))
         if action == lightning_api.EPOCH:
-            return Span(self._epoch_begins, self._epoch_ends, can_wait=False)
+            return Span(self._epoch_begins, self._epoch_ends)
         if action == lightning_api.BATCH:
             return Span(events.batch_runs, None)
         if action == lightning_api.SAVE_CHECKPOINT:
-            return Span(events.checkpoint_begins, self._checkpoint_ends, can_wait=False)
+            return Span(partial(events.enter, CHECKPOINT), self._checkpoint_ends)
         if action == lightning_api.MANUAL_OPTIMIZER_STEP:
             # A gradient scaler runs the closure out here, where no hook of ours can wrap it.
             scaled = getattr(self._trainer.precision_plugin, "scaler", None) is not None
@@ -87,15 +90,15 @@ class Actions:
             own = self._outer_hook(self._owner(kind, name), hook) if not ours else None
             return _after(events.epoch_ends, own or Span(None, mark and (lambda _: mark())))
         if ours:
-            return Span(mark, None, can_wait=False) if mark else None
+            return Span(mark, None) if mark else None
         if kind == "Strategy" and hook == f"on_{self._word}_end":
-            return Span(events.loop_ends, None, can_wait=False)
+            return Span(partial(events.switch, SETUP), None)  # as the teardown counts
         if kind == "LightningDataModule" and hook == "on_before_batch_transfer":
             return self._phase(TRANSFER)
         if kind == "Strategy" and hook == "backward":
-            return self._phase(BACKWARD, events.backward_begins)
+            return self._phase(BACKWARD)
         if kind == "Strategy" and self._stage == "fit" and hook == STEP_METHOD["validate"]:
-            return Span(partial(events.validation_part, STEPPING), self._validated, False)
+            return Span(partial(self._validation_part, STEPPING), self._validated)
         if own := self._outer_hook(self._owner(kind, name), hook):
             return own
         if kind == "Strategy":
@@ -117,50 +120,55 @@ class Actions:
 
     def _outer_hook(self, owner: Any, hook: str) -> Span | None:
         """One that runs outside the steps."""
-        events, timer, name = self._events, self._timer, f"{type(owner).__name__}.{hook}"
         if owner is None or not overrides(owner, hook):
             return None
         if hook == "train_dataloader":
-            return Span(partial(timer.push, REBUILDING), lambda _: timer.pop(REBUILDING), False)
+            return self._phase(REBUILDING)
         of_validation = self._stage == "fit" and hook.startswith("on_validation_")
         if not (_OUTER_HOOK.fullmatch(hook) or (of_validation and "_batch_" in hook)):
             return None
-        begins = partial(events.hook_begins, name, "epoch" in hook and not of_validation)
-        return Span(begins, lambda _: events.hook_ends(name), can_wait=False)
+        stretch = EPOCH_HOOK if "epoch" in hook and not of_validation else SETUP
+        return self._phase(f"{stretch}{type(owner).__name__}.{hook}")
 
-    def validation_starts_loader(self) -> None:
-        self._validation_begins()
-        self._events.validation_part(STARTING)
+    def validation_starts_loader(self, new_workers: int) -> None:
+        self._validation_begins(new_workers)
+        self._validation_part(STARTING)
         self._fresh_validation = True
 
+    def _validation_part(self, name: str) -> None:
+        """It lasts until the next part."""
+        if self._events.slot.startswith(VALIDATION):
+            self._events.switch(VALIDATION + name)
+
     def _validation_fetches(self) -> None:
-        self._events.validation_part(STARTING if self._fresh_validation else LOADING)
+        self._validation_part(STARTING if self._fresh_validation else LOADING)
 
     def _validated(self, raised: type | None) -> None:
         self._fresh_validation = False
-        self._events.validation_part("")
+        self._validation_part("")
 
-    def _phase(self, slot: str, enter: Callable[[], None] | None = None) -> Span:
-        timer = self._timer
-        return Span(enter or partial(timer.enter_phase, slot), partial(timer.leave_phase, slot))
+    def _phase(self, slot: str, updates: bool = False) -> Span:
+        events = self._events
+        return Span(partial(events.enter, slot, updates), lambda _: events.leave(slot))
 
     def _module_span(self, module: Any, hook: str) -> Span | None:
         events, own = self._events, self._hook_span(module, hook)
         if hook == "optimizer_step":
-            return self._phase(OPTIMIZER, events.update_begins)
+            return self._phase(OPTIMIZER, updates=True)
         if hook == "optimizer_zero_grad" and self._trainer.accumulate_grad_batches > 1:
             return self._phase(OPTIMIZER)
         if hook == "on_before_batch_transfer" and overrides(module, hook):
             return self._phase(TRANSFER)
         if self._stage == "fit" and hook.startswith("on_validation_model_"):
-            return None if hook.endswith("train") else Span(self._validation_begins, None, False)
+            return None if hook.endswith("train") else Span(self._validation_begins, None)
         if hook == f"on_{self._word}_batch_end":  # what is then left of a step is the logger's
-            return _then(own, events.logging_begins) if own else Span(events.logging_begins, None)
+            logs = partial(events.switch, LOGGING)
+            return _then(own, logs) if own else Span(logs, None)
         if not module.automatic_optimization:  # these hooks are all that shows of its backward
             if hook == "on_before_backward":
-                return _then(own, events.backward_begins)
+                return _then(own, partial(events.enter, BACKWARD))
             if hook == "on_after_backward":
-                return _then(own, partial(self._timer.pop, BACKWARD))
+                return _then(own, partial(events.leave, BACKWARD))
         return own
 
     def _hook_span(self, owner: Any, hook: str) -> Span | None:
@@ -171,24 +179,26 @@ class Actions:
     def _epoch_begins(self) -> None:
         """A Tuner takes the callbacks away for its trial epochs, which are not the user's."""
         if any(each is self._callback for each in self._trainer.callbacks):
+            self._in_epoch = True
             self._events.epoch_begins()
 
     def _epoch_ends(self, raised: type | None) -> None:
         # After an exception, the ending does the rest: nothing may hide or delay it here.
+        self._in_epoch = False
         if raised is None:
             self._events.epoch_ends()
         else:
-            self._timer.switch(IDLE)
+            self._events.switch(IDLE)
 
-    def _validation_begins(self) -> None:
-        if self._events.in_epoch:  # the sanity check is not timed
-            self._events.validation_begins()
-            self._events.validation_part("")
+    def _validation_begins(self, new_workers: int | None = None) -> None:
+        if self._in_epoch:  # the sanity check is not timed
+            self._events.validation_begins(new_workers=new_workers)
+            self._validation_part("")
 
     def _checkpoint_ends(self, raised: type | None) -> None:
-        self._timer.pop(CHECKPOINT)
-        if "Checkpoint." in self._timer.slot:  # the rest of its hook deletes and logs checkpoints
-            self._timer.switch(CHECKPOINT)
+        self._events.leave(CHECKPOINT)
+        if "Checkpoint." in self._events.slot:  # the rest of its hook deletes and logs checkpoints
+            self._events.switch(CHECKPOINT)
 
     def _mark_spans(self, hook: str) -> None:
         now = time.perf_counter_ns()

@@ -134,13 +134,13 @@ class ProfilingCallback(BaseProfiler, lightning.pytorch.Callback, pytorch_lightn
         if (stage := self._running(trainer, "fit")) and stage.events:
             stage.events.validation_ends()
 
+    @guarded
     def _batch_starts(self, trainer: Any, name: str, batch: Any, index: int, loader: int) -> None:
-        try:
-            if (stage := self._running(trainer, name)) and stage.events:
-                step = logging_step(trainer) if stage.has_logging_step else None
-                stage.events.batch_arrives(None if stage.fetches else batch, index, loader, step)
-        except Exception as error:  # noqa: BLE001  # `guarded`, written out to spare a call
-            self._guard().fail(error)
+        if (stage := self._running(trainer, name)) and stage.events:
+            step = logging_step(trainer) if stage.has_logging_step else None
+            stage.events.batch_arrives(None if stage.fetches else batch, index, loader, step)
+        elif name == "validate" and (stage := self._running(trainer, "fit")) and stage.events:
+            stage.events.heartbeat()
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
@@ -151,7 +151,6 @@ class ProfilingCallback(BaseProfiler, lightning.pytorch.Callback, pytorch_lightn
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         self._batch_starts(trainer, "validate", batch, batch_idx, dataloader_idx)
-        self._tell(trainer, "pulse")
 
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -163,24 +162,21 @@ class ProfilingCallback(BaseProfiler, lightning.pytorch.Callback, pytorch_lightn
     ) -> None:
         self._batch_starts(trainer, "predict", batch, batch_idx, dataloader_idx)
 
-    # Most steps need neither of these two hooks, and return from them at once.
-
+    @guarded
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._stage is not None and self._stage.fetches:
-            self._tell(trainer, "batch_used", batch)
+        if (stage := self._running(trainer, "fit")) and stage.events and stage.fetches:
+            stage.events.batch_shown(batch)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
-        stage = None if torch.compiler.is_dynamo_compiling() else self._stage
-        events = stage and stage.events
-        if events and (events.watching or events.has_other_ranks):
-            self._tell(trainer, "loss_ready", loss)
+        if not torch.compiler.is_dynamo_compiling():
+            self._loss_ready(trainer, loss)
 
     @guarded
-    def _tell(self, trainer: Any, event: str, *values: Any) -> None:
-        if (stage := self._running(trainer, "fit")) and stage.events:
-            getattr(stage.events, event)(*values)
+    def _loss_ready(self, trainer: Any, loss: torch.Tensor) -> None:
+        if stage := self._running(trainer, "fit"):
+            stage.loss_ready(loss)
 
     def __getattr__(self, name: str) -> Any:
         if name in _HUGGING_FACES_FIRST_HOOKS:

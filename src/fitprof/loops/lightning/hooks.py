@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from fitprof.collect.steps.slots import FORWARD, OPTIMIZER
-from fitprof.collect.steps.timer import SlotTimer
 from fitprof.guard import Guard
 from fitprof.private.methods import wrap_method
 from fitprof.record.parts import REDUCING
@@ -19,10 +18,9 @@ def watch_optimizers(
     optimizers: Iterable[Any], events: LoopEvents, guard: Guard, undo: ExitStack
 ) -> None:
     """A closure's work is forward and backward."""
-    timer = events.timer
-    enter = torch.compiler.disable(lambda slot: guard(timer.enter_phase, slot))
-    update = torch.compiler.disable(lambda: guard(events.update_begins))
-    leave = torch.compiler.disable(lambda slot: guard(timer.pop, slot))
+    enter = torch.compiler.disable(lambda slot: guard(events.enter, slot))
+    update = torch.compiler.disable(lambda: guard(events.enter, OPTIMIZER, True))
+    leave = torch.compiler.disable(lambda slot: guard(events.leave, slot))
 
     def run(closure: Callable[[], Any]) -> Any:
         enter(FORWARD)
@@ -45,16 +43,16 @@ def watch_optimizers(
             undo.enter_context(optimizer.register_step_post_hook(lambda *_: leave(OPTIMIZER)))
 
 
-def watch_reductions(strategy: Any, timer: SlotTimer, guard: Guard, undo: ExitStack) -> None:
+def watch_reductions(strategy: Any, events: LoopEvents, guard: Guard, undo: ExitStack) -> None:
     """With `sync_dist=True`, every rank's forward would look as slow as the slowest's."""
 
     def timed(reduce: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if timer.slot is not FORWARD:
+        if events.slot is not FORWARD:
             return reduce(*args, **kwargs)
-        guard(timer.push, REDUCING)
+        guard(events.enter, REDUCING)
         try:
             return reduce(*args, **kwargs)
         finally:
-            guard(timer.pop, REDUCING)
+            guard(events.leave, REDUCING)
 
     undo.callback(wrap_method(strategy, "reduce", timed))

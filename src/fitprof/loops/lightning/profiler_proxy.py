@@ -14,7 +14,6 @@ import torch
 from lightning.pytorch.profilers import PassThroughProfiler
 from pytorch_lightning.profilers import PassThroughProfiler as OlderPassThroughProfiler
 
-from fitprof.collect.steps.backlog import Backlog
 from fitprof.guard import Guard
 
 _MOST_ACTIONS = 2000  # a user's own action names may be endless
@@ -26,7 +25,6 @@ class Span(NamedTuple):
 
     enter: Callable[[], None] | None
     leave: Callable[[Any], None] | None
-    can_wait: bool = True  # it only moves the timer, so it may go through the backlog
 
 
 class _Untimed(ContextDecorator):
@@ -42,25 +40,17 @@ class _Untimed(ContextDecorator):
 class _Timed(ContextDecorator):
     """A span inside the failure boundary."""
 
-    def __init__(self, action: str, span: Span, backlog: Backlog, guard: Guard) -> None:
-        self._action, self._backlog, self._guard = action, backlog, guard
-        self._enter, self._leave, self._can_wait = span
+    def __init__(self, action: str, span: Span, guard: Guard) -> None:
+        self._action, self._guard, (self._enter, self._leave) = action, guard, span
 
     def __enter__(self) -> str:
         if self._enter is not None:
-            if self._can_wait and (now := self._backlog.now()) < self._backlog.until_ns:
-                self._backlog.events.append((now, self._enter, ()))
-            else:
-                self._guard(self._backlog.replay_then, self._enter)
+            self._guard(self._enter)
         return self._action
 
     def __exit__(self, kind: Any, value: Any, traceback: Any) -> None:
         if self._leave is not None:
-            backlog = self._backlog
-            if kind is None and self._can_wait and (now := backlog.now()) < backlog.until_ns:
-                backlog.events.append((now, self._leave, (None,)))
-            else:
-                self._guard(backlog.replay_then, self._leave, kind)
+            self._guard(self._leave, kind)
 
 
 class ProfilerProxy:
@@ -77,12 +67,12 @@ class ProfilerProxy:
         vars(self).update(inner=inner, _guard=guard, _delegates=delegates)
         self.follow(None)
 
-    def follow(self, span_for: Callable[[str], Span | None] | None, backlog: Any = None) -> None:
+    def follow(self, span_for: Callable[[str], Span | None] | None) -> None:
         """From here on, actions have the spans that `span_for` gives, or none."""
 
         def timed(action: str) -> _Timed | None:
             found = span_for and span_for(action)
-            return _Timed(action, found, backlog, self._guard) if found else None
+            return _Timed(action, found, self._guard) if found else None
 
         @lru_cache(_MOST_ACTIONS)
         def span(action_name: str) -> Any:

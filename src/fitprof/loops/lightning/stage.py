@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from fitprof.collect.steps.batches import flatten_loaders
 from fitprof.guard import Guard
 from fitprof.loops.description import describe_loaders
+from fitprof.loops.gradient_wait import GradientWait
 from fitprof.loops.lightning import description, hooks
 from fitprof.loops.lightning.actions import Actions
 from fitprof.loops.lightning.profiler_proxy import ProfilerProxy
@@ -66,23 +67,22 @@ class Stage:
         trainer, settings = self.trainer, self._settings
         run = self._run = description.describe(trainer, self.name, settings.peak_flops)
         manual = self.name == "fit" and not trainer.lightning_module.automatic_optimization
-        # Hooks on optimizers and reductions need a timer that is on time.
-        may_defer = self.name == "fit" and not (manual or self.fetches or trainer.world_size > 1)
         own_run = partial(description.logger_run, trainer)
-        events = self.events = self._session.begin(run, self._launch, own_run, may_defer)
+        events = self.events = self._session.begin(run, self._launch, own_run)
+        self._gradient_wait = GradientWait(events, self._session.notifier, trainer.world_size)
         if manual:
             hooks.watch_optimizers(trainer.optimizers, events, self._guard, self._undo)
         if trainer.world_size > 1 and not run.setup.compiled:
-            hooks.watch_reductions(trainer.strategy, events.timer, self._guard, self._undo)
+            hooks.watch_reductions(trainer.strategy, events, self._guard, self._undo)
         if self.name != "predict" and not self.fetches:
-            hear = partial(self._guard, events.batch_size_logged)
+            hear = partial(self._guard, events.batch_shown, None)
             self._hook(
                 "reading logged batch sizes", lightning_api.on_logged_batch_size, self.name, hear
             )
         actions = Actions(trainer, self.name, events, self._callback, settings.spans or {})
-        self._proxy.follow(actions.span_for, events.backlog)
+        self._proxy.follow(actions.span_for)
         if self.name == "fit":
-            starts = partial(self._guard, events.backlog.replay_then, self._validates, actions)
+            starts = partial(self._guard, self._validates, actions)
             self._hook("timing validation's start", before_loader_starts, "val", starts)
             logging_step = self._private("following the loggers' step", lightning_api.logging_step)
             self.has_logging_step = logging_step is not None
@@ -90,11 +90,14 @@ class Stage:
             self._proxy.hide_from_compiler()
 
     def _validates(self, actions: Actions) -> None:
-        actions.validation_starts_loader()
         loaders = flatten_loaders(self.trainer.val_dataloaders)
         restarted = (each for each in loaders if not getattr(each, "persistent_workers", True))
+        actions.validation_starts_loader(sum(each.num_workers for each in restarted))
+
+    def loss_ready(self, loss: Any) -> None:
         if self.events is not None:
-            self.events.validation_restarts(sum(each.num_workers for each in restarted))
+            self.events.loss_ready(loss)
+            self._gradient_wait.before_pass(loss)
 
     def _loader_ready(self) -> None:
         if self.events is None and self.name != "fit":
@@ -114,6 +117,6 @@ class Stage:
             self._session.send_params()
             planned = description.planned_length
             length = self._private("foreseeing the run's length", planned, self.name)
-            self.events.loop_starts(*length or (math.inf, math.inf))
+            self._session.loop_starts(*length or (math.inf, math.inf))
             if self.name != "fit":
                 self.events.epoch_begins()

@@ -3,7 +3,6 @@
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from fitprof import host
@@ -27,10 +26,10 @@ class HangReporter:
         notifier: Notifier,
         folder: Callable[[], Path | None],
         output: Output | None,
-        filled: Callable[[], Record],
+        record: Callable[[], Record],
     ) -> None:
         self._head, self._notifier, self._folder = head, notifier, folder
-        self._output, self._filled = output, filled
+        self._output, self._record = output, record
         self._saved, self._reports = False, 0
 
     def stalled(self) -> None:
@@ -38,7 +37,8 @@ class HangReporter:
         if self._output is not None:
             with self._output.lock:
                 self._output.save_due(0)  # which passes on what waits for MLflow
-            self._saved = self._saved or self._save(self._output.save_midway)
+            if not self._saved:
+                self._save(self._output.save_midway)
 
     def hangs(self, message: str, stacks: str) -> None:
         self._reports += 1
@@ -55,7 +55,7 @@ class HangReporter:
         except OSError as error:
             where = f"The stacks could not be saved: {describe(error)}"
         if self._output is not None:
-            self._saved = self._save(self._output.show_now)
+            self._save(self._output.show_now)
         self._notifier.alert(f"fitprof: {message} Nothing is ended. {where}")
 
     def goes_on(self, quiet_s: float) -> None:
@@ -72,10 +72,8 @@ class HangReporter:
         """Under `strict` this raises, and Python prints it as the thread ends."""
         Guard(PART, self._notifier).fail(error)
 
-    def _save(self, save: Callable[[Record], None]) -> bool:
+    def _save(self, save: Callable[[Record], None]) -> None:
         assert self._output is not None
-        # The training may wake up meanwhile, and change what is being read.
-        with self._output.lock, suppress(RuntimeError):
-            save(self._filled())
-            return True
-        return False
+        with self._output.lock:
+            save(self._record())
+        self._saved = True

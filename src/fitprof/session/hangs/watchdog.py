@@ -5,16 +5,17 @@ runs none of the user's code.
 """
 
 import threading
+from collections.abc import Callable
 
 from fitprof.collect.steps import slots
-from fitprof.collect.steps.timer import WARMUP_STEPS
-from fitprof.session.events import LoopEvents
+from fitprof.record.parts import WARMUP_STEPS
 from fitprof.session.hangs import places
 from fitprof.session.hangs.board import Board
 from fitprof.session.hangs.pace import Pace
 from fitprof.session.hangs.places import Place
 from fitprof.session.hangs.reporter import HangReporter
 from fitprof.session.hangs.stacks import Stacks
+from fitprof.session.recorder import Position
 from fitprof.settings import Settings
 
 _LONGEST_TICK_S, _SHORTEST_TICK_S = 1.0, 0.1
@@ -36,12 +37,12 @@ class Watchdog:
     def __init__(
         self,
         settings: Settings,
-        events: LoopEvents,
+        position: Callable[[], Position],
         board: Board,
         reporter: HangReporter,
         ranks: tuple[int, int],
     ) -> None:
-        self._events, self._board, self._reporter = events, board, reporter
+        self._position, self._board, self._reporter = position, board, reporter
         self._rank, self._world_size = ranks
         self._pace, self._by_pace = Pace(settings.hang_after_s), settings.hang_after_s is None
         self._save_after_s = max(_SHORTEST_TICK_S, settings.save_every_s)
@@ -49,8 +50,8 @@ class Watchdog:
         self._tick_s = min(_LONGEST_TICK_S, max(_SHORTEST_TICK_S, wanted_s))
         self._training_thread, self._stop = threading.get_ident(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="fitprof-watchdog", daemon=True)
-        self._seen: object = None
-        self._stepless_s, self._step, self._waited, self._reported = 0.0, 0, 0, False
+        self._seen = Position(0, "", 0)
+        self._stepless_s, self._waited, self._reported = 0.0, 0, False
         self._heard: dict[int, tuple[float, int]] = {}  # each rank's last post, and its age
 
     def start(self) -> None:
@@ -71,22 +72,20 @@ class Watchdog:
             self._reporter.fails(error)
 
     def _tick(self) -> None:
-        events, pace = self._events, self._pace
-        earlier_step, self._step = self._step, events.position()[0]
-        self._stepless_s = self._stepless_s + self._tick_s if self._step == earlier_step else 0.0
-        if self._rank and self._step and not earlier_step:
+        earlier, now, pace = self._seen, self._position(), self._pace
+        self._seen = now
+        self._stepless_s = self._stepless_s + self._tick_s if now.step == earlier.step else 0.0
+        if self._rank and now.step and not earlier.step:
             self._board.folder()  # while the store still answers
         stacks = None
-        if events.progress() != self._seen:
+        if now != earlier:
             self._reporter.goes_on(pace.quiet_s)
             self._waited, self._reported = 0, False
             pace.progress()
         else:
-            events.backlog.replay()
             if pace.quiet_s >= pace.limit_s / 2 and not self._reported:
                 stacks = Stacks(self._training_thread)
             pace.wait(self._tick_s, self._long_work(stacks), stacks and stacks.position())
-        self._seen = events.progress()
         if self._reported or pace.quiet_s >= self._save_after_s:
             self._reporter.stalled()
         if not self._reported:
@@ -96,7 +95,7 @@ class Watchdog:
                 self._judge(place)
 
     def _long_work(self, stacks: Stacks | None) -> bool:
-        step, slot = self._events.position()
+        step, slot, _ = self._seen
         # Until some steps have run, the run has no pace to go by.
         early = self._by_pace and (step < WARMUP_STEPS - 1 or slot.startswith(slots.STARTUP))
         return (
@@ -104,7 +103,7 @@ class Watchdog:
         )
 
     def _place(self, stacks: Stacks | None) -> Place:
-        (step, slot), pace = self._events.position(), self._pace
+        (step, slot, _), pace = self._seen, self._pace
         place = Place(
             rank=self._rank,
             quiet_s=pace.quiet_s,

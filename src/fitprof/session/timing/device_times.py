@@ -44,7 +44,7 @@ class DeviceTimes:
 
     def __init__(self, clock: DeviceClock) -> None:
         self._clock = clock
-        self._marked_at, self._probing, self._spare = 0, True, 0.0
+        self._marked_at, self._probing, self._marks_left = 0, True, 0.0
         self._last_read: Visit | None = None
         self._lag_ns = 0.0  # of the device behind the host, at that visit
         self._worked: dict[tuple[str, str], int] = {}  # a bit for each of a slot's last readings
@@ -52,7 +52,7 @@ class DeviceTimes:
     def begin(self, index: int, now: int) -> list[Visit]:
         """A step that follows at once begins at the mark that ended the one before."""
         self._probing = index < _FIRST_PROBES or index % _PROBE_EVERY == 0
-        self._spare = min(max(self._spare, 0), _MOST_SAVED) + _MARKS_A_STEP
+        self._marks_left = min(max(self._marks_left, 0), _MOST_SAVED) + _MARKS_A_STEP
         return [self.leave(PROFILER, "", now, ends_step=False)]
 
     def leave(self, slot: str, following: str, now: int, ends_step: bool) -> Visit:
@@ -63,10 +63,10 @@ class DeviceTimes:
             or (slot is OPTIMIZER and following is OTHER)
             or now - self._marked_at >= _SLOW_NS
             or self._worked.get((slot, following), 0) > 0
-            or (self._spare > _MARKS_A_STEP and slot not in _LOOPS_OWN)
+            or (self._marks_left > _MARKS_A_STEP and slot not in _LOOPS_OWN)
         )
         if marked:
-            self._marked_at, self._spare = now, self._spare - (not self._probing)
+            self._marked_at, self._marks_left = now, self._marks_left - (not self._probing)
         return Visit(slot, following, now, self._clock.mark() if marked else None)
 
     def read(self, visits: list[Visit]) -> dict[str, float] | None:

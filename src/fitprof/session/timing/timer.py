@@ -3,43 +3,17 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from fitprof.collect.steps.clock import DeviceClock
-from fitprof.collect.steps.device_times import DeviceTimes, Visit
 from fitprof.collect.steps.slots import APART, IDLE, LOADER
+from fitprof.collect.steps.step import Step
+from fitprof.session.timing.device_times import DeviceTimes, Visit
 
-WARMUP_STEPS = 2
 _MOST_PENDING = 512  # steps that the device has yet to finish
 
 
 def now_ns() -> int:
     return time.perf_counter_ns()
-
-
-class Step:
-    """One batch's pass through the loop. What is mostly unchanged is a default of the class."""
-
-    spent: dict[str, float]
-    visits: list[Visit] | None = None  # until the device's times are read
-    host_loader_ns: float | None = None
-    batch: Any = None
-    backward_passes = fetches = epoch = began_ns = ended_ns = 0
-    stepped = False  # it ran the optimizer, and did not only accumulate gradients
-    edge = False  # its fetch started or ended a loader
-    prefetched = False  # an earlier step fetched its batch
-    countable = True  # a trace would show all of its work
-    spare = False  # it is set aside, and nothing measures in it
-    planned = False  # every rank knows that it is instrumented
-    trial = False  # fitprof first runs it on the side
-    watched = instrumented = traced = ran = cut_short = False
-
-    def __init__(self, index: int) -> None:
-        self.index = self.logging_step = index
-
-    @property
-    def clean(self) -> bool:
-        return self.index >= WARMUP_STEPS and not (self.instrumented or self.edge)
 
 
 class SlotTimer:
@@ -73,30 +47,6 @@ class SlotTimer:
         if self.observed:
             self._observer(slot)
 
-    # These two are most of a step's events. Where only the host's clock is read, they do the work
-    # of `switch` themselves: a call costs more than that work.
-
-    def enter_phase(self, slot: str) -> None:
-        """`push`, if a step is open."""
-        if self.step is not None:
-            self.stack.append((slot, self.slot))
-            if self._visits is None and not self.observed:
-                now = self.now()
-                self._spent[self.slot] += now - self.since
-                self.since, self.slot = now, slot
-            else:
-                self.switch(slot)
-
-    def leave_phase(self, slot: str, raised: type | None = None) -> None:
-        """`pop`, as the end of a span."""
-        stack = self.stack
-        if stack and stack[-1][0] is slot and self._visits is None and not self.observed:
-            now = self.now()
-            self._spent[self.slot] += now - self.since
-            self.since, self.slot = now, stack.pop()[1]
-        else:
-            self.pop(slot)
-
     def _leave(self, following: str, ends_step: bool = False) -> None:
         assert self._device is not None and self._visits is not None
         try:
@@ -108,23 +58,23 @@ class SlotTimer:
         self.stack.append((slot, self.slot))
         self.switch(slot)
 
-    def pop(self, slot: str) -> None:
-        """Also leaves what an exception left open above it."""
+    def pop(self, slot: str, then: str | None = None) -> None:
+        """Goes back to the slot that it interrupted. Also leaves what an exception left open."""
         stack = self.stack
         if (stack and stack[-1][0] == slot) or any(entered == slot for entered, _ in stack):
             while (top := stack.pop())[0] != slot:
                 pass
-            self.switch(top[1])
+            self.switch(then or top[1])
 
-    def split(self, slot: str | None = None) -> None:
-        """Books the time so far, to `slot` if one is given. A later `relabel` does not reach it."""
+    def split(self) -> None:
+        """Books the time so far. A later `relabel` does not reach it."""
         now = self.now()
-        self._spent[slot or self.slot] += now - self.since
+        self._spent[self.slot] += now - self.since
         self.since = now
-        if self._visits is not None and slot is None:
+        if self._visits is not None:
             self._leave(self.slot)
 
-    def relabel(self, slot: str, since: int = 0) -> None:
+    def relabel(self, slot: str, since: int) -> None:
         """The time since the last switch or split, and not before `since`, is another slot's."""
         if since > self.since:
             self._spent[self.slot] += since - self.since
@@ -157,7 +107,7 @@ class SlotTimer:
     def finished(self, flush: bool = False) -> Iterator[Step]:
         """The pending steps whose device work is done, with the device's times. Never waits.
 
-        With `flush` it gives the others too, as instrumented.
+        With `flush` it gives the others too, with no times.
         """
         pending = self.pending
         while pending:
@@ -168,10 +118,8 @@ class SlotTimer:
                     if not flush and len(pending) <= _MOST_PENDING:
                         return
                     self._device.skip()
-                step.visits, step.instrumented = None, step.instrumented or not spent
-                if spent:
-                    step.host_loader_ns = step.spent.get(LOADER, 0.0)
-                    step.spent = {slot: spent.get(slot, 0.0) for slot in step.spent}
+                step.visits, step.host_loader_ns = None, step.spent.get(LOADER, 0.0)
+                step.spent = {slot: spent.get(slot, 0.0) for slot in step.spent} if spent else {}
             yield pending.popleft()
 
     def _device_times(self, visits: list[Visit]) -> dict[str, float] | None:

@@ -1,0 +1,1 @@
+"""Pure functions that turn a run's measurements into its record."""

@@ -106,11 +106,11 @@ class Session:
 
     def _watch_for_hangs(self) -> None:
         ranks = (self._rank, self._head.setup.world_size)
-        board = self._link.board(ranks[1])
-        folder = board.folder if self._rank else lambda: self._output.folder
+        store = self._link.store.for_watchdog()
+        folder = store.folder if self._rank else lambda: self._output.folder
         output = None if self._rank else self._output
         reporter = HangReporter(self._head, self.notifier, folder, output, self._unfinished)
-        self._watchdog = Watchdog(self._settings, self._recorder.position, board, reporter, ranks)
+        self._watchdog = Watchdog(self._settings, self._recorder.position, store, reporter, ranks)
         self.undo.callback(self._watchdog.stop)
         self._watchdog.start()
 
@@ -143,7 +143,7 @@ class Session:
         self._output.log(point if self._head.setup.splits_time else replace(point, phases_ms=[]))
 
     def _folder(self) -> Path | None:
-        return self._output.folder or self._linking(self._link.folder)
+        return self._output.folder or self._linking(self._link.store.folder)
 
     def _trace_folder(self) -> Path:
         return self._link.trace_folder(self._folder())

@@ -7,14 +7,17 @@ runs none of the user's code.
 import threading
 from collections.abc import Callable
 
+import msgspec
+
 from fitprof.collect.steps import slots
 from fitprof.record.parts import WARMUP_STEPS
+from fitprof.record.storage import encode
 from fitprof.session.hangs import places
-from fitprof.session.hangs.board import Board
 from fitprof.session.hangs.pace import Pace
 from fitprof.session.hangs.places import Place
 from fitprof.session.hangs.reporter import HangReporter
 from fitprof.session.hangs.stacks import Stacks
+from fitprof.session.rank_store import RankStore
 from fitprof.session.recorder import Position
 from fitprof.settings import Settings
 
@@ -38,11 +41,11 @@ class Watchdog:
         self,
         settings: Settings,
         position: Callable[[], Position],
-        board: Board,
+        store: RankStore,
         reporter: HangReporter,
         ranks: tuple[int, int],
     ) -> None:
-        self._position, self._board, self._reporter = position, board, reporter
+        self._position, self._store, self._reporter = position, store, reporter
         self._rank, self._world_size = ranks
         self._pace, self._by_pace = Pace(settings.hang_after_s), settings.hang_after_s is None
         self._save_after_s = max(_SHORTEST_TICK_S, settings.save_every_s)
@@ -50,6 +53,7 @@ class Watchdog:
         self._tick_s = min(_LONGEST_TICK_S, max(_SHORTEST_TICK_S, wanted_s))
         self._training_thread, self._stop = threading.get_ident(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="fitprof-watchdog", daemon=True)
+        self._posted: Place | None = None
         self._seen = Position(0, "", 0)
         self._stepless_s, self._waited, self._reported = 0.0, 0, False
         self._heard: dict[int, tuple[float, int]] = {}  # each rank's last post, and its age
@@ -67,7 +71,7 @@ class Watchdog:
             # Counting ticks leaves out the time in which the process was suspended.
             while not self._stop.wait(self._tick_s):
                 self._tick()
-            self._board.post(None)
+            self._post(None)
         except Exception as error:  # noqa: BLE001  # the boundary
             self._reporter.fails(error)
 
@@ -76,7 +80,7 @@ class Watchdog:
         self._seen = now
         self._stepless_s = self._stepless_s + self._tick_s if now.step == earlier.step else 0.0
         if self._rank and now.step and not earlier.step:
-            self._board.folder()  # while the store still answers
+            self._store.folder()  # while the store still answers
         stacks = None
         if now != earlier:
             self._reporter.goes_on(pace.quiet_s)
@@ -90,7 +94,7 @@ class Watchdog:
             self._reporter.stalled()
         if not self._reported:
             place = self._place(stacks) if self._stepless_s >= pace.limit_s / 2 else None
-            self._board.post(place)
+            self._post(place)
             if place is not None and not place.working:
                 self._judge(place)
 
@@ -120,7 +124,7 @@ class Watchdog:
         return place
 
     def _judge(self, own: Place) -> None:
-        others = self._fresh(self._board.places(only_first=bool(self._rank)))
+        others = self._fresh(self._others(only_first=bool(self._rank)))
         excused = any(place.working or self._rank for place in others)
         due = not excused and any(place.overdue for place in (own, *others))
         self._waited = self._waited + 1 if due else 0
@@ -128,15 +132,30 @@ class Watchdog:
         if not (due and (all_here or self._waited >= _GRACE_TICKS * (2 if self._rank else 1))):
             return
         if self._rank:
-            others = self._board.places()
+            others = self._others()
             if any(place.working and place.rank for place in others):
                 return
             others = [place for place in others if place.rank]
         self._reported = True
-        if not self._rank or self._board.claim():
+        # The first rank that asks reports, and so does every rank that gets no answer.
+        if not self._rank or self._store.ask(lambda: self._store.count("claims")) in (1, None):
             found = sorted((own, *others), key=lambda place: place.rank)
-            text = places.message(found, self._world_size, self._board.answers or len(found) > 1)
+            text = places.message(found, self._world_size, self._store.answers or len(found) > 1)
             self._reporter.hangs(text, places.listing(found))
+
+    def _post(self, place: Place | None) -> None:
+        """None takes an earlier one down. So a healthy rank posts nothing."""
+        if place is not None or self._posted is not None:
+            self._posted = place
+            self._store.ask(lambda: self._store.set(f"place/{self._rank}", encode(place)))
+
+    def _others(self, only_first: bool = False) -> list[Place]:
+        def read() -> list[Place | None]:
+            ranks = sorted(set(range(1 if only_first else self._world_size)) - {self._rank})
+            texts = filter(None, (self._store.get(f"place/{rank}") for rank in ranks))
+            return [msgspec.json.decode(text, type=Place | None) for text in texts]
+
+        return list(filter(None, self._store.ask(read) or ()))
 
     def _fresh(self, posted: list[Place]) -> list[Place]:
         """Without the ranks that were working when they fell silent."""

@@ -9,7 +9,7 @@ from typing import TextIO
 
 from fitprof.analysis import roofline
 from fitprof.analysis.findings import Finding, findings, trace_findings
-from fitprof.analysis.findings.tunable import tune_options
+from fitprof.analysis.findings.tunable import tune_command
 from fitprof.analysis.ranking import Compared
 from fitprof.analysis.units import ms, plural, seconds
 from fitprof.record.parts import Benchmark, Limits, PredictedStep, Record, StepCost, Trace, Tracking
@@ -20,7 +20,8 @@ from fitprof.render import compute, frames, grid, links, plans, traces, verdict,
 from fitprof.render import tuning as tunings
 from fitprof.render.views import Table
 
-_GLUE = "\N{NO-BREAK SPACE}"
+NO_BREAK = "\N{NO-BREAK SPACE}"
+_CONTROLS = ("C", "Zl", "Zp")  # Unicode's categories, with its line and paragraph separators
 _BAR = 12  # characters
 _ENDS = ((-1, min), (1, max))
 
@@ -40,7 +41,9 @@ def inert(text: str) -> str:
     """Control characters in a user's name would drive the terminal."""
     if text.isprintable():
         return text
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c)[0] == "C" else c for c in text)
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c).startswith(_CONTROLS) else c for c in text
+    )
 
 
 def _width() -> int:
@@ -49,13 +52,13 @@ def _width() -> int:
 
 def _line(text: str, indent: str = "", hanging: str = "  ") -> str:
     return textwrap.fill(
-        _GLUE.join(map(inert, text.split(_GLUE))),
+        inert(text),
         min(_width(), 100),
         initial_indent=indent,
         subsequent_indent=indent + hanging,
         break_long_words=False,
         break_on_hyphens=False,
-    ).replace(_GLUE, " ")
+    ).replace(NO_BREAK, " ")
 
 
 def _blocks(*blocks: str | Iterable[str]) -> str:
@@ -77,7 +80,7 @@ def _findings(found: list[Finding], record: Record | None = None) -> Iterable[st
         title = verdict.title(finding)
         yield f"  {number}. {title[0].upper()}{title[1:]}"
         if saving := verdict.saving(finding, record):
-            yield f"     Mending it {saving}."
+            yield f"     {saving}"
         yield _line(finding.evidence, indent="     ", hanging="")
         yield _line(finding.advice, indent="     ", hanging="")
         if finding.where:
@@ -86,21 +89,20 @@ def _findings(found: list[Finding], record: Record | None = None) -> Iterable[st
 
 def _pairs(figures: Mapping[str, str]) -> str:
     """No line breaks within a pair."""
-    return ", ".join(f"{label} {value}".replace(" ", _GLUE) for label, value in figures.items())
+    return ", ".join(f"{label} {value}".replace(" ", NO_BREAK) for label, value in figures.items())
 
 
 def notes(texts: list[str]) -> str:
     return "\n".join(["Notes", *(_line(f"- {text}", "  ") for text in texts)]) if texts else ""
 
 
-def _offer(record: Record, found: list[Finding], command: str | None) -> str:
-    if (options := tune_options(record, found)) is None:
-        return ""
-    line = " ".join(["fitprof tune", *options, "--", command or "python YOUR_SCRIPT.py"])
-    return f"To try the remedies, and measure what they give:\n  {inert(line)}"
+def _offer(record: Record, found: list[Finding]) -> str:
+    command = tune_command(record, found, None)
+    return f"To try the fixes and measure their speed-up:\n  {command}" if command else ""
 
 
-def summary(record: Record, command: str | None = None) -> str:
+def summary(record: Record) -> str:
+    """Everything about a run, as `fitprof show` prints it."""
     found, setup, totals = findings(record), record.setup, record.totals
     ending = "" if record.status == "finished" else f", {record.status}"
     run = (
@@ -119,7 +121,7 @@ def summary(record: Record, command: str | None = None) -> str:
     return _blocks(
         [_line(f"fitprof verdict: {verdict.headline(record, found)}"), *hang, *whole],
         _findings(found, record),
-        _offer(record, found, command),
+        _offer(record, found),
         figures,
         table(views.phases(record.steps)) if record.steps else "",
         table(views.between_steps(record)),

@@ -1,4 +1,4 @@
-"""A run's verdict in words."""
+"""A run's verdict and its findings' titles, in words."""
 
 from fitprof.analysis import roofline, run_time
 from fitprof.analysis.findings import Finding, why_unknown
@@ -7,18 +7,18 @@ from fitprof.record.parts import Record
 
 TITLES = {
     "slow_line": "one line of your code is slow",
-    "loader_bound": "the training waits for its data",
-    "loader_startup": "starting the loader takes long",
+    "loader_bound": "training waits for the data loader",
+    "loader_startup": "starting the data loader is slow",
     "slow_transfer": "moving batches to the device is slow",
     "slow_optimizer": "the optimizer is slow",
-    "slow_hooks": "a hook or the logging is slow",
+    "slow_hooks": "a hook or logging is slow",
     "validation_heavy": "validation takes much of the run",
     "checkpoint_heavy": "checkpoints take much of the run",
-    "recompilation": "the model is compiled again and again",
-    "slowdown": "the steps get slower as the run goes on",
+    "recompilation": "torch.compile keeps recompiling",
+    "slowdown": "steps get slower over the run",
     "stalls": "some steps stall",
-    "cpu_contention": "the training waits for a free core",
-    "gc_pauses": "garbage collection pauses the training",
+    "cpu_contention": "training waits for a free CPU core",
+    "gc_pauses": "garbage collection pauses training",
     "debug_mode": "a debugging mode is on",
     "slow_precision": "another precision is faster on this device",
     "padding": "much of each batch is padding",
@@ -26,9 +26,9 @@ TITLES = {
     "straggler": "one rank holds the others up",
     "memory_growth": "memory keeps growing",
     "memory_near_limit": "memory is nearly full",
-    "device_idle": "the GPU waits for the host",
-    "host_sync": "reading results back stalls the GPU",
-    "no_tensor_cores": "matrix products miss the tensor cores",
+    "device_idle": "the GPU waits for the CPU",
+    "host_sync": "CPU-GPU synchronisation stalls the GPU",
+    "no_tensor_cores": "matmuls do not use the tensor cores",
     "exposed_communication": "the GPU waits for communication",
 }
 
@@ -38,9 +38,9 @@ def title(finding: Finding) -> str:
 
 
 def ending(record: Record) -> str | None:
-    """How a run ended that neither finished nor failed."""
+    """A sentence for a run that neither finished nor failed."""
     if record.status == "running":
-        return "The run had not ended when this was saved: it goes on, or was killed since."
+        return "The run had not ended when this was saved: it is still running, or was killed."
     cause = f", by {record.error}" if record.error else ""
     return f"The run was killed before its end{cause}." if record.status == "killed" else None
 
@@ -71,10 +71,12 @@ def _largest_in_a_step(record: Record) -> str:
     if others and max(others.values()) > passes_ms:
         phase = max(others, key=others.__getitem__)
         part = share(others[phase] / record.steps.total_ms)
-        return f"{phase} takes {part} of a step, and no one cause in it is large"
+        return f"{phase} takes {part} of a step, with no single large cause"
     words = f"{name} {share(passes_ms / record.steps.total_ms)} of a step"
     if achieved is None:
-        return f"{words}, in the model's operators; their work is not counted, so no limit is known"
+        return (
+            f"{words}, in the model's operators; their FLOPs, and so their efficiency, are unknown"
+        )
     words += f", at {count(achieved.flops_per_s, 'FLOP/s')}"
     if achieved.of_limit is None:
         return f"{words}; the device's limit is unknown"
@@ -85,6 +87,5 @@ def saving(finding: Finding, record: Record | None = None) -> str:
     if finding.saving_ms is None:
         return ""
     part = run_time.share_of_run(record, finding.saving_ms) if record else None
-    return f"saves at most {ms(finding.saving_ms)} a step" + (
-        f", {share(part)} of the run" * bool(part)
-    )
+    of_run = f", {share(part)} of the run" * bool(part)
+    return f"A fix saves at most {ms(finding.saving_ms)} per step{of_run}."

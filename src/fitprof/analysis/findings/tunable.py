@@ -1,9 +1,9 @@
-"""Which findings `fitprof tune` has remedies for."""
+"""Which findings `fitprof tune` has fixes for."""
 
 from fitprof.analysis.findings.finding import Finding
 from fitprof.record.parts import Record
 
-# Each with what has to be allowed for its remedies.
+# Each with the `--allow` that its fixes need.
 _TUNABLE = {
     "loader_bound": None,
     "loader_startup": None,
@@ -18,9 +18,10 @@ _TUNABLE = {
 }
 
 
-def tune_options(record: Record, found: list[Finding]) -> list[str] | None:
-    """None if tune has nothing to try. It runs only Lightning's fits."""
+def tune_command(record: Record, found: list[Finding], command: str | None) -> str | None:
+    """The command that tries the fixes, or None if there is none to try. It needs Lightning."""
     needs = [_TUNABLE[finding.id] for finding in found if finding.id in _TUNABLE]
     if not needs or record.stage != "fit" or record.setup.loop is not None:
         return None
-    return [f"--allow {name}" for name in dict.fromkeys(needs) if name]
+    options = [f"--allow {name}" for name in dict.fromkeys(needs) if name]
+    return " ".join(["fitprof tune", *options, "--", command or "python YOUR_SCRIPT.py"])

@@ -1,0 +1,149 @@
+"""The summary that a run prints at its end."""
+
+import copy
+import math
+import random
+import re
+import shlex
+import unicodedata
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from fitprof.record.parts import Cores, Garbage, Rank
+from fitprof.render import verdict
+from fitprof.render.brief import brief, one_line
+from tests.analysis.test_findings import PLANTED, line, with_parts
+from tests.cli.test_commands import call
+from tests.records import simulated
+from tests.training import At, fit, loader
+
+PIECES = ("word ", "a/long/path", "x" * 90, "漢字", "\n", "\t", "\x1b[31m", "\u2028", " ", "-")
+
+
+def rows(text):
+    """In a terminal of 80 columns."""
+    widths = (
+        sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in each)
+        for each in text.splitlines()
+    )
+    return sum(max(1, math.ceil(width / 80)) for width in widths)
+
+
+def flat(text):
+    return " ".join(text.split())
+
+
+def any_text(chance):
+    return "w" + "".join(chance.choices(PIECES, k=chance.choice((1, 5, 20, 200))))
+
+
+def any_run(chance):
+    """A planted fault or none, with any number of others, and any ending."""
+    planted = chance.choice([*PLANTED, None, None, None, None])
+    run = copy.copy(PLANTED[planted][0]) if planted else simulated()
+    run.setup, run.steps, run.totals = map(replace, (run.setup, run.steps, run.totals))
+    place = {"file": f"/{any_text(chance)}/train.py", "source": any_text(chance)}
+    lines = [replace(line(40), phase=phase, **place) for phase in ("loader", "forward")]
+    changes = [
+        (run, "lines", lines),
+        (run, "cores", Cores(busy_share=0.5, waiting_threads=0.5, throttled_cores=0)),
+        (run, "garbage", Garbage(ms=12, called_ms=0, longest_ms=20)),
+        (run, "debug_modes", ["anomaly detection"]),
+        (run, "padding", 0.5),
+        (run, "ranks", [Rank(rank=rank, steps=run.steps) for rank in range(300)]),
+        (run, "hang", any_text(chance)),
+        (run, "stage", "validate"),
+        (run, "steps", None),
+        (run.steps, "hooks_ms", {any_text(chance): 45}),
+        (run.steps, "tokens", 1e9),
+        (run.setup, "world_size", 100_000),
+        (run.setup, "iterable_dataset", True),
+        (run.setup, "device_type", chance.choice(("cpu", "mps"))),
+        (run.totals, "steps", 10**9),
+        (run.totals, "steps_s", 9.0),
+    ]
+    for owner, name, value in changes:
+        if chance.random() < 0.3:
+            setattr(owner, name, value)
+    run.status = chance.choice(("finished", "finished", "failed", "killed", "running"))
+    run.error = None if run.status == "finished" else f"Error: {any_text(chance)}"
+    run.notes = [f"{n} {any_text(chance)}" for n in range(chance.choice((0, 1, 2, 40)))]
+    run.note_kinds = ["run"] * len(run.notes)
+    return run
+
+
+def test_any_run_fits_19_rows_and_accounts_for_every_finding_and_note():
+    chance, longest = random.Random(0), 0
+    for _ in range(300):
+        run, command, folder = any_run(chance), any_text(chance), f"/{any_text(chance)}"
+        text, found = brief(run, command, folder), run.findings()
+        longest = max(longest, rows(text))
+        assert rows(text) <= 19 and text.replace("\n", "").isprintable(), text
+        omitted = "".join(re.findall("^Omitted.*", text, re.MULTILINE))
+        for noun, label, total in (("finding", "  Fix: ", found), ("note", "Note ", run.notes)):
+            counted = sum(map(int, re.findall(rf"(\d+) {noun}", omitted)))
+            assert text.count(f"\n{label}") + counted == len(total), text
+        assert not found or "\n  Fix: " in text
+        assert not (found and found[0].where) or "train.py:7" in text, text
+        assert run.status == "failed" or verdict.headline(run, found) in flat(text), text
+        figures = re.search("^Step .*?^Memory [^\n]*", text, re.MULTILINE | re.DOTALL)[0]
+        assert "..." not in re.sub("Run .*", "", figures) and "\nMore " in text, text
+        single = one_line(run, folder)
+        assert single.startswith("fitprof verdict: ") and single.isprintable()
+    assert longest == 19
+
+
+def test_it_has_the_cause_its_line_the_fix_and_the_figures():
+    slow = replace(line(300), phase="loader", source="decode(x)")
+    run = with_parts(simulated(loader=301), lines=[slow], padding=0.9)
+    text = flat(brief(run, "python train.py", "logs/a b"))
+    for words in (
+        "fitprof verdict: training waits for the data loader (loader_bound) The data loader takes",
+        "train.py:7 in step (`decode(x)`)",
+        "Fix: Try num_workers=4",
+        "Also: much of each batch is padding (padding)",
+        "Step 400 ms (median 400 ms): loader 75%, transfer 0.2%, forward 7.5%, backward 15%,",
+        "Run 200 steps in 80 s",
+        "Speed 80 samples/s, FLOP/s unknown",
+        "tensors unknown",
+        "fitprof tune -- python train.py",
+        "fitprof show 'logs/a b'",
+    ):
+        assert words in text
+
+
+def test_a_default_run_prints_no_note_and_a_command_that_shows_the_rest(capsys, monkeypatch):
+    monkeypatch.setenv("PWD", str(Path.cwd()))
+    callback = fit(data=loader(80), verbose=True)
+    printed = capsys.readouterr().out
+    assert callback.profile.notes and "\nNote " not in printed and "\nOmitted" not in printed
+    assert len(printed.splitlines()) <= 25
+    *_, folder = shlex.split(re.search("fitprof show .*", printed)[0])
+    assert folder.startswith("fitprof_logs/")
+    assert all(flat(note) in flat(call("show", folder)) for note in callback.profile.notes)
+    monkeypatch.setenv("PWD", "/")  # as after a chdir in the script
+    assert str(callback.run_dir) in brief(callback.profile, None, str(callback.run_dir))
+
+
+def test_a_part_that_failed_is_never_taken_for_routine(monkeypatch):
+    monkeypatch.setattr("fitprof.collect.limits.Limits", None)
+    with pytest.warns(UserWarning, match="failed"):
+        profile = fit(data=loader(80), strict=False).profile
+    assert "limits failed" in flat(brief(profile, None, None))
+    assert "2 notes" in one_line(profile, None)
+
+
+def test_no_note_repeats_the_error_or_what_the_user_switched_off(capsys):
+    with pytest.raises(ZeroDivisionError):
+        fit(others=[At(9, lambda: 1 / 0)], verbose=True, trace=False, estimate=False, modules=False)
+    printed = capsys.readouterr().out
+    assert printed.count("ZeroDivisionError") == 1 and "=False" not in printed
+
+
+def test_one_line_has_the_verdict_the_step_and_the_folder():
+    assert one_line(simulated(), "logs/a") == "fitprof verdict: healthy; step 100 ms; logs/a"
+    killed = with_parts(simulated(loader=101), status="killed")
+    assert one_line(killed, None).endswith("(loader_bound); killed; step 200 ms")
+    assert one_line(replace(killed, steps=None), None).count("unknown") == 2

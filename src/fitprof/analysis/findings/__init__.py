@@ -1,4 +1,4 @@
-"""The verdict: pure rules over a record, ranked by the time that they can save."""
+"""Findings and the verdict: pure rules over a record, ranked by the time that a fix can save."""
 
 from msgspec.structs import replace
 
@@ -18,7 +18,7 @@ from fitprof.record.parts import SYNC, Record, Setup, Trace
 __all__ = ["Finding", "findings", "too_short", "trace_findings", "verdict", "why_unknown"]
 
 LEAST_STEPS = 3
-_NEAR_ITS_LIMIT = 0.1
+_NEAR_ITS_LIMIT = 0.1  # of the device's peak; above it, a run can be healthy without sampled lines
 # A finding is left out if one of these causes explains half of its cost.
 _CAUSES = {
     "stalls": ("gc_pauses", "cpu_contention", "loader_bound", "slow_hooks", "slowdown"),
@@ -65,14 +65,14 @@ def why_unknown(record: Record) -> str | None:
         return "the job hangs"
     if too_short(record):
         count = record.steps.count if record.steps else "no"
-        return f"the run has {count} clean steps, and it takes {LEAST_STEPS} to judge"
+        return f"the run has {count} clean steps, and a verdict needs {LEAST_STEPS}"
     if not record.setup.splits_time:
         return "on this device, a step's time cannot be split into its phases"
     achieved = roofline.of_passes(record)
     efficient = achieved is not None and (achieved.of_limit or 0.0) >= _NEAR_ITS_LIMIT
     # The first release sampled no lines, and its runs keep their verdict.
     if "lines" in record.settings and not (record.stacks or efficient):
-        return "no rule matched, but without sampled lines nothing shows where the compute goes"
+        return "no fault was found, but no lines were sampled to show where the time goes"
     return None
 
 
@@ -80,12 +80,12 @@ def _located(finding: Finding | None, record: Record) -> Finding | None:
     line = next((line for line in record.lines if line.activity == SYNC), None)
     if finding is None or finding.id != "host_sync" or line is None:
         return finding
-    evidence = f"{finding.evidence} It waits longest at {line_rules.described(line)}."
+    evidence = f"{finding.evidence} The longest wait is at {line_rules.described(line)}."
     return replace(finding, evidence=evidence, where=line_rules.where(line))
 
 
 def _ranked(found: list[Finding | None]) -> list[Finding]:
-    """By what each saves of the whole run, which is in proportion to its saving a step."""
+    """The largest saving first, without the symptoms that another finding explains."""
     real = [finding for finding in found if finding]
 
     def explained(finding: Finding) -> bool:

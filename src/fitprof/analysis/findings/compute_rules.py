@@ -7,7 +7,7 @@ from fitprof.analysis.units import count, ms, share
 from fitprof.record.parts import Record, Steps
 
 _LEAST_PADDING, _SMALL_BATCH = 0.3, 16
-# Casting costs time too, so a small gain in the products' rate would be none in the step.
+# Casting costs time too, so a small gain in the matmul rate would be none in the step.
 _CLEARLY_FASTER, _CLEARLY_SLOWER = 2.5, 1.5
 
 
@@ -36,14 +36,14 @@ def slow_precision(record: Record, steps: Steps) -> Finding | None:
         advice = f"Train with {mixed}, and check the loss."
     if steps.macs is None and better != "float32":
         return None
-    # At its own peak, the products take at least this much of the passes.
-    products_ms = passes_ms if steps.macs is None else min(passes_ms, 2000 * steps.macs / own)
-    if not matters(products_ms * (1 - own / rate), steps.total_ms, least_share=0.15):
+    # At its own peak, the matmuls take at least this much of forward and backward.
+    matmul_ms = passes_ms if steps.macs is None else min(passes_ms, 2000 * steps.macs / own)
+    if not matters(matmul_ms * (1 - own / rate), steps.total_ms, least_share=0.15):
         return None
-    how = "measured" if limits.measured else "by its datasheet"
+    how = "measured" if limits.measured else "from its datasheet"
     emulated = f", so it emulates {used}" if better == "float32" and "16" in used else ""
     evidence = (
-        f"This device multiplies matrices at {count(own, 'FLOP/s')} in {used}, and at "
+        f"This device runs matmuls at {count(own, 'FLOP/s')} in {used}, and at "
         f"{count(rate, 'FLOP/s')} in {better} ({how}){emulated}."
     )
     return Finding("slow_precision", evidence, advice, passes_ms * (1 - own / rate))
@@ -54,8 +54,8 @@ def padding(record: Record, steps: Steps) -> Finding | None:
     cost_ms = part * roofline.passes_ms(record)
     if part < _LEAST_PADDING or not matters(cost_ms, steps.total_ms):
         return None
-    evidence = f"By the attention mask, {share(part)} of the batches' positions are padding."
-    advice = "Pad each batch only to its longest sample, and batch samples of like length together."
+    evidence = f"The attention mask shows that {share(part)} of the tokens are padding."
+    advice = "Pad each batch only to its longest sample, and group samples of similar length."
     return Finding("padding", evidence, advice, cost_ms)
 
 
@@ -69,10 +69,10 @@ def small_batch(record: Record, steps: Steps) -> Finding | None:
     if work_ms > 0.02 * steps.total_ms or not matters(fixed_ms, steps.total_ms, least_share=0.6):
         return None
     evidence = (
-        f"At the device's limits, the work of {samples:.3g} samples would take {ms(work_ms)} of a "
-        f"step of {ms(steps.total_ms)}. The rest goes to calling operators, and to the loop."
+        f"At the device's peak speed, {samples:.3g} samples would take {ms(work_ms)} of a "
+        f"{ms(steps.total_ms)} step. The rest is the overhead of operator calls and the loop."
     )
-    advice = f"Try a batch of {4 * round(samples)} or more. That changes the optimisation."
+    advice = f"Try a batch size of {4 * round(samples)} or more. That changes the training results."
     return Finding("small_batch", evidence, advice, 0.75 * fixed_ms)
 
 

@@ -10,7 +10,7 @@ from fitprof.record.parts import Setup, Steps, Trace
 
 @dataclass
 class TracedSteps:
-    """A trace's figures a step, beside the clean steps of its run if those are known."""
+    """A trace's figures per step, beside the clean steps of its run if those are known."""
 
     trace: Trace
     setup: Setup
@@ -22,12 +22,12 @@ class TracedSteps:
         unmarked = self.trace.unmarked_us is not None and not self.clean
         return max(1, self.trace.batches) if unmarked else self.trace.figures.get("steps", 0)
 
-    def a_step(self, figure: str) -> float:
+    def per_step(self, figure: str) -> float:
         steps = self.steps
         return self.trace.figures.get(figure, 0) / steps if steps else 0.0
 
     def ms(self, figure: str) -> float:
-        return self.a_step(figure) / 1000
+        return self.per_step(figure) / 1000
 
     @property
     def step_ms(self) -> float:
@@ -44,7 +44,7 @@ class TracedSteps:
         return min(self.ms(figure), room)
 
     def of_step(self, cost_ms: float) -> str:
-        return f"{ms(cost_ms)} a step ({share(cost_ms / self.step_ms)})"
+        return f"{ms(cost_ms)} per step ({share(cost_ms / self.step_ms)})"
 
 
 def loader_bound(traced: TracedSteps) -> Finding | None:
@@ -53,20 +53,20 @@ def loader_bound(traced: TracedSteps) -> Finding | None:
     if not matters(cost_ms, traced.step_ms):
         return None
     evidence = f"Waiting for the DataLoader takes {traced.of_step(cost_ms)}."
-    advice = "Give the DataLoader more workers (num_workers), or make a sample cheaper."
+    advice = "Give the DataLoader more workers (num_workers), or load each sample faster."
     return Finding("loader_bound", evidence, advice, cost_ms)
 
 
 def host_sync(traced: TracedSteps) -> Finding | None:
     cost_ms = traced.idle_ms("sync_idle_us")
-    if traced.a_step("syncs") < 3 or not matters(cost_ms, traced.step_ms):
+    if traced.per_step("syncs") < 3 or not matters(cost_ms, traced.step_ms):
         return None
     evidence = (
-        f"The host waits for the device {traced.a_step('syncs'):.0f} times a step, most often in "
-        f"{next(iter(traced.trace.sync_operators), 'unknown code')}, and the device then idles "
+        f"The CPU waits for the GPU {traced.per_step('syncs'):.0f} times per step, most often in "
+        f"{next(iter(traced.trace.sync_operators), 'unknown code')}, and the GPU then idles "
         f"for {traced.of_step(cost_ms)}."
     )
-    advice = "Keep values on the device: avoid .item(), .cpu(), printing or branching on tensors."
+    advice = "Keep values on the GPU: avoid .item(), .cpu(), printing or branching on tensors."
     return Finding("host_sync", evidence, advice, cost_ms)
 
 
@@ -76,9 +76,9 @@ def device_idle(traced: TracedSteps) -> Finding | None:
         cost_ms -= explained.saving_ms or 0.0
     if not matters(cost_ms, traced.step_ms, least_share=0.2):
         return None
-    short = traced.a_step("short_kernels") / max(traced.a_step("kernels"), 1e-9)
+    short = traced.per_step("short_kernels") / max(traced.per_step("kernels"), 1e-9)
     evidence = (
-        f"The device waits for the host for {traced.of_step(cost_ms)}, loading aside; "
+        f"The GPU waits for the CPU for {traced.of_step(cost_ms)}, apart from data loading; "
         f"{share(short)} of its kernels are very short."
     )
     advice = "Give each kernel more work with a larger batch"
@@ -100,9 +100,9 @@ def no_tensor_cores(traced: TracedSteps) -> Finding | None:
     elif mixed := mixed_precision(traced.setup, traced.trace.device):
         advice = f"Train with {mixed}."
     else:
-        advice = "In float32, torch.set_float32_matmul_precision('high') uses them from Ampere on."
+        advice = "On Ampere or later, call torch.set_float32_matmul_precision('high') to use TF32."
     evidence = (
-        f"Matrix kernels that use no tensor cores take {traced.of_step(plain_ms)}; "
+        f"Matmul and convolution kernels that use no tensor cores take {traced.of_step(plain_ms)}; "
         f"{share(used)} of kernel time is on tensor cores."
     )
     # Tensor cores have 8 to 16 times the float32 rate, so an eighth or so of the time stays.
@@ -113,7 +113,7 @@ def exposed_communication(traced: TracedSteps) -> Finding | None:
     cost_ms = min(traced.ms("exposed_communication_us"), traced.step_ms)
     if not matters(cost_ms, traced.step_ms):
         return None
-    evidence = f"Communication runs with no compute beside it for {traced.of_step(cost_ms)}."
+    evidence = f"Communication that does not overlap with compute takes {traced.of_step(cost_ms)}."
     more = option(traced.setup, "accumulate", 2 * (traced.setup.accumulate_grad_batches or 1))
     advice = (
         f"Communicate less often ({more}), compress gradients with a DDP "

@@ -9,7 +9,7 @@ from fitprof.analysis.units import ms, size
 from fitprof.record.parts import Point, Record, Steps
 
 _LEAST_GROWTH_BYTES = 32 << 20
-Course = list[tuple[int, float]]  # steps, and the figure at each
+Series = list[tuple[int, float]]  # steps, and the figure at each
 
 
 def _epochs(record: Record) -> list[list[Point]]:
@@ -17,24 +17,28 @@ def _epochs(record: Record) -> list[list[Point]]:
     return epochs if len(epochs) > 1 else []
 
 
-def _course(points: list[Point], field: str) -> Course:
+def _series(points: list[Point], field: str) -> Series:
     return [(point.step, value) for point in points if (value := getattr(point, field))]
 
 
-def _slowing(course: Course, least_points: int) -> tuple[float, float] | None:
-    """The first quarter's time and the last one's. Varied batches are no slowdown."""
-    quarter = len(course) // 4
+def _slowing(series: Series, least_points: int) -> tuple[float, float] | None:
+    """The median step of the first quarter and of the last, if the last is 30% slower.
+
+    The quarters must barely overlap, since batches of varied sizes are no slowdown.
+    """
+    quarter = len(series) // 4
     if quarter < least_points:
         return None
-    early, late = (sorted(t for _, t in part) for part in (course[:quarter], course[-quarter:]))
+    early, late = (sorted(t for _, t in part) for part in (series[:quarter], series[-quarter:]))
     apart = late[quarter // 4] > early[-1 - quarter // 4]
     slower = matters(median(late) - median(early), median(early), least_share=0.3)
     return (median(early), median(late)) if apart and slower else None
 
 
 def slowdown(record: Record, steps: Steps) -> Finding | None:
-    judged = [c for points in _epochs(record) if len(c := _course(points, "total_ms")) >= 8]
-    slowing = [times for course in judged if (times := _slowing(course, 2))]
+    """Within most epochs that have eight points of the series, or else over the whole run."""
+    judged = [c for points in _epochs(record) if len(c := _series(points, "total_ms")) >= 8]
+    slowing = [times for series in judged if (times := _slowing(series, 2))]
     if len(slowing) >= max(2, 0.7 * len(judged)):
         before_ms, after_ms = map(median, zip(*slowing))
         evidence = f"Within each epoch, steps go from {ms(before_ms)} to {ms(after_ms)}."
@@ -42,12 +46,12 @@ def slowdown(record: Record, steps: Steps) -> Finding | None:
             "Look for a list or a metric that grows until the epoch ends, and is read each step."
         )
         return Finding("slowdown", evidence, advice, max(0.0, steps.total_ms - before_ms))
-    course = _course(record.series, "total_ms")
-    if (times := _slowing(course, 5)) is None:
+    series = _series(record.series, "total_ms")
+    if (times := _slowing(series, 5)) is None:
         return None
     evidence = (
         f"Steps went from {ms(times[0])} at first to {ms(times[1])} "
-        f"after step {course[-(len(course) // 4)][0]:,}."
+        f"after step {series[-(len(series) // 4)][0]:,}."
     )
     advice = "Look for a list or cache that grows, a throttled device, or another job."
     if record.settings.get("trace_on_slowdown", "None") == "None":
@@ -55,35 +59,38 @@ def slowdown(record: Record, steps: Steps) -> Finding | None:
     return Finding("slowdown", evidence, advice, times[1] - times[0])
 
 
-def _growth(course: Course) -> str | None:
-    """Growth in every part of it, in words. A cache that fills, or a trace, makes one jump."""
-    course = course[len(course) // 5 :]
-    length, least_bytes = max(1, len(course) // 5), _LEAST_GROWTH_BYTES
-    if len(course) < 10:  # a few readings must show more
+def _growth(series: Series) -> str | None:
+    """Describes growth of at least 2% that goes on in every part of the series.
+
+    A cache that fills, or a trace, makes only one jump.
+    """
+    series = series[len(series) // 5 :]
+    length, least_bytes = max(1, len(series) // 5), _LEAST_GROWTH_BYTES
+    if len(series) < 10:  # a few readings must show more
         least_bytes *= 2
-    parts = [course[start : start + length] for start in range(0, len(course) - length + 1, length)]
+    parts = [series[start : start + length] for start in range(0, len(series) - length + 1, length)]
     levels = [min(used for _, used in part) for part in parts]
     growth = levels[-1] - levels[0] if len(levels) > 3 else 0
     steady = all(b - a > growth / (2.5 * len(levels)) for a, b in pairwise(levels))
     if not (growth and steady and growth >= max(least_bytes, 0.02 * levels[0])):
         return None
     span = max(1, parts[-1][0][0] - parts[0][0][0])
-    return f"from {size(levels[0])} to {size(levels[-1])}, {size(growth / span)} a step"
+    return f"from {size(levels[0])} to {size(levels[-1])}, {size(growth / span)} per step"
 
 
 def _growths(record: Record) -> Iterator[tuple[str, str]]:
     kept = "Look for tensors kept across steps; store loss.detach() or a number instead."
-    for field, owner in (("device_bytes", "device"), ("process_bytes", "process")):
-        if growth := _growth(_course(record.series, field)):
-            yield f"The {owner}'s memory grew steadily {growth}.", kept
-        judged = [c for points in _epochs(record) if len(c := _course(points, field)) >= 4]
-        growths = [growth for course in judged if (growth := _growth(course))]
+    for field, owner in (("device_bytes", "Device"), ("process_bytes", "Process")):
+        if growth := _growth(_series(record.series, field)):
+            yield f"{owner} memory grew steadily {growth}.", kept
+        judged = [c for points in _epochs(record) if len(c := _series(points, field)) >= 4]
+        growths = [growth for series in judged if (growth := _growth(series))]
         if len(growths) >= max(2, len(judged) / 2):
-            yield f"The {owner}'s memory grows within each epoch, {growths[-1]}.", kept
+            yield f"{owner} memory grows within each epoch, {growths[-1]}.", kept
     if growth := _growth([*record.memory.worker_course]):
         yield (
-            f"A loader worker's own memory grew steadily {growth}.",
-            "Reading Python objects copies them into each worker. Keep the data set's lists in "
+            f"A data loader worker's memory grew steadily {growth}.",
+            "Reading Python objects copies them into each worker. Keep the dataset's lists in "
             "NumPy arrays, tensors or Arrow tables, and bound any cache.",
         )
 

@@ -31,6 +31,7 @@ _DETERMINISTIC_ON_GPU = (
 
 
 def cpu_contention(record: Record, steps: Steps) -> Finding | None:
+    """The wait for a core. Another job is blamed only for a longer wait than other causes."""
     used, setup = record.cores, record.setup
     if used is None:
         return None
@@ -40,16 +41,16 @@ def cpu_contention(record: Record, steps: Steps) -> Finding | None:
     waiting = min(_MOST_SAVED, max(used.waiting_threads, throttled / threads))
     fewer, least_share = max(1, cores - workers), 0.1
     if throttled > 0.1 * max(1.0, used.waiting_threads):
-        cause = f"The container's quota of {plural(cores, 'core')} holds the process back"
-        advice = f"Raise the quota, or keep torch's threads and the workers to {cores} in all."
+        cause = f"The container's CPU quota of {plural(cores, 'core')} throttles the process"
+        advice = f"Raise the quota, or use at most {cores} torch threads and workers in total."
     elif threads > cores:
         cause = f"torch runs {threads} threads on {plural(cores, 'core')}"
         advice = f"Call torch.set_num_threads({fewer}), or set OMP_NUM_THREADS={fewer}."
     elif workers + threads > cores and threads > fewer:
         cause = f"{plural(workers, 'worker')} and {threads} torch threads share {cores} cores"
-        advice = f"Leave the workers their cores: call torch.set_num_threads({fewer})."
+        advice = f"Leave cores for the workers: call torch.set_num_threads({fewer})."
     elif workers > cores:
-        cause = f"{workers} workers share {plural(cores, 'core')} with the training"
+        cause = f"{workers} workers share {plural(cores, 'core')} with training"
         advice = f"Try {option(setup, 'workers', cores)}."
     elif (
         workers + threads > cores or used.waiting_threads < _LEAST_WAIT_A_THREAD * threads
@@ -77,35 +78,33 @@ def gc_pauses(record: Record, steps: Steps) -> Finding | None:
     )
     if 2 * pauses.called_ms < pauses.ms:
         advice = (
-            "Call gc.freeze() before the training, so that the collector skips what exists by "
-            "then, and gc.set_threshold(100_000). Or make fewer small Python objects in a step."
+            "Call gc.freeze() and gc.set_threshold(100_000) before training, or create fewer "
+            "small Python objects in each step."
         )
         return Finding("gc_pauses", evidence, advice, cost_ms)
     line = next((line for line in record.lines if line.activity == GARBAGE), None)
     evidence += f" gc.collect() is called{f' at {described(line)}' if line else ''}."
-    advice = "Remove the call of gc.collect(), or make it once an epoch."
+    advice = "Remove the gc.collect() call, or call it once per epoch."
     return Finding("gc_pauses", evidence, advice, cost_ms, where(line) if line else None)
 
 
 def anomaly_detection(record: Record, steps: Steps) -> Finding | None:
     if ANOMALY not in record.debug_modes:
         return None
-    evidence = (
-        "Anomaly detection is on: it saves a stack for each operator, and checks each gradient."
-    )
+    evidence = "Anomaly detection is on: it saves each operator's stack trace and checks gradients."
     advice = "Switch off Trainer(detect_anomaly=True) or torch.autograd.set_detect_anomaly(True)."
     if saving_ms := sum(line.own_ms for line in record.lines if line.activity == DEBUG):
-        evidence += f" The stacks alone take {ms(min(saving_ms, passes_ms(record)))} a step."
+        evidence += (
+            f" The stack traces alone take {ms(min(saving_ms, passes_ms(record)))} per step."
+        )
     return Finding("debug_mode", evidence, advice, passes_ms(record) or None)
 
 
 def launch_blocking(record: Record, steps: Steps) -> Finding | None:
     if LAUNCH_BLOCKING not in record.debug_modes:
         return None
-    trace, evidence = (
-        main_trace(record),
-        "CUDA_LAUNCH_BLOCKING=1 has the host wait for each kernel.",
-    )
+    trace = main_trace(record)
+    evidence = "CUDA_LAUNCH_BLOCKING=1 makes the CPU wait for each kernel."
     busy_us = trace.figures.get("device_busy_us") if trace and trace.figures.get("steps") else None
     idle_ms = (
         steps.total_ms - busy_us / trace.figures["steps"] / 1000 if trace and busy_us else None
@@ -115,6 +114,7 @@ def launch_blocking(record: Record, steps: Steps) -> Finding | None:
 
 
 def deterministic_algorithms(record: Record, steps: Steps) -> Finding | None:
+    """Goes by the traced time of the operators that the mode slows. Convolutions do not count."""
     trace, on_cpu = main_trace(record), record.setup.device_type == "cpu"
     if DETERMINISTIC not in record.debug_modes or not (trace and trace.figures.get("steps")):
         return None
@@ -128,8 +128,8 @@ def deterministic_algorithms(record: Record, steps: Steps) -> Finding | None:
     if not matters(cost_ms, steps.total_ms):
         return None
     evidence = (
-        f"Deterministic algorithms are on, and the operators that they slow take {ms(cost_ms)} a "
-        f"step, most of all {max(spent, key=spent.__getitem__)}."
+        f"Deterministic algorithms are on, and the operators that they slow take {ms(cost_ms)} "
+        f"per step, mostly {max(spent, key=spent.__getitem__)}."
     )
     advice = (
         "Switch them off if runs need not repeat bit for bit. Otherwise set "
@@ -139,6 +139,7 @@ def deterministic_algorithms(record: Record, steps: Steps) -> Finding | None:
 
 
 def stalls(record: Record, steps: Steps) -> Finding | None:
+    """Steps that take over three times the median: several, or one that loses a second."""
     recurring = steps.stalls > 1 or steps.stall_ms * steps.count >= 1000
     if not (recurring and matters(steps.stall_ms, steps.total_ms, least_share=0.2)):
         return None
@@ -157,11 +158,11 @@ def stalls(record: Record, steps: Steps) -> Finding | None:
     )
     if phase is not None:
         worst = max(points, key=lambda point: point.total_ms or 0.0)
-        evidence += f" The time is lost in {phase}, most of all at step {worst.step:,}."
+        evidence += f" The time is lost in {phase}, and step {worst.step:,} is the slowest."
     advice = {
-        "loader": "Look for large samples, slow storage, or a shard that is opened.",
-        "other": "Look for a hook or a logger that works every so many steps.",
-    }.get(phase or "", "Look for work that is done every so many steps, or for very large batches.")
+        "loader": "Look for large samples, slow storage, or the opening of a new shard.",
+        "other": "Look for a hook or a logger that runs every N steps.",
+    }.get(phase or "", "Look for work that runs every N steps, or for very large batches.")
     return Finding("stalls", evidence, advice, steps.stall_ms)
 
 

@@ -38,25 +38,28 @@ def _by_function(lines: list[Line], figure: str) -> dict[tuple[str, str], float]
 
 
 def with_lines(finding: Finding, lines: Iterable[Line], of: str = "that") -> Finding:
-    """Names the dearest of the lines that make up a finding's cost."""
+    """Adds the slowest of the lines that make up a finding's cost to its evidence."""
     ordered = sorted(lines, key=lambda line: -line.ms)
     total_ms = sum(line.ms for line in ordered)
     named = [line for line in ordered[:_MOST_NAMED] if line.ms >= _LEAST_PART * total_ms]
     if not total_ms:
         return finding
-    parts = ", and ".join(f"{share(line.ms / total_ms)} in {described(line)}" for line in named)
+    parts = ", and ".join(f"{share(line.ms / total_ms)} is at {described(line)}" for line in named)
     if sum(line.ms for line in named) < total_ms / 2:  # no line stands out, but a function may
         functions = _by_function(ordered, "ms")
-        dearest = max(functions, key=functions.__getitem__)
-        ordered = [line for line in ordered if _function(line) == dearest]
-        part = share(functions[dearest] / total_ms)
-        parts = f"{part} in {dearest[1]}, most of all at {described(ordered[0])}"
-    evidence = f"{finding.evidence} Of {of}, the sampled lines have {parts}."
+        slowest = max(functions, key=functions.__getitem__)
+        ordered = [line for line in ordered if _function(line) == slowest]
+        part = share(functions[slowest] / total_ms)
+        parts = f"{part} is in {slowest[1]}, mostly at {described(ordered[0])}"
+    evidence = f"{finding.evidence} Of {of}, {parts}."
     return replace(finding, evidence=evidence, where=where(ordered[0]))
 
 
 def slow_line(record: Record, steps: Steps) -> Finding | None:
-    """A line, or a function, whose own work is slow. The model's operators are not its own."""
+    """A line whose self time is 10% of a step, or a function whose self time is 20%.
+
+    Self time leaves out the model's operators, and includes `self.log` and metrics.
+    """
     activities = (PYTHON, LOGS) if record.setup.clock == "device" else (PYTHON, LOGS, SYNC)
     own = (line for line in record.lines if line.phase in _STEPS_OWN and not line.hook)
     lines = [line for line in own if line.activity in activities]
@@ -67,7 +70,7 @@ def slow_line(record: Record, steps: Steps) -> Finding | None:
     if not matters(cost_ms, steps.total_ms):
         function, cost_ms = max(_by_function(lines, "own_ms").items(), key=lambda item: item[1])
         line = max((x for x in lines if _function(x) == function), key=lambda x: x.own_ms)
-        what = f"{line.function}, most of all at {described(line)},"
+        what = f"{line.function}, mostly at {described(line)},"
         if not matters(cost_ms, steps.total_ms, least_share=0.2):
             return None
     cost_ms = min(cost_ms, _most_saved_ms(record, steps, line))
@@ -93,11 +96,11 @@ def _most_saved_ms(record: Record, steps: Steps, line: Line) -> float:
 def _advice(line: Line) -> str:
     if line.activity == LOGS:
         return (
-            "Log fewer values with self.log, or only every so many steps. Update a metric in the "
-            "step, and compute it once an epoch, unless it is the loss."
+            "Log fewer values with self.log, or only every N steps. Update metrics in the step, "
+            "and compute all but the loss once per epoch."
         )
     if line.activity == SYNC:
-        return "Keep the values in tensors: read many at once, or only every so many steps."
+        return "Keep the values in tensors: read many at once, or only every N steps."
     if line.called is None:
         return "Replace its Python loop with operations on whole tensors, or do the work once."
-    return "Do that work once, less often, or in the loader's workers, or use a quicker way."
+    return "Do that work once or less often, move it to the data loader's workers, or speed it up."

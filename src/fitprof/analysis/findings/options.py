@@ -33,11 +33,15 @@ _OPTIONS = {
     "fuse": ("Pass fused=True to {}", "Set optim='adamw_torch_fused'", "Pass fused=True to {}"),
     "log every": ("Trainer(log_every_n_steps={})", "logging_steps={}", "every {} steps"),
     "validate less": (
-        "(val_check_interval, check_val_every_n_epoch) or on less (limit_val_batches)",
+        "(val_check_interval, check_val_every_n_epoch) or on fewer batches (limit_val_batches)",
         "(eval_steps) or on a smaller eval_dataset",
         "or on fewer batches",
     ),
-    "save less": ("ModelCheckpoint's train_time_interval", "save_steps", "by the clock"),
+    "save less": (
+        "ModelCheckpoint's train_time_interval",
+        "save_steps",
+        "at a fixed time interval",
+    ),
 }
 
 
@@ -53,7 +57,7 @@ def option(setup: Setup, name: str, value: object = None) -> str:
 
 
 def mixed_precision(setup: Setup, device: str | None = None) -> str | None:
-    """The option for 16 bits that this device has, unless the set-up would then fail."""
+    """The mixed-precision option that this device supports, unless the run would then fail."""
     clips_fused = setup.gradient_clipping and setup.optimizer_kernels == "fused"
     if clips_fused or "LBFGS" in (setup.optimizer or "") or "64" in (setup.precision or ""):
         return None

@@ -15,7 +15,7 @@ _NEAR_LIMIT, _MOSTLY_USED = 0.9, 0.7
 def _spread(
     record: Record, steps: Steps, cost_s: float, least_share: float
 ) -> tuple[float, str] | None:
-    """A cost outside the steps as milliseconds a step, and as a share in words, if it matters."""
+    """A cost outside the steps, in ms per step and in words, if it is that share of training."""
     totals = record.totals
     apart_s = totals.loader_restart_s + totals.validation_s + totals.checkpoint_s
     apart_s += totals.epoch_hooks_s or 0.0
@@ -35,14 +35,14 @@ def loader_startup(record: Record, steps: Steps) -> Finding | None:
         return None
     if 2 * record.totals.loader_rebuild_s > record.totals.loader_restart_s:
         advice = (
-            "train_dataloader() runs each epoch. Build the data set once, in setup(), or set "
+            "train_dataloader() runs each epoch. Build the dataset once, in setup(), or set "
             "reload_dataloaders_every_n_epochs=0."
         )
     elif setup.num_workers and not setup.persistent_workers:
         advice = f"Set {option(setup, 'persistent')} {option(setup, 'on the loader')}."
     else:
-        advice = "Make epochs longer, or do the data set's set-up once instead of every epoch."
-    evidence = f"Restarting the loader for {plural(restarts, 'epoch')} took {cost[1]}."
+        advice = "Make epochs longer, or set the dataset up once instead of every epoch."
+    evidence = f"Restarting the data loader for {plural(restarts, 'epoch')} took {cost[1]}."
     return Finding("loader_startup", evidence, advice, cost[0])
 
 
@@ -54,7 +54,7 @@ def validation_startup(record: Record, steps: Steps) -> Finding | None:
     if (cost := _spread(record, steps, restarts_s, 0.1)) is None:
         return None
     times = plural(totals.validations - 1, "more time")
-    evidence = f"Starting the validation loader's workers {times} took {cost[1]}."
+    evidence = f"Starting the validation DataLoader's workers {times} took {cost[1]}."
     advice = "Set persistent_workers=True on the validation DataLoader."
     return Finding("loader_startup", evidence, advice, cost[0])
 
@@ -65,7 +65,7 @@ def _slow_hooks(record: Record, steps: Steps, hooks: dict[str, float], times: in
         slow = name not in _NO_HOOKS and spent_s >= _LEAST_HOOK_S * max(1, times)
         if slow and (cost := _spread(record, steps, spent_s, 0.1)):
             evidence = f"{name[:1].upper()}{name[1:]} took {cost[1]}."
-            advice = "Do that work only every so many epochs, or off the training thread."
+            advice = "Do that work only every N epochs, or in a background thread."
             lines = (line for line in record.lines if line.hook == name)
             found.append(with_lines(Finding("slow_hooks", evidence, advice, cost[0]), lines))
     return found
@@ -92,7 +92,7 @@ def validation_heavy(record: Record, steps: Steps) -> Finding | None:
     )
     advice = f"Validate less often {option(record.setup, 'validate less')}."
     if (loading_s := parts.get(LOADING, 0.0)) > cost_s / 2:
-        evidence += f", and its loader {seconds(loading_s)} of that"
+        evidence += f"; its data loader took {seconds(loading_s)} of that"
         advice = f"Give the validation DataLoader more workers. Or {advice[0].lower()}{advice[1:]}"
     return Finding("validation_heavy", f"{evidence}.", advice, cost[0])
 
@@ -113,7 +113,7 @@ def recompilation(record: Record, steps: Steps) -> Finding | None:
     )
     if cost is None or totals.recompiles < 2:  # once is how torch finds a dynamic dimension
         return None
-    evidence = f"torch.compile compiled again in {totals.recompiles} steps, which took {cost[1]}."
+    evidence = f"torch.compile recompiled in {totals.recompiles} steps, which took {cost[1]}."
     advice = (
         "Run with TORCH_LOGS=recompiles to see what changes. Pad batches to a few fixed shapes, "
         "and keep changing Python numbers out of the compiled code."
@@ -127,10 +127,10 @@ def memory_near_limit(record: Record) -> Finding | None:
     fullest = max(record.ranks, key=lambda rank: rank.reserved_bytes or 0, default=None)
     reserved = (fullest and fullest.reserved_bytes) or memory.reserved_bytes
     whose = f" on rank {fullest.rank}" if fullest and fullest.reserved_bytes else ""
-    on_device = f"What the allocator reserves{whose}" if reserved else "The peak"
+    on_device = f"Reserved memory{whose}" if reserved else "Peak memory"
     for what, used, limit, where in (
         (on_device, reserved or memory.peak_bytes, memory.device_total_bytes, "device"),
-        ("The peak", memory.process_peak_bytes, memory.host_total_bytes, "host"),
+        ("Peak memory", memory.process_peak_bytes, memory.host_total_bytes, "host"),
     ):
         if used and limit and used >= _NEAR_LIMIT * limit:
             evidence = f"{what}, {size(used)}, is {share(used / limit)} of the {where}'s memory."
@@ -142,7 +142,7 @@ def _less_memory(record: Record, on_device: bool) -> str:
     setup, memory = record.setup, record.memory
     advice = f"Halve the batch and double {option(setup, 'accumulation')}"
     if setup.batch_size == 1:
-        advice = "Checkpoint activations, or shorten the samples"
+        advice = "Use activation checkpointing, or shorten the samples"
     if on_device and (setup.precision or "").startswith("32") and (mixed := mixed_precision(setup)):
         advice += f", or use {mixed}"
     peak, reserved = memory.peak_bytes, memory.reserved_bytes

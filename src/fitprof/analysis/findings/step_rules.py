@@ -12,8 +12,8 @@ from fitprof.record.parts import GETITEM, LOGGING, REDUCING, TRANSFORM, Record, 
 
 _PARALLEL_SHARE = 0.5  # of forward and backward, taken to slow in step with a loss of threads
 _CHEAPER_SAMPLES = (
-    "Workers would take cores that the compute needs. Make each sample once and cache it, or "
-    "make it cheaper."
+    "Cache the preprocessed samples, or load them faster. Workers would take cores that the "
+    "model needs."
 )
 
 
@@ -27,7 +27,7 @@ def _more_workers(
 ) -> tuple[str, float]:
     """The advice and its saving. The workers get only the cores that the training leaves."""
     setup, rest_ms = record.setup, max(steps.total_ms - wait_ms, 1e-3)
-    # Workers that cannot keep up deliver one batch a step between them.
+    # Workers that cannot keep up deliver one batch per step between them.
     batch_ms = steps.total_ms * workers if workers else wait_ms
     wanted = min(cores, max(workers + 1, 2, math.ceil(1.25 * batch_ms / rest_ms)))
     busy_ms = record.cores.busy_share * steps.total_ms if record.cores else 0.0
@@ -40,10 +40,10 @@ def _more_workers(
     if setup.device_type == "cpu" and threads > left and working > 0.5:
         if _PARALLEL_SHARE * passes_ms(record) * (threads / left - 1) > wait_ms:
             return _CHEAPER_SAMPLES, wait_ms
-        advice += f" Leave them their cores with torch.set_num_threads({left})."
+        advice += f" Leave cores for them with torch.set_num_threads({left})."
     if setup.iterable_dataset and not workers:
         advice += (
-            " First have the IterableDataset divide its samples by get_worker_info(), or each "
+            " First split the IterableDataset's samples with get_worker_info(), or each "
             "worker repeats all of them."
         )
     return advice, steps.total_ms - max(rest_ms, batch_ms / wanted, shared_ms)
@@ -56,16 +56,16 @@ def loader_bound(record: Record, steps: Steps) -> Finding | None:
     hidden = not record.setup.splits_time and matters(host_ms.get("transfer", 0), steps.total_ms)
     if hidden or not matters(wait_ms, steps.total_ms):
         return None
-    evidence, saving_ms = _takes("The loader", wait_ms, steps), wait_ms
+    evidence, saving_ms = _takes("The data loader", wait_ms, steps), wait_ms
     setup = record.setup
     workers, cores = setup.num_workers, setup.cpu_cores or 1
     if workers is None:
-        advice = "Make batches in the background, for example in a DataLoader with workers."
+        advice = "Load batches in the background, for example in a DataLoader with workers."
     elif workers >= cores:
         evidence += f" with num_workers={workers} on {plural(cores, 'core')}"
-        advice = "Every core has a worker, so make a sample cheaper, or get more cores."
+        advice = "Every core has a worker, so load each sample faster, or get more cores."
     else:
-        evidence += f" with num_workers={workers}, and this process has {plural(cores, 'core')}"
+        evidence += f" with num_workers={workers} on {plural(cores, 'core')}"
         advice, saving_ms = _more_workers(record, steps, wait_ms, workers, cores)
     lines = [line for line in record.lines if line.phase == "loader"]
     transforms = {n: s.total_ms for n, s in record.sections.items() if n.startswith(TRANSFORM)}
@@ -73,7 +73,7 @@ def loader_bound(record: Record, steps: Steps) -> Finding | None:
         name = max(transforms, key=transforms.__getitem__)
         loading_ms = sum(s.total_ms for n, s in record.sections.items() if n.startswith("loader/"))
         part = share(transforms[name] / loading_ms) if loading_ms else share(None)
-        evidence += f"; {name.removeprefix(TRANSFORM)} is {part} of the loader's work"
+        evidence += f"; {name.removeprefix(TRANSFORM)} is {part} of the loading time"
     elif workers is not None and record.settings.get("transforms") == "False" and not lines:
         advice += " transforms=True shows which transform is slow."
     finding = Finding("loader_bound", evidence + ".", advice, max(0.0, saving_ms))
@@ -84,7 +84,7 @@ def slow_transfer(record: Record, steps: Steps) -> Finding | None:
     cost_ms = steps.phases_ms.get("transfer", 0.0)
     if not matters(cost_ms, steps.total_ms):
         return None
-    advice = "Move work out of the batch transfer hooks and into the loader's workers."
+    advice = "Move work out of the batch transfer hooks and into the data loader's workers."
     if record.setup.device_type == "cuda":
         advice = (
             "Set pin_memory=True on the DataLoader, so that copies run at full speed."
@@ -124,11 +124,11 @@ def slow_hooks(record: Record, steps: Steps) -> Finding | None:
         name = f"Logging to {setup.loggers} every {plural(every, 'step')}"
         advice = f"Log less often: {option(setup, 'log every', max(50, 10 * every))}."
     elif name == REDUCING:
-        advice = "Make the ranks wait for each other once an epoch: on_step=False, on_epoch=True."
+        advice = "Synchronise the ranks only once per epoch: on_step=False, on_epoch=True."
     elif "ProgressBar" in name:
         advice = "Raise the progress bar's refresh_rate, or set enable_progress_bar=False."
     else:
-        advice = f"Do the work in {name} only every so many steps, or off the training thread."
+        advice = f"Do the work in {name} only every N steps, or in a background thread."
     finding = Finding("slow_hooks", _takes(name, cost_ms, steps) + ".", advice, cost_ms)
     return with_lines(finding, (line for line in record.lines if line.hook == name))
 
@@ -138,12 +138,12 @@ def straggler(record: Record, steps: Steps) -> Finding | None:
     if lag is None or not (lag.beyond_noise and matters(lag.ms, lag.step_ms)):
         return None
     evidence = (
-        f"Rank {lag.rank} spends {ms(lag.typical_ms + lag.ms)} a step in {lag.phase}, against "
+        f"Rank {lag.rank} spends {ms(lag.typical_ms + lag.ms)} per step in {lag.phase}, against "
         f"{ms(lag.typical_ms)} on a typical rank. The others wait for it."
     )
     suspects = {
         "loader": "its shard of the data, its storage and its free cores",
-        "hooks": "callbacks that work on this rank only",
+        "hooks": "callbacks that run on this rank only",
     }.get(lag.phase, "whether its batches are larger, or its device is throttled or shared")
     return Finding("straggler", evidence, f"On rank {lag.rank}, check {suspects}.", lag.ms)
 

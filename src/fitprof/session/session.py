@@ -22,7 +22,7 @@ from fitprof.profile import Profile
 from fitprof.record.notes import Note
 from fitprof.record.parts import Totals
 from fitprof.record.redact import describe, hide_keys, redact_text
-from fitprof.render import terminal
+from fitprof.render.brief import brief
 from fitprof.session import ranks
 from fitprof.session.collectors import Collectors
 from fitprof.session.ending import is_pruning, status_after
@@ -233,7 +233,8 @@ class Session:
         if record.stage != "fit" and too_short(record):  # libraries make many of these
             self.notifier.verbose = False
         if self.notifier.verbose:
-            self.notifier.say("\n" + terminal.summary(record, own_command()))
+            folder = str(self._output.folder) if self._output.folder else None
+            self.notifier.say("\n" + brief(record, own_command(), folder))
         self._output.deliver(record)
         self._publish(record)
 

@@ -9,7 +9,7 @@ import pytest
 
 import fitprof
 from fitprof.analysis.metrics import summary
-from fitprof.analysis.traces.summary import analyse
+from fitprof.collect.traces.trace_file import analyse_with_work
 from fitprof.record.parts import PredictedStep, Rank, Record
 from fitprof.settings import Settings, help_texts
 from tests.analysis.test_findings import PLANTED
@@ -48,7 +48,7 @@ def test_snippets_run(page, store, monkeypatch):
 @pytest.mark.parametrize(
     ("guide", "last_code", "words"),
     [
-        ("slow", 0, ["the training waits for its data", "slow_loader.py:17", "report.html"]),
+        ("slow", 0, ["training waits for the data loader", "slow_loader.py:17", "report.html"]),
         ("faster", 0, ["fitprof tune: ", "tune.html"]),
         ("regressions", 1, ["width=3072 ", "Failed: memory/peak_bytes of width=3072"]),
     ],
@@ -103,5 +103,5 @@ def test_the_tables_of_findings_and_of_the_file():
 
 
 def test_the_table_of_trace_keys(corpus):
-    figures = analyse(next(corpus.glob("v100_resnet50_workers0*"))).figures
+    figures = analyse_with_work(next(corpus.glob("v100_resnet50_workers0*"))).figures
     assert {name for row in table("results.md", "key") for name in row[0]} == figures.keys()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fitprof.analysis.traces.summary import analyse
+from fitprof.collect.traces.trace_file import analyse_with_work
 
 TENSOR_CORES = """
 nvjet_tst_192x192_64x4_2x1_v_bz_coopB_TNN
@@ -58,7 +58,7 @@ def figures(*events):
         for category, name, start, length, thread in events
     ]
     Path("trace.json").write_text(json.dumps({"traceEvents": rows}))
-    return analyse(Path("trace.json")).figures
+    return analyse_with_work(Path("trace.json")).figures
 
 
 @pytest.mark.parametrize("kind", KINDS)

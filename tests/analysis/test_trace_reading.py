@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from fitprof.analysis.findings import trace_findings
 from fitprof.analysis.traces import reader
-from fitprof.analysis.traces.summary import analyse
-from fitprof.collect.traces.trace_file import pack
+from fitprof.collect.traces.trace_file import analyse_with_work, pack
 from fitprof.record.storage import InputError
 
 
@@ -24,9 +23,9 @@ def test_the_real_traces(corpus):
         wanted = expected.get(file.name)
         if file.name.startswith("not_a_trace"):
             with pytest.raises(InputError, match=r"not a torch\.profiler trace"):
-                analyse(file)
+                analyse_with_work(file)
             continue
-        trace = analyse(file)
+        trace = analyse_with_work(file)
         if wanted is None:  # the corpus has independent figures for only some
             continue
         for key, value in wanted.items():
@@ -85,7 +84,7 @@ def test_any_spelling_of_a_trace_gives_the_figures_of_a_count_by_hand(
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(reader, "BLOCK_BYTES", block):
         file = Path(folder, "trace.json")
         file.write_bytes(gzip.compress(data) if "gzip" in spelling else data)
-        figures = analyse(file).figures
+        figures = analyse_with_work(file).figures
     assert figures["kernels"] == len(events)
     assert figures["kernel_us"] == sum(dur for _, dur in compute + talk)
     assert figures["device_busy_us"] == len(covered(compute + talk))
@@ -115,7 +114,7 @@ def test_bad_files_name_their_cause(content, cause, tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "MAX_UNPACKED_BYTES", 1 << 20)
     (tmp_path / "trace.json").write_bytes(content)
     with pytest.raises(InputError, match=cause):
-        analyse(tmp_path / "trace.json")
+        analyse_with_work(tmp_path / "trace.json")
 
 
 def test_a_packed_gpu_trace_keeps_its_figures_and_tensorboard_finds_its_kernels(corpus, tmp_path):
@@ -128,8 +127,8 @@ def test_a_packed_gpu_trace_keeps_its_figures_and_tensorboard_finds_its_kernels(
     )
     raw.write_bytes(gzip.decompress(source.read_bytes()))
     pack([raw], packed)
-    figures = analyse(source).figures
-    assert analyse(packed).figures == figures
+    figures = analyse_with_work(source).figures
+    assert analyse_with_work(packed).figures == figures
     operators = RunProfileData.parse("worker", "1", str(packed), str(tmp_path)).op_list_groupby_name
     on_device = sum(operator.self_device_duration for operator in operators)
     assert on_device == pytest.approx(figures["kernel_us"] + figures["copy_us"], rel=0.01)

@@ -2,8 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +20,7 @@ from fitprof.analysis.traces.events import (
     Mask,
 )
 from fitprof.analysis.traces.names import RECORDING_ANNOTATION, STEP_ANNOTATION
-from fitprof.analysis.traces.operators import operator_table, parents
+from fitprof.analysis.traces.operators import operator_table
 from fitprof.analysis.traces.reader import TraceReader
 from fitprof.analysis.traces.timeline import step_timeline
 from fitprof.record.parts import Kernel, Trace
@@ -34,12 +32,6 @@ TOP_KERNELS = 15
 _SYNC = re.compile(
     r"^(cuda|hip|cu)(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream)?$"
 )
-
-
-def analyse(path: Path, progress: Callable[[int], None] | None = None) -> Trace:
-    reader = TraceReader(path, progress)
-    events = Events(reader)
-    return summarise(reader, events, parents(events))
 
 
 def summarise(reader: TraceReader, events: Events, parent: NDArray[Any]) -> Trace:

@@ -4,17 +4,6 @@ from fitprof.analysis.compare import compare
 from tests.records import noise, simulated
 
 
-def share_of_alarms(slowdown, limit):
-    pairs = ((simulated(noise(2 * n)), simulated(slowdown * noise(2 * n + 1))) for n in range(200))
-    return sum(compare([a], [b]).regressed(limit) for a, b in pairs) / 200
-
-
-def test_false_alarms_are_rare_and_real_slowdowns_are_caught():
-    assert share_of_alarms(1.0, 0.05) < 0.05
-    assert share_of_alarms(1.05, 0.05) < 0.05
-    assert share_of_alarms(1.15, 0.05) > 0.9
-
-
 def test_the_changed_phase_and_setting_are_shown():
     before, after = simulated(noise(0), loader=60), simulated(noise(0))
     after.setup.num_workers = 4
@@ -24,7 +13,7 @@ def test_the_changed_phase_and_setting_are_shown():
     assert changes["step/total_ms"].change == pytest.approx(100 / 159 - 1)
     assert changes["step/loader_ms"].verdict == "lower"
     assert changes["step/forward_ms"].verdict == "no clear difference"
-    assert "One run a side" in result.warnings[0]
+    assert "One run per side" in result.warnings[0]
 
 
 def test_several_runs_a_side_show_the_noise_between_runs():

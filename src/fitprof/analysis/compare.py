@@ -1,4 +1,4 @@
-"""What changed between two sides, each one or more runs."""
+"""What changed between a baseline and a candidate, each of one or more runs."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from fitprof.record.storage import InputError
 
 _TOP = 5
 ONE_RUN = (
-    "One run a side cannot show run-to-run noise: the intervals cover only the variation "
-    "inside it. Give several a side, as A1,A2 B1,B2."
+    "One run per side cannot show run-to-run noise: the intervals cover only the variation "
+    "within a run. Give several runs per side, as A1,A2 B1,B2."
 )
 
 
@@ -53,10 +53,6 @@ class Comparison(Struct):
     alarms: list[Alarm] = []  # what got worse, and a step's time does not show
     failure: str | None = None  # how the candidate ended, if it did not finish
     warnings: list[str] = []
-
-    def regressed(self, past: float) -> bool:
-        low = self.changes[0].low if self.changes else None
-        return low is not None and low > past
 
     def phases(self) -> list[Change]:
         return [c for c in self.changes[1:] if c.name.startswith("step/")]
@@ -155,7 +151,7 @@ def _add_figures(result: Comparison, baseline: Side, candidate: Side) -> None:
 
 
 def _scale(record: Record, per_sample: bool) -> float:
-    """From milliseconds a step to the unit of the comparison."""
+    """From milliseconds per step to the unit of the comparison."""
     figures = summary(record)
     return (
         1000 / (figures["throughput/samples_per_s"] * figures["step/total_ms"]) if per_sample else 1
@@ -186,7 +182,7 @@ def _headline(record: Record, scale: float) -> dict[str, Mean]:
     for name, value in summary(record).items():
         if name.startswith("throughput/"):  # as uncertain, in proportion, as the time it divides by
             spread = total.variance and total.variance * (value / total.value) ** 2
-            means[name] = Mean(value, spread, total.freedom)
+            means[name] = Mean(value, spread, total.degrees_of_freedom)
         elif name.startswith("memory/") or name == "run/wall_s":
             means[name] = Mean(value)
     return means

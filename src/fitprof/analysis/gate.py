@@ -1,4 +1,4 @@
-"""Holds a candidate's metrics against limits on their change."""
+"""The regression gate: checks a candidate's metrics against limits on their change."""
 
 import difflib
 import math
@@ -25,7 +25,7 @@ class Limit(NamedTuple):
 
 
 class Check(Struct):
-    """One limit, held against one candidate."""
+    """The result of one limit for one candidate."""
 
     candidate: str
     metric: str
@@ -36,7 +36,7 @@ class Check(Struct):
     verdict: str  # passed, failed, or unclear: past the limit, but not clearly
 
 
-def fraction(text: str, option: str) -> float:
+def _fraction(text: str, option: str) -> float:
     """A bare number could be either a percentage or a fraction."""
     try:
         value = float(text.removesuffix("%")) / 100
@@ -52,8 +52,15 @@ def parse_limit(text: str) -> Limit:
     metric, _, amount = (part.strip() for part in text.rpartition("="))
     if not metric:
         raise InputError(f"--limit {text} is not allowed: give METRIC=PERCENT, as run/wall_s=5%")
-    allowed = abs(fraction(amount, f"--limit {text}"))
+    allowed = abs(_fraction(amount, f"--limit {text}"))
     return Limit(metric, allowed, amount.startswith("-") or metric.endswith(("_per_s", "/mfu")))
+
+
+def parse_fail_over(text: str) -> Limit:
+    """The limit on the step time. It fails only if the whole 95% interval is past it."""
+    if (allowed := _fraction(text, f"--fail-over {text}")) < 0:
+        raise InputError(f"--fail-over {text} is not allowed: give a percentage, such as 5%")
+    return Limit(STEP, allowed, needs_interval=True)
 
 
 def own_name(record: Record, metric: str) -> str:

@@ -14,7 +14,7 @@ class Mean(NamedTuple):
 
     value: float
     variance: float | None = None  # of the mean; None when there is too little to tell
-    freedom: int = 0
+    degrees_of_freedom: int = 0
 
 
 def within_run(value: float, series: list[tuple[float, int]]) -> Mean:
@@ -52,9 +52,9 @@ def relative_interval(before: Mean, after: Mean) -> tuple[float, float] | None:
     a, b = before.variance / before.value**2, after.variance / after.value**2
     half = 0.0
     if a + b > 1e-24:
-        freedom = (a + b) ** 2 / (a**2 / before.freedom + b**2 / after.freedom)
+        weights = a**2 / before.degrees_of_freedom + b**2 / after.degrees_of_freedom
         from scipy.special import stdtrit  # slow to import, and only a comparison needs it
 
-        half = min(float(stdtrit(freedom, 0.975)) * math.sqrt(a + b), 20.0)
+        half = min(float(stdtrit((a + b) ** 2 / weights, 0.975)) * math.sqrt(a + b), 20.0)
     ratio = after.value / before.value
     return ratio * math.exp(-half) - 1, ratio * math.exp(half) - 1

@@ -35,7 +35,7 @@ class RankedRun(Struct, kw_only=True):
 
 
 class Compared(Struct, kw_only=True):
-    """All that `fitprof compare` shows."""
+    """The result of `fitprof compare`."""
 
     comparisons: list[Comparison]  # each later side against the first
     ranking: list[RankedRun]  # the fastest first
@@ -46,8 +46,7 @@ class Compared(Struct, kw_only=True):
 
 
 def compare_all(sides: list[Side], metrics: Sequence[str], limits: Sequence[Limit]) -> Compared:
-    baseline, names = sides[0], differences.names(sides)
-    pairs = [compare(baseline, s, (names[0], name)) for s, name in zip(sides[1:], names[1:])]
+    baseline, pairs = sides[0], _against_the_first(sides)
     checks = []
     for pair, side in zip(pairs, sides[1:]):
         if pair.failure is None and (limits or len(pairs) == 1):
@@ -59,17 +58,27 @@ def compare_all(sides: list[Side], metrics: Sequence[str], limits: Sequence[Limi
     # Without a gate, a run that was stopped on purpose is no regression.
     crashes = ("failed", "killed", "running") if limits else ("failed",)
     crashed = any(record.status in crashes for side in sides[1:] for record in side)
+    groups = differences.grouped_by_seed(sides)
+    ranked = pairs if len(groups) == len(sides) else _against_the_first(groups)
     return Compared(
         comparisons=pairs,
-        ranking=_ranking(differences.grouped_by_seed(sides), metrics),
+        ranking=_ranking(groups, ranked, metrics),
         metrics=list(metrics),
         checks=checks,
         regression=crashed or any(check.verdict == "failed" for check in checks),
     )
 
 
-def _ranking(groups: list[Side], metrics: Sequence[str]) -> list[RankedRun]:
-    names, differing = differences.names(groups), differences.differing_settings(groups)
+def _against_the_first(sides: list[Side]) -> list[Comparison]:
+    first, *names = differences.names(sides)
+    return [compare(sides[0], side, (first, name)) for side, name in zip(sides[1:], names)]
+
+
+def _ranking(
+    groups: list[Side], pairs: list[Comparison], metrics: Sequence[str]
+) -> list[RankedRun]:
+    names = [pairs[0].names[0], *(pair.names[1] for pair in pairs)]
+    differing = differences.differing_settings(groups)
     rows = [
         RankedRun(
             name=name,
@@ -79,7 +88,7 @@ def _ranking(groups: list[Side], metrics: Sequence[str]) -> list[RankedRun]:
             failure=failure(group),
             figures={metric: gate.mean(group, metric) for metric in (*_SHOWN, *metrics)},
             phase_shares=_phase_shares(group),
-            against=compare(groups[0], group, (names[0], name)) if index else None,
+            against=pairs[index - 1] if index else None,
         )
         for index, (name, group) in enumerate(zip(names, groups))
     ]

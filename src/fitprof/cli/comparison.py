@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from fitprof.analysis import gate
 from fitprof.analysis.differences import Side
 from fitprof.cli.output import print_json
-from fitprof.record.storage import InputError, write_atomically
+from fitprof.record.storage import write_atomically
 from fitprof.render import links, pages, terminal
 from fitprof.tracking import lookup
 from fitprof.tracking.comparing import baseline_first, compare_sides
@@ -26,7 +26,8 @@ def run(
     as_json: bool,
     tracking_uri: str | None,
 ) -> int:
-    limits = [*_step_limit(fail_over), *map(gate.parse_limit, limit)]
+    limits = [] if fail_over is None else [gate.parse_fail_over(fail_over)]
+    limits += map(gate.parse_limit, limit)
     found = lookup.experiment_runs(experiment, tracking_uri) if experiment else []
     sides = [_side(source, tracking_uri) for source in sources + found]
     sides = sides if sources else baseline_first(sides)
@@ -46,14 +47,6 @@ def run(
         command = links.ui_command(run.uri) if run else None
         terminal.emit(printed or terminal.comparison(result, command))
     return int(result.regression)
-
-
-def _step_limit(text: str | None) -> list[gate.Limit]:
-    if text is None:
-        return []
-    if (allowed := gate.fraction(text, f"--fail-over {text}")) < 0:
-        raise InputError(f"--fail-over {text} is not allowed: give a percentage, such as 5%")
-    return [gate.Limit(gate.STEP, allowed, needs_interval=True)]
 
 
 def _side(source: str, tracking_uri: str | None) -> Side:

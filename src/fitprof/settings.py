@@ -44,89 +44,89 @@ class Settings:
     """The keywords of every way into fitprof, checked and brought into one form."""
 
     enabled: bool = True
-    """False makes fitprof do nothing."""
+    """False switches fitprof off."""
     trace: bool = True
-    """Record torch.profiler traces on the schedule."""
+    """Record torch.profiler traces."""
     skip_first: int = 0
-    """Batches before the schedule starts."""
+    """Steps before the first trace cycle."""
     wait: int = 5
-    """Batches that each cycle leaves alone."""
+    """Untraced steps in each cycle."""
     warmup: int = 2
-    """Batches in which the profiler warms up."""
+    """Profiler warm-up steps in each cycle."""
     active: int = 3
-    """Batches that each trace records."""
+    """Traced steps in each cycle."""
     repeat: int = 1
-    """Cycles; 0 repeats up to `max_traces`."""
+    """Number of cycles; 0 repeats up to `max_traces`."""
     by_epoch: bool = False
-    """Count the schedule in epochs."""
+    """Count the cycles in epochs, not steps."""
     activities: list[str] | str | None = None
-    """Of "cpu", "cuda" and "xpu". None is the CPU and the run's accelerator."""
+    """Any of "cpu", "cuda", "xpu". Default: the CPU and the run's accelerator."""
     record_shapes: bool = True
     """Record operators' input shapes."""
     profile_memory: bool = True
-    """Record allocations. On the CPU, the measured peak needs this."""
+    """Record allocations. Peak memory on a CPU needs this."""
     with_stack: bool = False
     """Record Python stacks."""
     with_flops: bool = False
     """Have torch estimate operators' FLOPs."""
     on_trace_ready: Callable[[Any], Any] | None = None
-    """Called with each finished torch profile. If it raises, that is a warning."""
+    """Called with each finished torch profile. Its errors become warnings."""
     table_sort_by: str | None = None
-    """One of torch's sort keys, for the operator table. None is self time."""
+    """torch's sort key for the operator table. Default: self time."""
     table_rows: int = 25
-    """The operator table's length."""
+    """Rows in the operator table."""
     print_table: bool = False
-    """Print each trace's operator table, besides storing it."""
+    """Also print each trace's operator table."""
     trace_ranks: int | Sequence[int] | str = (0,)
     """The ranks that trace, or "all"."""
     trace_on_slowdown: float | None = None
-    """Also trace when steps stay this many times slower than before."""
+    """Also trace, up to three times, when steps become this many times slower."""
     max_trace_steps: int = 100
-    """A trace is closed after this many steps."""
+    """Maximum steps in a trace."""
     max_traces: int = 10
-    """With `repeat=0`, the most scheduled traces."""
+    """Maximum scheduled traces with `repeat=0`."""
     max_trace_events: int = 100_000
-    """About how many events a trace may hold. Each takes 4 KB for a moment."""
+    """Approximate maximum events in a trace. Each briefly takes 4 KB."""
     estimate: bool = True
     """Estimate FLOPs and memory before the first step."""
     estimate_timeout_s: float = 30.0
-    """The estimate's process is killed after this long."""
+    """Time limit for the estimate."""
     modules: bool = True
     """Time each module for a few steps."""
     lines: bool = True
-    """Sample Python stacks in a few steps, in slow epoch hooks and in a loader's worker."""
+    """Sample Python stacks to find slow lines."""
     transforms: bool | Callable[[Any], bool] = False
     """Time the training set's transforms: all, or those that a function accepts."""
     spans: Mapping[str, Sequence[str]] | None = None
-    """By name, two Lightning hooks. The time from the first to the second is a section."""
+    """Time from one Lightning hook to another: `{name: (start, end)}`."""
     benchmark: bool = False
-    """Time the model and the loader, each alone, before training. This calls your code."""
+    """Time the model and data loader separately before training. This calls your code."""
     count_samples: Callable[[Any], int] | None = None
-    """Gives a batch's number of samples. None goes by `self.log`'s `batch_size`, else by shapes."""
+    """A function from a batch to its number of samples."""
     peak_flops: float | None = None
     """The device's peak FLOP/s, for MFU."""
     output_dir: str | os.PathLike[str] | None = None
-    """Each fit makes a folder under it. None is Hydra's output folder, else `fitprof_logs`."""
+    """Parent of the run folders. Default: Hydra's output folder, or `fitprof_logs`."""
     save_every_s: float = 30.0
-    """How often the profile so far is saved. It is saved more often at first."""
+    """Interval between saves during a run; shorter at first."""
     hang_after_s: float | None = None
-    """After this long without progress, save every stack to `hang.txt`. None goes by the pace."""
+    """Write all stacks to `hang.txt` after this long without progress. Default: automatic."""
     mlflow: bool = True
     """Log to MLflow."""
     tracking_uri: str | None = None
-    """MLflow's store, when fitprof starts the run."""
+    """MLflow's tracking URI, if fitprof starts the run."""
     experiment: str | None = None
-    """MLflow's experiment, when fitprof starts the run."""
+    """MLflow's experiment, if fitprof starts the run."""
     loggers: bool = False
-    """Also send the summary and the series to a Lightning Trainer's other loggers."""
+    """Also log to Lightning's other loggers. One that raises is dropped, with a warning."""
     store_config: bool = True
     """Store Hydra's config and overrides, and the model's hyperparameters."""
     secret_keys: list[str] | str | None = None
-    """More names of keys whose values are hidden in all that is stored."""
+    """More keys whose values are redacted."""
     verbose: bool = True
-    """Print the summaries."""
+    """Print the estimate and the summary."""
     strict: bool = False
-    """Raise fitprof's own failures, instead of warning."""
+    """Raise fitprof's own errors instead of warning."""
 
     def __post_init__(self) -> None:
         for spec in fields(Settings):

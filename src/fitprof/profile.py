@@ -1,4 +1,4 @@
-"""A record, with what users ask of it."""
+"""`Profile`: the public view of a run's record."""
 
 import os
 from pathlib import Path
@@ -18,11 +18,11 @@ class Profile(Record, kw_only=True):
     """One profiled run. Get one from `callback.profile` or `fitprof.load`."""
 
     def metrics(self) -> dict[str, float]:
-        """The summary, exactly as MLflow gets it."""
+        """The run's metrics, with the names and values that MLflow gets."""
         return metrics(self)
 
     def findings(self) -> list[Finding]:
-        """What to change, most valuable first. Empty for a healthy run."""
+        """The causes and their fixes, the largest saving first. Empty for a healthy run."""
         return findings(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:

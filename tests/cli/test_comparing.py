@@ -32,7 +32,9 @@ def test_the_headline_has_the_run_the_amount_and_the_cause():
         place = {"file": "/a/data.py", "line": ms, "function": "load", "source": "decode(x)"}
         run.lines = [Line(**place, phase="loader", ms=ms, own_ms=ms, activity="python")]
     result = fitprof.compare(before, after)
-    assert result.headline == "workers=2 is 34% faster than workers=0: the loader fell by 262 ms"
+    assert (
+        result.headline == "workers=2 is 34% faster than workers=0: the data loader fell by 262 ms"
+    )
     lines = [" ".join(line.split()) for line in str(result).splitlines()]
     assert "phase workers=0 workers=2 change" in lines
     assert "loader 263 ms 1 ms -262 ms ------------|" in lines

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fitprof.render import grid, verdict
-from tests.analysis.test_findings import PLANTED
+from fitprof.render import grid, terminal, verdict
+from tests.analysis.test_findings import PLANTED, tiny_work
 from tests.records import simulated
 from tests.training import python
 
@@ -27,7 +27,15 @@ def test_a_verdict_is_words_with_its_id_beside_them():
     assert verdict.TITLES.keys() == PLANTED.keys()
     text = str(simulated(loader=330))
     assert text.startswith("fitprof verdict: training waits for the data loader (loader_bound)")
-    assert "in the loader 77%" in " ".join(text.split()) and "overhead" not in text
+    assert "loader share 77%" in " ".join(text.split()) and "overhead" not in text
+
+
+def test_the_estimate_stays_short_for_many_inputs_and_counts_what_it_leaves_out():
+    cost = tiny_work().estimate
+    cost.named_inputs = ", ".join(f"field_{n} (32, 128)" for n in range(40))
+    cost.uncounted = [f"custom::op_{n}" for n in range(30)]
+    text = terminal.estimate_line(cost)
+    assert len(text.splitlines()) <= 3 and " ".join(text.split()).endswith("op_1 and 28 more")
 
 
 def test_a_default_run_names_its_shapes_and_has_no_line_of_torchs_allocator():

@@ -17,11 +17,12 @@ _MEMORY = {
     "memory/process_peak_bytes": 128 << 20,
     "memory/workers_peak_bytes": 128 << 20,
 }
+# Memory must also grow by a tenth. The time between the steps must add a quarter to the run.
 _MEMORY_SHARE, _WALL_SHARE, _LEAST_S = 0.1, 0.25, 0.25
 
 
 class Alarm(Struct):
-    """A metric that grew, and for the run's time the owner that grew most."""
+    """A metric that grew. For the wall time, `owner` is the part of the run that grew most."""
 
     metric: str
     before: float
@@ -39,7 +40,7 @@ def alarms(baseline: Side, candidate: Side) -> list[Alarm]:
             before, after = (fmean(run[metric] for run in side) for side in figures)
             if after - before > max(least, _MEMORY_SHARE * before):
                 grown.append(Alarm(metric, before, after))
-    return [*found, *grown[:1]]  # the later ones hold the first
+    return [*found, *grown[:1]]  # the later kinds of memory include the first
 
 
 def _between_steps_s(record: Record) -> float:

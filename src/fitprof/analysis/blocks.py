@@ -11,7 +11,7 @@ from fitprof.analysis.roofline import module_ms
 from fitprof.record.parts import Module
 
 _LEAST_BLOCKS = 3
-_ALIKE = 1.5  # a block that is this much slower than its like keeps a row of its own
+_ALIKE = 1.5  # a block that is this much slower than its siblings keeps a row of its own
 _NOT_SUMMED = ("type", "input_shape", "input_bytes")
 
 
@@ -76,7 +76,7 @@ def own_ms(row: Module) -> float:
 
 
 def folded(rows: Mapping[str, Module]) -> dict[str, Module]:
-    """Numbered siblings that are built alike and take alike share rows, which hold their sums."""
+    """Sums numbered sibling modules into shared rows, if their structure and time are alike."""
     children, found = _children(rows), {}
 
     def build(name: str) -> Any:

@@ -70,17 +70,17 @@ def differing_settings(sides: list[Side]) -> Differences:
     return differing
 
 
-def without_echoes(differing: Differences) -> Differences:
-    """An override shows again in what the Trainer and the model make of it."""
+def without_duplicates(differing: Differences) -> Differences:
+    """Leaves out the Trainer's and the model's settings that only repeat an override."""
     kept: Differences = {}
     for name in sorted(differing, key=lambda name: name.startswith(_DERIVED)):
         values = [str(_canonical(value)).lower() for value in differing[name]]
-        echoes = (
+        duplicates = (
             [str(_canonical(value)).lower() for value in kept[other]] == values
             for other in kept
             if _last(other) == _last(name)
         )
-        if not any(echoes):
+        if not any(duplicates):
             kept[name] = differing[name]
     return kept
 
@@ -110,7 +110,7 @@ def grouped_by_seed(sides: list[Side]) -> list[Side]:
 
 def in_short(differing: Differences, index: int) -> str:
     """One side's settings, as `num_workers=2 lr=0.1`."""
-    chosen = {n: each[index] for n, each in without_echoes(differing).items() if not is_seed(n)}
+    chosen = {n: each[index] for n, each in without_duplicates(differing).items() if not is_seed(n)}
     return " ".join(f"{_last(name)}={value}" for name, value in chosen.items() if value)
 
 

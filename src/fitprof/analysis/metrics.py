@@ -81,12 +81,12 @@ def live_means(record: Record) -> dict[str, float]:
 
 
 def valid_key(key: str) -> str:
-    """A key that MLflow accepts on every system. A hash keeps mended keys distinct."""
+    """A key that MLflow accepts on every system. A hash keeps changed keys distinct."""
     parts = [re.sub(r"[^\w.\- ]", "_", part) for part in key.split("/")]
-    mended = "/".join(part if part.strip(".") else "_" for part in parts)
-    if mended == key and len(key) <= _MAX_KEY:
+    safe = "/".join(part if part.strip(".") else "_" for part in parts)
+    if safe == key and len(key) <= _MAX_KEY:
         return key
-    group, _, last = mended.rpartition("/")
+    group, _, last = safe.rpartition("/")
     last = last[-40:]
     digest = hashlib.sha256(key.rpartition("/")[0].encode(errors="replace")).hexdigest()[:8]
     if last != key.rpartition("/")[2]:
@@ -95,7 +95,7 @@ def valid_key(key: str) -> str:
 
 
 def main_trace(record: Record) -> Trace | None:
-    """The window that stands for the run: the lowest rank's longest scheduled one, the latest."""
+    """The trace that represents the run: the lowest rank's longest, latest scheduled one."""
     analysed = [trace for trace in reversed(record.traces) if trace.figures]
     return min(
         analysed,

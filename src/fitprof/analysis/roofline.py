@@ -1,4 +1,4 @@
-"""How near some work runs to its device's limits, and which of the two limits binds."""
+"""The roofline model: achieved FLOP/s and bandwidth as shares of the device's peaks."""
 
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ def peak_for(kind: str, limits: Limits | None) -> float | None:
 
 
 def main_type(record: Record) -> str:
-    """The one that most products are in."""
+    """The dtype of most matmuls."""
     kinds = record.estimate.macs_by_kind if record.estimate else {}
     by_precision = _TYPES.get((record.setup.precision or "")[:2], "float32")
     return max(kinds, key=kinds.__getitem__).partition(" ")[2] if kinds else by_precision

@@ -1,4 +1,4 @@
-"""The whole run's time, by owner."""
+"""The run's wall time, split into steps, validation, checkpoints and the rest."""
 
 from fitprof.record.parts import Record
 
@@ -19,6 +19,6 @@ def split(record: Record) -> dict[str, float]:
     return dict(sorted(((k, s) for k, s in spent.items() if s), key=lambda item: -item[1]))
 
 
-def share_of_run(record: Record, ms_a_step: float) -> float | None:
+def share_of_run(record: Record, ms_per_step: float) -> float | None:
     totals = record.totals
-    return min(1.0, ms_a_step * totals.steps / 1000 / totals.wall_s) if totals.wall_s else None
+    return min(1.0, ms_per_step * totals.steps / 1000 / totals.wall_s) if totals.wall_s else None

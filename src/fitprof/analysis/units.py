@@ -1,4 +1,4 @@
-"""Figures in words."""
+"""Formats figures with their units."""
 
 ABSENT = "n/a"
 

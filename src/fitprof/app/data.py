@@ -68,7 +68,7 @@ def add_noise(image: Tensor) -> Tensor:
 
 
 class _DigitSet(Dataset[tuple[Tensor, int]]):
-    """scikit-learn's digits, as a data set that applies transforms."""
+    """scikit-learn's digits, as a dataset that applies transforms."""
 
     def __init__(self, transforms: list[Callable[[Tensor], Tensor]]) -> None:
         from sklearn.datasets import load_digits

@@ -8,6 +8,6 @@ def torchvision() -> Any:
         import torchvision as library
     except ImportError:
         raise ValueError(
-            "this model or data set needs torchvision: pip install 'fitprof[vision]'"
+            "this model or dataset needs torchvision: pip install 'fitprof[vision]'"
         ) from None
     return library

@@ -48,7 +48,7 @@ def main() -> None:
 @_json
 @_uri
 def show(source: str, as_json: bool, tracking_uri: str | None) -> None:
-    """Print a run's verdict and summary."""
+    """Print a run's full summary: all findings, tables and notes."""
     from fitprof.cli import runs
 
     runs.show(source, as_json, tracking_uri)
@@ -97,7 +97,7 @@ def report(source: str, output: Path | None, tracking_uri: str | None) -> None:
 def compare(sources: tuple[str, ...], **options: Any) -> None:
     """Compare two runs, or rank more. The first SOURCE is the baseline.
 
-    Give several runs a side as A1,A2 B1,B2.
+    Give several runs per side as A1,A2 B1,B2.
     """
     from fitprof.cli import comparison
 
@@ -122,7 +122,7 @@ def trace(path: Path, sort_by: str | None, rows: int, as_json: bool) -> None:
 @click.option("--tracking-uri", help="MLflow's store [default: the one that the run was for].")
 @click.option("--experiment", help="The experiment, if a run has to be created.")
 def upload(folder: Path, tracking_uri: str | None, experiment: str | None) -> None:
-    """Send a run's folder to MLflow. What is there already is not doubled."""
+    """Send a run's folder to MLflow. Nothing that is already there is duplicated."""
     from fitprof.cli import runs
 
     runs.upload(Path(os.path.expanduser(folder)), tracking_uri, experiment)
@@ -130,7 +130,7 @@ def upload(folder: Path, tracking_uri: str | None, experiment: str | None) -> No
 
 @main.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-@click.option("--budget", default="10m", show_default=True, help="The most time to take.")
+@click.option("--budget", default="10m", show_default=True, help="The time limit.")
 @click.option(
     "--allow",
     multiple=True,
@@ -144,7 +144,7 @@ def upload(folder: Path, tracking_uri: str | None, experiment: str | None) -> No
 @_uri
 @click.option("--experiment", help="MLflow's experiment [default: fitprof].")
 def tune(command: tuple[str, ...], **options: Any) -> None:
-    """Try remedies on a Lightning script, and print the measured winner.
+    """Try speed-ups on a Lightning script, and print those that measurably help.
 
     For example: fitprof tune -- python train.py ARGS
     """

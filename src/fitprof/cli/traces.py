@@ -16,7 +16,8 @@ from fitprof.render import frames
 from fitprof.render import traces as trace_views
 
 _LARGE_BYTES = 8 << 20
-_ANOTHER_CPU, _NO_CPU = 2, 100  # times the FLOP/s of this machine
+# A trace with this many times this machine's FLOP/s is from another CPU, or from an accelerator.
+_ANOTHER_CPU, _NO_CPU = 2, 100
 
 
 def run(path: Path, sort_by: str | None, rows: int, as_json: bool) -> None:

@@ -67,7 +67,7 @@ def run(
 
     _say(
         f"fitprof tune: trying changes for up to {seconds(tuning.budget_s)}. Each trial runs the "
-        "script's own set-up anew, then a few steps of its fit, and is ended there."
+        "script's set-up and a few steps of its fit, and is then stopped."
     )
     deadline = began + tuning.budget_s - min(_FOR_MLFLOW_S, tuning.budget_s / 10)
     try:

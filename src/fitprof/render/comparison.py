@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fitprof.analysis.alarms import WALL, Alarm
 from fitprof.analysis.compare import ONE_RUN, Change, Comparison
-from fitprof.analysis.differences import without_echoes
+from fitprof.analysis.differences import without_duplicates
 from fitprof.analysis.gate import STEP, Check
 from fitprof.analysis.ranking import Compared, RankedRun
 from fitprof.analysis.units import ABSENT, by_name, ms, plural, seconds, share, size
@@ -13,7 +13,7 @@ from fitprof.record.parts import PHASES
 from fitprof.render.charts import Box
 from fitprof.render.views import Table, without_empty_columns
 
-_SUBJECTS = {"loader": "the loader", "transfer": "the transfer", "optimizer": "the optimizer"}
+_SUBJECTS = {"loader": "the data loader", "transfer": "the transfer", "optimizer": "the optimizer"}
 _SUBJECTS |= {"other": "the time in hooks and logging"}
 _NAMES = {
     STEP: "step",
@@ -22,17 +22,17 @@ _NAMES = {
     "throughput/tflops_per_s": "TFLOP/s",
     "throughput/mfu": "MFU",
     WALL: "whole run",
-    "memory/peak_bytes": "tensors' peak",
+    "memory/peak_bytes": "tensor memory",
     "memory/reserved_bytes": "reserved memory",
-    "memory/process_peak_bytes": "process's peak",
-    "memory/workers_peak_bytes": "workers' peak",
+    "memory/process_peak_bytes": "process memory",
+    "memory/workers_peak_bytes": "worker memory",
 }
-SPARE_COLUMNS = [_NAMES[name] for name in ("memory/peak_bytes", "throughput/samples_per_s", WALL)]
+OPTIONAL_COLUMNS = [_NAMES[key] for key in ("memory/peak_bytes", "throughput/samples_per_s", WALL)]
 _ALWAYS_SHOWN = 3
 _LEAST_SHOWN = 0.01  # of the slower side's step
 
 
-class Charted(NamedTuple):
+class BarTable(NamedTuple):
     """A table with a bar for each row: its length as a signed fraction of the longest."""
 
     table: Table
@@ -44,7 +44,7 @@ def is_ranking(result: Compared) -> bool:
 
 
 def headline(result: Compared) -> str:
-    """Of a ranking, it tells of the fastest run that is not the baseline."""
+    """The result in a sentence. For a ranking, it is about the fastest run but the baseline."""
     if not is_ranking(result):
         return _alarmed(result.comparisons[0]) or _sentence(result.comparisons[0])
     pair = next(row.against for row in result.ranking if row.against)
@@ -82,7 +82,7 @@ def _cause(pair: Comparison) -> str:
     if phase is None:
         return ""
     name, moved = phase.phase, ms(abs(phase.after - phase.before))
-    unit = " a sample" * pair.per_sample
+    unit = " per sample" * pair.per_sample
     return f": {_SUBJECTS.get(name, name)} {'rose' if sign > 0 else 'fell'} by {moved}{unit}"
 
 
@@ -118,7 +118,7 @@ def _pairs(result: Compared) -> list[Comparison]:
 
 
 def alerts(result: Compared) -> list[str]:
-    """What is worse though no limit looks at it, and the candidates that did not finish."""
+    """The regressions that no limit covers, and the candidates that did not finish."""
     pairs, limited = _pairs(result), {check.metric for check in result.checks}
     found = [f"{p.names[1]} {p.failure}." for p in pairs if p.failure and is_ranking(result)]
     raised = [(alarm, pair) for pair in pairs for alarm in pair.alarms]
@@ -143,7 +143,7 @@ def warnings(result: Compared) -> list[str]:
 
 
 def gate(result: Compared) -> list[str]:
-    """The last line is the answer."""
+    """The gate's lines. The last one is its decision."""
     lines = [_checked(check) for check in result.checks if check.verdict != "passed"]
     failed = any(check.verdict == "failed" for check in result.checks)
     if result.regression and not failed:
@@ -184,7 +184,7 @@ def _interval(change: Change) -> str:
     return ABSENT if change.low is None else f"{_signed(change.low)} to {_signed(change.high)}"
 
 
-def changes(pair: Comparison) -> list[Charted]:
+def changes(pair: Comparison) -> list[BarTable]:
     """By phase, module, line and operator, all on one scale."""
     if not pair.changes:
         return []
@@ -202,21 +202,21 @@ def changes(pair: Comparison) -> list[Charted]:
             if n < always or abs(c.after - c.before) >= least
         ]
     full = max((abs(c.after - c.before) for rows in groups.values() for _, c in rows), default=0)
-    unit, found = "a sample" if pair.per_sample else "a step", []
+    unit, found = "per sample" if pair.per_sample else "per step", []
     for kind, named in groups.items():
         cells = [
             [name, ms(c.before), ms(c.after), "+" * (c.after > c.before) + ms(c.after - c.before)]
             for name, c in named
         ]
         table = Table(f"Change by {kind}, {unit}", [kind, *pair.names, "change"], cells)
-        found.append(Charted(table, [(c.after - c.before) / (full or 1) for _, c in named]))
+        found.append(BarTable(table, [(c.after - c.before) / (full or 1) for _, c in named]))
     return [chart for chart in found if chart.bars]
 
 
 def details(result: Compared) -> list[Table]:
-    """Of a pair: its settings, and its figures other than the phases."""
+    """The tables of two runs' differing settings, and of their figures but the phases."""
     pair = result.comparisons[0]
-    differing = without_echoes({name: list(values) for name, values in pair.settings.items()})
+    differing = without_duplicates({name: list(values) for name, values in pair.settings.items()})
     settings = [[name, *(v or ABSENT for v in values)] for name, values in differing.items()]
     if (runs := (", ".join(pair.baseline), ", ".join(pair.candidate))) != pair.names:
         settings.append(["run", *runs])
@@ -242,7 +242,7 @@ def details(result: Compared) -> list[Table]:
     ]
 
 
-def ranking(result: Compared) -> Charted:
+def ranking(result: Compared) -> BarTable:
     """A bar is as long as its row's step, or its sample if the batches differ."""
     grouped = any(len(row.runs) > 1 for row in result.ranking)
     shown = [STEP, "throughput/samples_per_s", WALL, "memory/peak_bytes", *result.metrics]
@@ -265,7 +265,7 @@ def ranking(result: Compared) -> Charted:
     headers = ["run", "runs", "change", *(_NAMES.get(metric, metric) for metric in shown)]
     table = without_empty_columns("Ranking", headers, [cells(row) for row in result.ranking])
     lengths = [0.0 if row.change is None else 1 + row.change for row in result.ranking]
-    return Charted(table, [length / max(lengths) for length in lengths])
+    return BarTable(table, [length / max(lengths) for length in lengths])
 
 
 def phase_boxes(row: RankedRun, length: float) -> list[Box]:

@@ -1,4 +1,4 @@
-"""Tables of what modules and operators achieve, against their device's limits."""
+"""Roofline tables: the FLOP/s and bandwidth that modules and operators achieve."""
 
 from fitprof.analysis import blocks, roofline
 from fitprof.analysis.roofline import Roofline
@@ -18,11 +18,11 @@ def cells(achieved: Roofline | None) -> list[str]:
 
 def limits_line(limits: Limits | None, peak: float | None, whose: str = "this CPU") -> str:
     if limits is None or peak is None:
-        return "The device's limits are unknown, so nothing is held against them."
+        return "The device's limits, its peak FLOP/s and memory bandwidth, are unknown."
     source = f"measured on {whose}" if limits.measured else "from the datasheet"
     return (
         f"The limits, {source}, are {count(peak, 'FLOP/s')} and {count(limits.bytes_per_s, 'B/s')}."
-        " Data that stays in a cache can pass the second."
+        " Data that stays in a cache can exceed that bandwidth."
     )
 
 
@@ -49,5 +49,5 @@ def layer_types(record: Record, rows: int) -> Table:
         ]
         for kind in blocks.by_type(record.modules)[:rows]
     ]
-    headers = ["type", "modules", "own time", "share", "params", "trainable", *HEADERS]
-    return without_empty_columns("By layer type, a step", headers, found)
+    headers = ["type", "modules", "self time", "share", "params", "trainable", *HEADERS]
+    return without_empty_columns("By layer type, per step", headers, found)

@@ -27,7 +27,7 @@ def rows(stacks: list[Stack]) -> list[list[Box]]:
             if not depth:
                 colour = PHASES.index(frame.name) if frame.name in PHASES else _HOOK_COLOUR
             label = f"{frame.name}: {frame.source}" if frame.source else frame.name
-            detail = " ".join(filter(None, (frame.where, f"({ms(spent_ms)} a step)")))
+            detail = " ".join(filter(None, (frame.where, f"({ms(spent_ms)} per step)")))
             own = colour if frame.where or not depth else _LIBRARY_COLOUR
             found[depth].append(Box(label, detail, own, round(left, 2), round(width, 2)))
             if depth < _DEEPEST:

@@ -1,4 +1,4 @@
-"""Plain text. It has no colours, so that it reads the same in a job's log."""
+"""Results as plain text. It has no colours, so that it reads the same in a job's log."""
 
 import shutil
 import sys
@@ -22,7 +22,8 @@ from fitprof.render.views import Table
 
 NO_BREAK = "\N{NO-BREAK SPACE}"
 _CONTROLS = ("C", "Zl", "Zp")  # Unicode's categories, with its line and paragraph separators
-_BAR = 12  # characters
+_BAR, _MAX_BATCH = 12, 64  # characters
+_MAX_UNCOUNTED = 2  # operators that the estimate's line names
 _ENDS = ((-1, min), (1, max))
 
 
@@ -67,7 +68,7 @@ def _blocks(*blocks: str | Iterable[str]) -> str:
 
 
 def table(content: Table, whole_rows: bool = False) -> str:
-    """With `whole_rows`, no column moves below the others, however narrow the terminal."""
+    """A table as text. With `whole_rows`, it is never split to fit the terminal's width."""
     if not content.rows:
         return ""
     cells = [list(map(inert, row)) for row in (content.headers, *content.rows)]
@@ -149,13 +150,16 @@ def estimate_line(cost: StepCost, predicted: PredictedStep | None = None) -> str
     if predicted:
         time = f"; predicted step {ms(predicted.step_ms)} ± {predicted.expected_error:.0%}"
     route = "" if cost.route == "shapes" else f" (from a {cost.route})"
-    uncounted = f"; not counted: {', '.join(cost.uncounted)}" if cost.uncounted else ""
-    lead = f"fitprof estimate for {cost.batch_in_words}{route}"
+    named, more = cost.uncounted[:_MAX_UNCOUNTED], len(cost.uncounted[_MAX_UNCOUNTED:])
+    uncounted = f"; not counted: {', '.join(named)}" if named else ""
+    uncounted += f" and {more} more" if more else ""
+    batch = textwrap.shorten(cost.batch_in_words, _MAX_BATCH, placeholder=" ...")
+    lead = f"fitprof estimate for {batch}{route}"
     return _line(f"{lead}: {views.estimate_line(cost)}{time}{uncounted}")
 
 
 def no_estimate(obstacle: str | None, traced: bool) -> str:
-    later = " Its work will be counted from a trace of real steps." if traced else ""
+    later = " FLOPs will be counted from a trace of real steps." if traced else ""
     return _line(f"fitprof has no estimate before the first step: {obstacle}.{later}")
 
 
@@ -203,7 +207,7 @@ def trace(content: Trace, sort_by: str | None, rows: int, limits: Limits | None)
     )
 
 
-def _with_bars(chart: comparisons.Charted, signed: bool) -> Table:
+def _with_bars(chart: comparisons.BarTable, signed: bool) -> Table:
     """Bars of `-` and `+` on either side of a rule, or of `#`."""
 
     def bar(length: float) -> str:
@@ -217,9 +221,9 @@ def _with_bars(chart: comparisons.Charted, signed: bool) -> Table:
     return chart.table._replace(headers=[*chart.table.headers, ""], rows=rows)
 
 
-def _in_one_piece(ranking: Table) -> Table:
+def _narrowed(ranking: Table) -> Table:
     """A narrow terminal loses the columns that matter least, which the page still has."""
-    for header in comparisons.SPARE_COLUMNS:
+    for header in comparisons.OPTIONAL_COLUMNS:
         if header in ranking.headers and "\n\n" in table(ranking):
             n = ranking.headers.index(header)
             headers, *rows = (row[:n] + row[n + 1 :] for row in (ranking.headers, *ranking.rows))
@@ -229,7 +233,7 @@ def _in_one_piece(ranking: Table) -> Table:
 
 def comparison(result: Compared, ui_command: str | None = None) -> str:
     if comparisons.is_ranking(result):
-        tables = [_in_one_piece(_with_bars(comparisons.ranking(result), signed=False))]
+        tables = [_narrowed(_with_bars(comparisons.ranking(result), signed=False))]
     else:
         charts = comparisons.changes(result.comparisons[0])
         tables = [_with_bars(chart, signed=True) for chart in charts] + comparisons.details(result)

@@ -85,7 +85,8 @@ def losers(tuning: Tuning) -> Table:
         [spelled(each.changes), spelled(each.on_top_of), each.reason, times(each.speedup)]
         for each in tuning.losers
     ]
-    return without_empty_columns("Tried and lost", ["change", "against", "why", "speed"], rows, 3)
+    headers = ["change", "against", "why", "speed"]
+    return without_empty_columns("Tried and rejected", headers, rows, 3)
 
 
 def trials(tuning: Tuning) -> Table:
@@ -110,7 +111,7 @@ def notes(tuning: Tuning) -> list[str]:
     return [f"Not tried: {'; '.join(map(spelled, tuning.untried))}.{advice}", *tuning.notes]
 
 
-class Dots(NamedTuple):
+class TrialDots(NamedTuple):
     """One row of the chart: the trials of the same changes. Places are in percent."""
 
     label: str
@@ -119,7 +120,7 @@ class Dots(NamedTuple):
     failure: str
 
 
-def chart(tuning: Tuning) -> tuple[list[Dots], list[tuple[float, str]], float]:
+def chart(tuning: Tuning) -> tuple[list[TrialDots], list[tuple[float, str]], float]:
     """The rows, the fastest first; the axis's ticks; and the baseline's place."""
     groups: dict[frozenset[object], list[TrialRow]] = {}
     for row in tuning.trials:
@@ -131,7 +132,7 @@ def chart(tuning: Tuning) -> tuple[list[Dots], list[tuple[float, str]], float]:
     def place(speedup: float) -> float:
         return round(100 * speedup / (ticks * tick), 2)
 
-    def dots(rows: list[TrialRow]) -> Dots:
+    def dots(rows: list[TrialRow]) -> TrialDots:
         won = tuning.changes and rows[0].changes == tuning.changes and tuning.interval
         marks = [
             (place(r.speedup), r.purpose == "confirm", f"trial {r.number}: {times(r.speedup)}")
@@ -139,7 +140,7 @@ def chart(tuning: Tuning) -> tuple[list[Dots], list[tuple[float, str]], float]:
             if r.speedup
         ]
         span = (place(won[0]), place(won[1] - won[0])) if won else None
-        return Dots(spelled(rows[0].changes), marks, span, "" if marks else rows[0].status)
+        return TrialDots(spelled(rows[0].changes), marks, span, "" if marks else rows[0].status)
 
     each = sorted(
         map(dots, groups.values()), key=lambda d: -sum(m[0] for m in d.dots) / (len(d.dots) or 1)

@@ -1,4 +1,4 @@
-"""Tables in words, shared by the terminal and the pages."""
+"""A run's tables as text cells, shared by the terminal and the HTML pages."""
 
 from collections.abc import Mapping
 from pathlib import PurePath
@@ -39,7 +39,6 @@ class Table(NamedTuple):
 def without_empty_columns(
     title: str, headers: list[str], rows: list[list[str]], text_columns: int = 1
 ) -> Table:
-    """Without the columns that hold nothing."""
     keep = [i for i in range(len(headers)) if any(row[i] != ABSENT for row in rows)]
     kept = [[row[i] for i in keep] for row in rows]
     return Table(title, [headers[i] for i in keep], kept, text_columns)
@@ -58,17 +57,17 @@ def key_figures(record: Record) -> dict[str, str]:
         "estimate/step_ms": "predicted compute",
         "step/p50_ms": "median",
         "step/p95_ms": "95th percentile",
-        "step/loader_share": "in the loader",
+        "step/loader_share": "loader share",
         "throughput/samples_per_s": "samples/s",
         "throughput/tokens_per_s": "tokens/s",
         "throughput/mfu": "MFU",
-        "memory/peak_bytes": "tensors' peak",
-        "memory/reserved_bytes": "reserved",
-        "memory/process_peak_bytes": "process's peak",
+        "memory/peak_bytes": "peak tensor memory",
+        "memory/reserved_bytes": "reserved memory",
+        "memory/process_peak_bytes": "peak process memory",
     }
     shown = {words: by_name(key, figures[key]) for key, words in labels.items() if key in figures}
     if record.memory.warmup_peak_bytes:
-        shown["tensors' peak of the first steps"] = size(record.memory.warmup_peak_bytes)
+        shown["peak tensor memory in warm-up"] = size(record.memory.warmup_peak_bytes)
     if "throughput/tflops_per_s" in figures:
         shown["FLOP/s"] = count(1e12 * figures["throughput/tflops_per_s"])
     if "estimate/peak_error" in figures:
@@ -112,7 +111,7 @@ def lines(rows: list[Line], limit: int, least_ms: float = 0.0, source: bool = Fa
         if row.ms >= least_ms
     ]
     headers = ["line", *["source"] * source, "phase", "in", "time"]
-    return Table("Lines, a step", headers, cells, text_columns=3 + source)
+    return Table("Slowest lines, per step", headers, cells, text_columns=3 + source)
 
 
 def phases(steps: Steps) -> Table:
@@ -121,7 +120,7 @@ def phases(steps: Steps) -> Table:
     if steps.gradient_wait_ms is not None:
         rows.append(["(backward's wait for other ranks)", ms(steps.gradient_wait_ms), ""])
     if steps.host_loader_ms is not None:
-        rows.append(["(the host's wait for the loader)", ms(steps.host_loader_ms), ""])
+        rows.append(["(the host's wait for the data loader)", ms(steps.host_loader_ms), ""])
     return Table(f"Mean of {plural(steps.count, 'clean step')}", ["phase", "time", "share"], rows)
 
 
@@ -202,7 +201,7 @@ def modules(
         *["bwd FLOPs", "activations", "input"] * whole,
     ]
     return without_empty_columns(
-        "Modules, a step", headers, [cells(node) for node in nodes], text_columns=2
+        "Modules, per step", headers, [cells(node) for node in nodes], text_columns=2
     )
 
 
@@ -213,9 +212,9 @@ def modules_against_step(record: Record) -> str:
         return ""
     passes_ms = steps.phases_ms["forward"] + steps.phases_ms.get("backward", 0.0)
     return (
-        f"The model's passes take {ms(module_ms(whole))} here and {ms(passes_ms)} in the step's "
+        f"Forward and backward take {ms(module_ms(whole))} here and {ms(passes_ms)} in the step's "
         f"bar. The bar is the mean of {plural(steps.count, 'clean step')}. This table is from a "
-        "few other steps, in which a timer on every module adds its own cost. Go by its shares."
+        "few other steps, in which timing every module adds overhead, so rely on its shares."
     )
 
 
@@ -230,7 +229,7 @@ def peak_modules(cost: StepCost, limit: int) -> Table:
         for name, parts in held
     ]
     return Table(
-        "Alive at the peak, by module", ["module", "total", *kinds], rows if ordered else []
+        "Memory at the peak, by module", ["module", "total", *kinds], rows if ordered else []
     )
 
 
@@ -250,7 +249,7 @@ def benchmark(result: Benchmark) -> Table:
         for name in ("eval_forward", "forward", "backward", "forward_backward", "loader")
     ]
     rows.append(["loader overhead", share(result.loader_overhead), ""])
-    return Table("Each part alone", ["part", "an iteration", "an epoch"], rows)
+    return Table("Each part alone", ["part", "per iteration", "per epoch"], rows)
 
 
 def ranks(rows: list[Rank], limit: int | None = None) -> Table:

@@ -72,7 +72,7 @@ def small_batch(record: Record, steps: Steps) -> Finding | None:
         f"At the device's peak speed, {samples:.3g} samples would take {ms(work_ms)} of a "
         f"{ms(steps.total_ms)} step. The rest is the overhead of operator calls and the loop."
     )
-    advice = f"Try a batch size of {4 * round(samples)} or more. That changes the training results."
+    advice = f"Try a batch of {4 * round(samples)} or more. That changes the training results."
     return Finding("small_batch", evidence, advice, 0.75 * fixed_ms)
 
 

@@ -12,8 +12,8 @@ from fitprof.record.parts import GETITEM, LOGGING, REDUCING, TRANSFORM, Record, 
 
 _PARALLEL_SHARE = 0.5  # of forward and backward, taken to slow in step with a loss of threads
 _CHEAPER_SAMPLES = (
-    "Cache the preprocessed samples, or load them faster. Workers would take cores that the "
-    "model needs."
+    "Load each sample faster, or cache the preprocessed samples. Workers would take cores that "
+    "the model needs."
 )
 
 

@@ -10,7 +10,11 @@ _LEAST_US, _OUTLASTS, _LEAST_OUTLASTING_US = 1000, 100, 10e6
 
 
 def cut_impossible_kernels(events: Events) -> list[str]:
-    """Ends each where the next on its stream starts, or with the trace. Returns the warning."""
+    """Ends each where the next on its stream starts, or with the trace. Returns the warning.
+
+    A duration is impossible if the third kernel after it on its stream ends over 1 ms before it
+    does, or if it is over 10 s and a hundred times the rest of the trace.
+    """
     kernels = np.flatnonzero(events.of_kind(KERNEL))
     rows = kernels[np.lexsort((events.start[kernels], events.thread[kernels]))]
     early, late = rows[:-_OVERTAKERS], rows[_OVERTAKERS:]

@@ -3,7 +3,7 @@
 import re
 
 # Inductor names these after the operators around them, such as a convolution or an all-reduce.
-_NO_PRODUCT = re.compile(
+_NOT_MATMUL = re.compile(
     r"^triton_(poi|red|per|for|spl)_"
     # The helpers of attention kernels, and changes of layout.
     r"|convert_d(q|kv)|dot_do_o|SumOdO|Bwd(Pre|Post)process|FwdCombine|splitkv_combine|reorder"
@@ -14,7 +14,7 @@ _TENSOR_CORES = re.compile(
     r"|xmma(?!.*ffma)|flash_(fwd|bwd)|FlashAtt(n|ention)|[fF]mha|FMHA|_sdpa_|^triton_(tem_|b?mm)"
     r"|deep_gemm::sm\d|_MI\d+x\d+|Custom_Cijk|mfma|xdl|attn_(fwd|bwd)|bwd_kernel_(dk_dv|dq|fuse)"
 )
-_PRODUCT = re.compile(r"gemm|conv(?!ert)|cudnn.*(grad|winograd|relu)|[dw]grad|fprop|Cijk", re.I)
+_MATMUL = re.compile(r"gemm|conv(?!ert)|cudnn.*(grad|winograd|relu)|[dw]grad|fprop|Cijk", re.I)
 _COMMUNICATION = re.compile(
     r"^(void )?[nr]ccl|[nr]ccl(\w*Kernel|_extension)|msccl|oneccl|^(hccl|hcom_)|nvshmem"
     r"|_on_stream_kernel|symmetric_memory::|multimem_|(one|two)_shot_(all_)?reduce|userbuffers_"
@@ -24,15 +24,15 @@ _COMMUNICATION = re.compile(
 
 
 def on_tensor_cores(name: str) -> bool:
-    return bool(_TENSOR_CORES.search(name)) and not _NO_PRODUCT.search(name)
+    return bool(_TENSOR_CORES.search(name)) and not _NOT_MATMUL.search(name)
 
 
 def multiplies_matrices(name: str) -> bool:
-    return bool(_PRODUCT.search(name)) and not _NO_PRODUCT.search(name)
+    return bool(_MATMUL.search(name)) and not _NOT_MATMUL.search(name)
 
 
 def communicates(name: str) -> bool:
-    return bool(_COMMUNICATION.search(name)) and not _NO_PRODUCT.search(name)
+    return bool(_COMMUNICATION.search(name)) and not _NOT_MATMUL.search(name)
 
 
 def on_host(name: str) -> bool:

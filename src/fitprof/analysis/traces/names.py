@@ -1,4 +1,4 @@
-"""How fitprof's own annotations begin, and what is said of a trace without kernels."""
+"""The prefixes of fitprof's trace annotations, and the note for a trace without kernels."""
 
 PHASE_ANNOTATION = "[phase] "
 BOTH_PASSES = "forward and backward"  # one phase, where the second begins inside an operator
@@ -11,5 +11,5 @@ NO_KERNELS = (
     "The trace of this GPU run has no kernels, so the device's figures are absent. If CUDA was "
     "among its activities, CUPTI, the tracing library, has failed. The likely causes are another "
     "profiler that holds it, such as Nsight; WSL; a conda build or a driver that does not match "
-    "torch's CUPTI; and missing rights. KINETO_LOG_LEVEL=2 in the environment shows its error."
+    "torch's CUPTI; and missing permissions. KINETO_LOG_LEVEL=2 in the environment shows its error."
 )

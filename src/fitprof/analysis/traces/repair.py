@@ -1,4 +1,8 @@
-"""Makes JSON of what torch's exporters have written in its place, in one version or another."""
+"""Repairs the invalid JSON that some versions of torch's exporter write.
+
+That is unescaped Windows paths and quotes, control characters, `nan` and `inf`, missing values,
+and numbers in hexadecimal or with separators.
+"""
 
 import re
 
@@ -22,14 +26,14 @@ _TOKEN = re.compile(
 def repair(data: bytes) -> bytes:
     data = data.translate(_CONTROLS_TO_SPACES).decode(errors="replace").encode()
     data = re.sub(rb'(?<=[,\s])tid":', b'"tid":', data)  # as torch 1.4 wrote it
-    return _TOKEN.sub(_mended, _NAME.sub(_quoted, data))
+    return _TOKEN.sub(_repaired, _NAME.sub(_quoted, data))
 
 
 def _quoted(name: re.Match[bytes]) -> bytes:
     return name[0] if _OTHER_KEY.search(name[0]) else _BARE_QUOTE.sub(b"'", name[0])
 
 
-def _mended(token: re.Match[bytes]) -> bytes:
+def _repaired(token: re.Match[bytes]) -> bytes:
     text = token[0]
     match token.lastgroup:
         case "string" if b"\\" in _VALID_ESCAPE.sub(b"", text):  # a Windows path: none is an escape

@@ -119,7 +119,7 @@ def test_without_a_trainer(example, capsys):
     out = capsys.readouterr().out
     assert all(
         words in out
-        for words in ("11,689,512", "Modules, a step", "activations", "BasicBlock", "Sections")
+        for words in ("11,689,512", "Modules, per step", "activations", "BasicBlock", "Sections")
     )
 
 

@@ -115,7 +115,7 @@ def test_lightning_cli_shows_the_help_and_follows_a_subclass():
     parser.add_class_arguments(Subclass, "profiler")
     parsed = parser.parse_args(["--profiler.wait=1", "--profiler.colour=blue"])
     assert parser.instantiate_classes(parsed).profiler._settings == Settings(wait=1)
-    assert "Batches that each trace records." in " ".join(parser.format_help().split())
+    assert "Traced steps in each cycle." in " ".join(parser.format_help().split())
 
 
 def test_a_pytorch_lightning_trainer():

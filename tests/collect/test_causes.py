@@ -112,7 +112,7 @@ def test_stalls_are_counted_and_placed(clock):
     work = With(lambda model: clock.spend(410 if model.global_step in (25, 35) else 10))
     stalls = found(fit(work, loader(42), lines=False, **BARE).profile)["stalls"]
     assert stalls.saving_ms == pytest.approx(2 * 400 / 40, rel=0.01)
-    assert "2 of 40" in stalls.evidence and "in forward, most of all at step 25" in stalls.evidence
+    assert "2 of 40" in stalls.evidence and "in forward, and step 25 is" in stalls.evidence
 
 
 def test_time_that_grows_within_each_epoch(clock):

@@ -50,7 +50,7 @@ def test_the_peak_is_a_steady_steps_and_autotuning_is_shown_apart(step):
     assert metrics["profile/memory/peak_bytes"] == model.peak
     assert profile.memory.warmup_peak_bytes == torch.cuda.max_memory_allocated()  # never reset
     assert metrics["profile/memory/reserved_bytes"] == model.reserved < 1024 * MIB
-    assert "peak of the first steps 2.0 GiB" in " ".join(str(profile).split())
+    assert "peak tensor memory in warm-up 2.0 GiB" in " ".join(str(profile).split())
 
 
 @pytest.mark.parametrize("tunes", [False, True])

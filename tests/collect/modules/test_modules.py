@@ -194,7 +194,7 @@ def test_the_decorators_table_is_whole_and_costs_no_extra_call():
     model.register_forward_hook(lambda *_: calls.append(1))
     for _ in range(3):
         model(torch.ones(4, 8)).sum().backward()
-    rows = {line.split()[0]: line for line in str(model).partition("Modules, a")[2].splitlines()}
+    rows = {line.split()[0]: line for line in str(model).partition("Modules, ")[2].splitlines()}
     assert len(calls) == 3
     assert rows["0"].split()[-8:-4] == ["4.096", "k", "4.096", "k"]  # 2 * 4 * 8 * 64, each way
     assert "1.0 KiB" in rows["1"]  # the sigmoid keeps its output

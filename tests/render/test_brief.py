@@ -9,8 +9,10 @@ import unicodedata
 from pathlib import Path
 
 import pytest
+import torch
 from msgspec.structs import replace
 
+import fitprof
 from fitprof.record.parts import Cores, Garbage, Rank
 from fitprof.render import verdict
 from fitprof.render.brief import brief, one_line
@@ -114,11 +116,11 @@ def test_it_has_the_cause_its_line_the_fix_and_the_figures():
         assert words in text
 
 
-def test_a_default_run_prints_no_note_and_a_command_that_shows_the_rest(capsys, monkeypatch):
+def test_a_run_prints_no_routine_note_and_a_command_that_shows_the_rest(capsys, monkeypatch):
     monkeypatch.setenv("PWD", str(Path.cwd()))
-    callback = fit(data=loader(80), verbose=True)
+    callback = fit(verbose=True, lines=False)  # its steps can be too quick to sample, with a note
     printed = capsys.readouterr().out
-    assert callback.profile.notes and "\nNote " not in printed and "\nOmitted" not in printed
+    assert callback.profile.notes and "\nNote " not in printed and " note" not in printed
     assert len(printed.splitlines()) <= 25
     *_, folder = shlex.split(re.search("fitprof show .*", printed)[0])
     assert folder.startswith("fitprof_logs/")
@@ -127,10 +129,22 @@ def test_a_default_run_prints_no_note_and_a_command_that_shows_the_rest(capsys, 
     assert str(callback.run_dir) in brief(callback.profile, None, str(callback.run_dir))
 
 
+def test_a_plain_loop_prints_none_of_the_notes_that_every_plain_loop_has(capsys):
+    model = torch.nn.Linear(8, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with fitprof.Profiler(model, optimizer, mlflow=False, lines=False) as profiler:
+        for batch, _ in profiler.steps(loader()):
+            model(batch).sum().backward()
+            optimizer.step()
+    printed = capsys.readouterr().out
+    assert {"steps", "estimate"} <= set(profiler.profile.note_kinds)
+    assert "\nNote " not in printed and " note" not in printed
+
+
 def test_a_part_that_failed_is_never_taken_for_routine(monkeypatch):
     monkeypatch.setattr("fitprof.collect.limits.Limits", None)
     with pytest.warns(UserWarning, match="failed"):
-        profile = fit(data=loader(80), strict=False).profile
+        profile = fit(strict=False, lines=False).profile
     assert "limits failed" in flat(brief(profile, None, None))
     assert "2 notes" in one_line(profile, None)
 

@@ -13,6 +13,7 @@ from fitprof.analysis.findings import verdict as verdict_id
 from fitprof.analysis.findings.tunable import tune_command
 from fitprof.analysis.metrics import summary
 from fitprof.analysis.units import count, ms, plural, seconds, share, size
+from fitprof.record.notes import NoteKind
 from fitprof.record.parts import Record
 from fitprof.render import verdict
 from fitprof.render.grid import display_width
@@ -21,18 +22,18 @@ from fitprof.render.terminal import NO_BREAK, inert
 MAX_ROWS, COLUMNS = 19, 80
 _LABEL_COLUMNS = 8
 _MAX_COMMAND_ROWS = 3
-_MAX_EVIDENCE_ROWS = _MAX_ADVICE_ROWS = 4
+_MAX_EVIDENCE_ROWS = _MAX_ADVICE_ROWS = _MAX_NOTE_ROWS = 4
 _MAX_FINDINGS = 3
 # The setting that switches off each kind of note's subject.
-_SWITCHES = {"estimate": "estimate", "modules": "modules", "traces": "trace"}
+_SWITCHES: dict[NoteKind, str] = {"estimate": "estimate", "modules": "modules", "traces": "trace"}
 
 
 def brief(record: Record, command: str | None, folder: str | None) -> str:
     """The summary. It takes at most `MAX_ROWS` rows of a terminal that is `COLUMNS` wide.
 
     The verdict, the first finding, the figures and the `fitprof show` command are always there.
-    The rows that are left go to the first note, the next findings, the other notes and the
-    `fitprof tune` command, in that order. What is left out is counted.
+    The rows that are left go to the next findings, the notes and the `fitprof tune` command, in
+    that order. The findings and notes that are left out are counted.
     """
     found, notes = findings(record), _notes(record)
     top, figures, more = _verdict(record, found), ["", *_figures(record)], _show_command(folder)
@@ -52,9 +53,8 @@ def brief(record: Record, command: str | None, folder: str | None) -> str:
             taken.append(block)
         return taken
 
-    noted = take(_row("Note", note, 3) for note in notes[:1])
     later = take(_finding(each, record, MAX_ROWS, titled=True) for each in found[1:_MAX_FINDINGS])
-    noted += take(_row("Note", note, 3) for note in notes[1:] if noted)
+    noted = take(_row("Note", note, _MAX_NOTE_ROWS) for note in notes)
     left_out = _left_out(found[1 + len(later) :], notes[len(noted) :])
     room += not left_out
     tune = tune_command(record, found, command)
@@ -151,20 +151,32 @@ def _on_cpu(record: Record) -> bool:
 
 
 def _notes(record: Record) -> list[str]:
-    """Without those that leave nothing to do.
-
-    Such a note repeats the verdict's error, explains a part that the user switched off, or says
-    that a CPU has no MFU. A part that failed adds a second note of the same kind, so only a
-    kind's sole note is taken for routine.
-    """
-    routine = {kind for kind, name in _SWITCHES.items() if record.settings.get(name) == "False"}
-    figures = summary(record)
-    if _on_cpu(record) and "throughput/tflops_per_s" in figures and "throughput/mfu" not in figures:
-        routine.add("throughput")
+    """Without those that leave nothing to do. The record's figures tell which those are."""
     notes = list(zip(record.note_kinds, record.notes))
-    groups = [[text for own, text in notes if own == kind] for kind in routine]
+    # A part that failed adds a second note of its kind, and then both are printed.
+    groups = [[text for own, text in notes if own == kind] for kind in _expected_notes(record)]
     groups.append([text for _, text in notes if record.error and record.error in text])
-    return [text for text in record.notes if [text] not in groups]
+    routine = {texts[0] for texts in groups if len(texts) == 1}
+    if _has_throughput(record) and record.limits:  # so no part that they are about has failed
+        routine |= {text for kind, text in notes if kind == "throughput"}
+    return [text for text in record.notes if text not in routine]
+
+
+def _expected_notes(record: Record) -> list[NoteKind]:
+    """The kinds of which every run with this loop, device and settings has one note."""
+    kinds = [kind for kind, name in _SWITCHES.items() if record.settings.get(name) == "False"]
+    if _has_throughput(record) and "throughput/mfu" not in summary(record):
+        kinds.append("throughput")
+    if record.setup.loop and record.estimate:  # only Lightning has one before the first step
+        kinds.append("estimate")
+    if record.setup.loop and record.steps and "transfer" not in record.steps.phases_ms:
+        kinds.append("steps")
+    return kinds
+
+
+def _has_throughput(record: Record) -> bool:
+    """A CPU has no datasheet, and so no MFU."""
+    return ("throughput/tflops_per_s" if _on_cpu(record) else "throughput/mfu") in summary(record)
 
 
 def _left_out(found: list[Finding], notes: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Plain text. It has no colours, so that it reads the same in a job's log."""
+"""Results as plain text. It has no colours, so that it reads the same in a job's log."""
 
 import shutil
 import sys
@@ -9,7 +9,7 @@ from typing import TextIO
 
 from fitprof.analysis import roofline
 from fitprof.analysis.findings import Finding, findings, trace_findings
-from fitprof.analysis.findings.tunable import tune_options
+from fitprof.analysis.findings.tunable import tune_command
 from fitprof.analysis.ranking import Compared
 from fitprof.analysis.units import ms, plural, seconds
 from fitprof.record.parts import Benchmark, Limits, PredictedStep, Record, StepCost, Trace, Tracking
@@ -20,8 +20,10 @@ from fitprof.render import compute, frames, grid, links, plans, traces, verdict,
 from fitprof.render import tuning as tunings
 from fitprof.render.views import Table
 
-_GLUE = "\N{NO-BREAK SPACE}"
-_BAR = 12  # characters
+NO_BREAK = "\N{NO-BREAK SPACE}"
+_CONTROLS = ("C", "Zl", "Zp")  # Unicode's categories, with its line and paragraph separators
+_BAR, _MAX_BATCH = 12, 64  # characters
+_MAX_UNCOUNTED = 2  # operators that the estimate's line names
 _ENDS = ((-1, min), (1, max))
 
 
@@ -40,7 +42,9 @@ def inert(text: str) -> str:
     """Control characters in a user's name would drive the terminal."""
     if text.isprintable():
         return text
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c)[0] == "C" else c for c in text)
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c).startswith(_CONTROLS) else c for c in text
+    )
 
 
 def _width() -> int:
@@ -49,13 +53,13 @@ def _width() -> int:
 
 def _line(text: str, indent: str = "", hanging: str = "  ") -> str:
     return textwrap.fill(
-        _GLUE.join(map(inert, text.split(_GLUE))),
+        inert(text),
         min(_width(), 100),
         initial_indent=indent,
         subsequent_indent=indent + hanging,
         break_long_words=False,
         break_on_hyphens=False,
-    ).replace(_GLUE, " ")
+    ).replace(NO_BREAK, " ")
 
 
 def _blocks(*blocks: str | Iterable[str]) -> str:
@@ -64,7 +68,7 @@ def _blocks(*blocks: str | Iterable[str]) -> str:
 
 
 def table(content: Table, whole_rows: bool = False) -> str:
-    """With `whole_rows`, no column moves below the others, however narrow the terminal."""
+    """A table as text. With `whole_rows`, it is never split to fit the terminal's width."""
     if not content.rows:
         return ""
     cells = [list(map(inert, row)) for row in (content.headers, *content.rows)]
@@ -77,7 +81,7 @@ def _findings(found: list[Finding], record: Record | None = None) -> Iterable[st
         title = verdict.title(finding)
         yield f"  {number}. {title[0].upper()}{title[1:]}"
         if saving := verdict.saving(finding, record):
-            yield f"     Mending it {saving}."
+            yield f"     {saving}"
         yield _line(finding.evidence, indent="     ", hanging="")
         yield _line(finding.advice, indent="     ", hanging="")
         if finding.where:
@@ -86,21 +90,20 @@ def _findings(found: list[Finding], record: Record | None = None) -> Iterable[st
 
 def _pairs(figures: Mapping[str, str]) -> str:
     """No line breaks within a pair."""
-    return ", ".join(f"{label} {value}".replace(" ", _GLUE) for label, value in figures.items())
+    return ", ".join(f"{label} {value}".replace(" ", NO_BREAK) for label, value in figures.items())
 
 
 def notes(texts: list[str]) -> str:
     return "\n".join(["Notes", *(_line(f"- {text}", "  ") for text in texts)]) if texts else ""
 
 
-def _offer(record: Record, found: list[Finding], command: str | None) -> str:
-    if (options := tune_options(record, found)) is None:
-        return ""
-    line = " ".join(["fitprof tune", *options, "--", command or "python YOUR_SCRIPT.py"])
-    return f"To try the remedies, and measure what they give:\n  {inert(line)}"
+def _offer(record: Record, found: list[Finding]) -> str:
+    command = tune_command(record, found, None)
+    return f"To try the fixes and measure their speed-up:\n  {command}" if command else ""
 
 
-def summary(record: Record, command: str | None = None) -> str:
+def summary(record: Record) -> str:
+    """Everything about a run, as `fitprof show` prints it."""
     found, setup, totals = findings(record), record.setup, record.totals
     ending = "" if record.status == "finished" else f", {record.status}"
     run = (
@@ -119,7 +122,7 @@ def summary(record: Record, command: str | None = None) -> str:
     return _blocks(
         [_line(f"fitprof verdict: {verdict.headline(record, found)}"), *hang, *whole],
         _findings(found, record),
-        _offer(record, found, command),
+        _offer(record, found),
         figures,
         table(views.phases(record.steps)) if record.steps else "",
         table(views.between_steps(record)),
@@ -147,13 +150,16 @@ def estimate_line(cost: StepCost, predicted: PredictedStep | None = None) -> str
     if predicted:
         time = f"; predicted step {ms(predicted.step_ms)} ± {predicted.expected_error:.0%}"
     route = "" if cost.route == "shapes" else f" (from a {cost.route})"
-    uncounted = f"; not counted: {', '.join(cost.uncounted)}" if cost.uncounted else ""
-    lead = f"fitprof estimate for {cost.batch_in_words}{route}"
+    named, more = cost.uncounted[:_MAX_UNCOUNTED], len(cost.uncounted[_MAX_UNCOUNTED:])
+    uncounted = f"; not counted: {', '.join(named)}" if named else ""
+    uncounted += f" and {more} more" if more else ""
+    batch = textwrap.shorten(cost.batch_in_words, _MAX_BATCH, placeholder=" ...")
+    lead = f"fitprof estimate for {batch}{route}"
     return _line(f"{lead}: {views.estimate_line(cost)}{time}{uncounted}")
 
 
 def no_estimate(obstacle: str | None, traced: bool) -> str:
-    later = " Its work will be counted from a trace of real steps." if traced else ""
+    later = " FLOPs will be counted from a trace of real steps." if traced else ""
     return _line(f"fitprof has no estimate before the first step: {obstacle}.{later}")
 
 
@@ -201,7 +207,7 @@ def trace(content: Trace, sort_by: str | None, rows: int, limits: Limits | None)
     )
 
 
-def _with_bars(chart: comparisons.Charted, signed: bool) -> Table:
+def _with_bars(chart: comparisons.BarTable, signed: bool) -> Table:
     """Bars of `-` and `+` on either side of a rule, or of `#`."""
 
     def bar(length: float) -> str:
@@ -215,9 +221,9 @@ def _with_bars(chart: comparisons.Charted, signed: bool) -> Table:
     return chart.table._replace(headers=[*chart.table.headers, ""], rows=rows)
 
 
-def _in_one_piece(ranking: Table) -> Table:
+def _narrowed(ranking: Table) -> Table:
     """A narrow terminal loses the columns that matter least, which the page still has."""
-    for header in comparisons.SPARE_COLUMNS:
+    for header in comparisons.OPTIONAL_COLUMNS:
         if header in ranking.headers and "\n\n" in table(ranking):
             n = ranking.headers.index(header)
             headers, *rows = (row[:n] + row[n + 1 :] for row in (ranking.headers, *ranking.rows))
@@ -227,7 +233,7 @@ def _in_one_piece(ranking: Table) -> Table:
 
 def comparison(result: Compared, ui_command: str | None = None) -> str:
     if comparisons.is_ranking(result):
-        tables = [_in_one_piece(_with_bars(comparisons.ranking(result), signed=False))]
+        tables = [_narrowed(_with_bars(comparisons.ranking(result), signed=False))]
     else:
         charts = comparisons.changes(result.comparisons[0])
         tables = [_with_bars(chart, signed=True) for chart in charts] + comparisons.details(result)

@@ -20,7 +20,7 @@ from fitprof.notifier import Notifier
 from fitprof.profile import Profile
 from fitprof.record.parts import Point, Totals
 from fitprof.record.redact import describe, hide_keys, redact_text
-from fitprof.render import terminal
+from fitprof.render.brief import brief
 from fitprof.session import ranks
 from fitprof.session.assembly import Assembly
 from fitprof.session.collectors import Collectors
@@ -236,7 +236,8 @@ class Session:
         if record.stage != "fit" and too_short(record):  # libraries make many of these
             self.notifier.verbose = False
         if self.notifier.verbose:
-            self.notifier.say("\n" + terminal.summary(record, own_command()))
+            folder = str(self._output.folder) if self._output.folder else None
+            self.notifier.say("\n" + brief(record, own_command(), folder))
         self._output.deliver(record)
         self._publish(record)
 

@@ -141,12 +141,25 @@ def test_a_plain_loop_prints_none_of_the_notes_that_every_plain_loop_has(capsys)
     assert "\nNote " not in printed and " note" not in printed
 
 
-def test_a_part_that_failed_is_never_taken_for_routine(monkeypatch):
+def test_a_part_that_failed_is_never_taken_for_routine(monkeypatch, capsys):
     monkeypatch.setattr("fitprof.collect.limits.Limits", None)
     with pytest.warns(UserWarning, match="failed"):
-        profile = fit(strict=False, lines=False).profile
-    assert "limits failed" in flat(brief(profile, None, None))
-    assert "2 notes" in one_line(profile, None)
+        fit(strict=False, lines=False, verbose=True)
+    assert "limits failed" in flat(capsys.readouterr().out)
+
+
+def test_a_study_prints_one_summary_and_then_a_line_for_each_fit(capsys):
+    def trial():
+        return fit(data=loader(8), verbose=True, trace=False)
+
+    first, *later = [trial() for _ in range(4)]
+    printed = capsys.readouterr().out.splitlines()
+    assert sum(line.startswith("Step ") for line in printed) == 1
+    assert printed[-4] == f"Report: {first.run_dir / 'report.html'}"
+    for text, callback in zip(printed[-3:], later):
+        assert text.startswith("fitprof verdict: ") and text.endswith(callback.run_dir.name)
+    trial()  # from another line, so it is none of the study's
+    assert "\nStep " in capsys.readouterr().out
 
 
 def test_no_note_repeats_the_error_or_what_the_user_switched_off(capsys):

@@ -11,6 +11,7 @@ from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.steps.slots import VALIDATION
 from fitprof.collect.steps.step import Step
+from fitprof.record.notes import RoutineNote
 from fitprof.record.parts import Cores
 
 _DENSE_NS, _SPARSE_EVERY = 10e9, 50  # after that long, one lot of steps in so many is measured
@@ -77,5 +78,5 @@ class CoreCollector(Collector):
                 waiting_threads=self._waiting_ns / self._ns,
                 throttled_cores=self._throttled_ns and self._throttled_ns / self._ns,
             )
-        note = "The wait for a core is not measured: that needs Linux's schedstat."
+        note = RoutineNote("The wait for a core is not measured: that needs Linux's schedstat.")
         return Measurements(cores=cores, notes=[] if self._available else [note])

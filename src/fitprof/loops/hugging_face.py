@@ -23,6 +23,7 @@ from fitprof.loops.gradient_wait import GradientWait
 from fitprof.loops.phase_hooks import hook_optimizers
 from fitprof.private import transformers_api
 from fitprof.private.methods import wrap_method
+from fitprof.record.notes import RoutineNote
 from fitprof.record.parts import LOGGING
 from fitprof.session.session import Session
 from fitprof.settings import Settings, takes_settings
@@ -35,7 +36,9 @@ _base: Any = (
 _STEP_EVENTS = ["on_step_begin", "on_pre_optimizer_step", "on_optimizer_step"]
 _STEP_EVENTS += ["on_substep_end", "on_step_end"]
 _WHY_ABSENT = {
-    "transfer": "The transfer is absent: the Trainer's loader moves the batch, so it is in loader.",
+    "transfer": RoutineNote(
+        "The transfer is absent: the Trainer's loader moves the batch, so it is in loader."
+    ),
     "backward": "Backward is absent: no timed step called accelerator.backward.",
     "optimizer": "The optimizer's time is absent: no timed step ran one of torch's.",
 }

@@ -17,6 +17,7 @@ from fitprof.estimator.shapes.inputs import tensors_in
 from fitprof.estimator.shapes.sandbox import TRIAL_THREADS
 from fitprof.loops.gradient_wait import GradientWait
 from fitprof.private import autograd_api, torch_api
+from fitprof.record.notes import RoutineNote
 from fitprof.record.parts import Setup
 from fitprof.session.events import LoopEvents
 from fitprof.session.session import Session
@@ -25,7 +26,7 @@ _MISSED = (
     "The optimizer also ran outside a step, and that work is not in the profile. steps() must be "
     "the outermost wrapper, as in steps(itertools.cycle(loader)), and one iterator must be kept."
 )
-_LOSS_IN_FORWARD = (
+_LOSS_IN_FORWARD = RoutineNote(
     "Before torch 2.14, backward shows only when it reaches the model. So forward includes the "
     "loss's own backward pass, and whatever the loop does between the loss and backward()."
 )

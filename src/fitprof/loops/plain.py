@@ -15,14 +15,17 @@ from fitprof.loops.base import BaseProfiler
 from fitprof.loops.fetching import timed_next
 from fitprof.loops.phase_hooks import PhaseHooks
 from fitprof.private import lightning_api, torch_api
+from fitprof.record.notes import RoutineNote
 from fitprof.session.session import Session
 from fitprof.settings import Settings, takes_settings
 
 T = TypeVar("T")
 _LOG_EVERY_N_STEPS = 50
 _WHY_ABSENT = {
-    "transfer": "The transfer and checkpoints are absent: a loop of your own does not show them. "
-    "Inside a step they count as other, and so does zero_grad. fitprof.section times any of them.",
+    "transfer": RoutineNote(
+        "The transfer and checkpoints are absent: a loop of your own does not show them. "
+        "Inside a step they count as other, and so does zero_grad. fitprof.section times any of them."
+    ),
     "forward": "Forward is absent: no timed step called the model that the Profiler was given. "
     "If you compile the model, give it the compiled one. A step compiled whole cannot be split.",
     "backward": "Backward is absent: no timed step ran it after a call of the model.",

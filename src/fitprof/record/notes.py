@@ -26,6 +26,13 @@ _FIRST_WORDING: dict[NoteKind, str] = {
 }
 
 
+class RoutineNote(str):
+    """The text of a note that every such run has, and that leaves the user nothing to do.
+
+    It is stored as any other, but a run does not print it.
+    """
+
+
 class Note(NamedTuple):
     """One note. A renderer picks it by its kind, and never by its text."""
 

@@ -13,7 +13,6 @@ from fitprof.analysis.findings import verdict as verdict_id
 from fitprof.analysis.findings.tunable import tune_command
 from fitprof.analysis.metrics import summary
 from fitprof.analysis.units import count, ms, plural, seconds, share, size
-from fitprof.record.notes import NoteKind
 from fitprof.record.parts import Record
 from fitprof.render import verdict
 from fitprof.render.grid import display_width
@@ -24,8 +23,6 @@ _LABEL_COLUMNS = 8
 _MAX_COMMAND_ROWS = 3
 _MAX_EVIDENCE_ROWS = _MAX_ADVICE_ROWS = _MAX_NOTE_ROWS = 4
 _MAX_FINDINGS = 3
-# The setting that switches off each kind of note's subject.
-_SWITCHES: dict[NoteKind, str] = {"estimate": "estimate", "modules": "modules", "traces": "trace"}
 
 
 def brief(record: Record, command: str | None, folder: str | None) -> str:
@@ -35,7 +32,7 @@ def brief(record: Record, command: str | None, folder: str | None) -> str:
     The rows that are left go to the next findings, the notes and the `fitprof tune` command, in
     that order. The findings and notes that are left out are counted.
     """
-    found, notes = findings(record), _notes(record)
+    found, notes = findings(record), record.notes
     top, figures, more = _verdict(record, found), ["", *_figures(record)], _show_command(folder)
     room = MAX_ROWS - _rows(top + figures + more) - 1  # one row counts what is left out
     if found:
@@ -65,7 +62,7 @@ def brief(record: Record, command: str | None, folder: str | None) -> str:
 
 def one_line(record: Record, folder: str | None) -> str:
     """The verdict, the step time and the folder, for the later fits of a study or a sweep."""
-    found, notes = findings(record), _notes(record)
+    found, notes = findings(record), record.notes
     parts = ["healthy" if verdict_id(record) == "healthy" else verdict.headline(record, found)]
     parts += [record.status] * (record.status in ("killed", "running"))
     parts.append(f"step {ms(record.steps.total_ms)}" if record.steps else "step time unknown")
@@ -148,35 +145,6 @@ def _memory(record: Record) -> str:
 
 def _on_cpu(record: Record) -> bool:
     return record.setup.device_type in (None, "cpu")
-
-
-def _notes(record: Record) -> list[str]:
-    """Without those that leave nothing to do. The record's figures tell which those are."""
-    notes = list(zip(record.note_kinds, record.notes))
-    # A part that failed adds a second note of its kind, and then both are printed.
-    groups = [[text for own, text in notes if own == kind] for kind in _expected_notes(record)]
-    groups.append([text for _, text in notes if record.error and record.error in text])
-    routine = {texts[0] for texts in groups if len(texts) == 1}
-    if _has_throughput(record) and record.limits:  # so no part that they are about has failed
-        routine |= {text for kind, text in notes if kind == "throughput"}
-    return [text for text in record.notes if text not in routine]
-
-
-def _expected_notes(record: Record) -> list[NoteKind]:
-    """The kinds of which every run with this loop, device and settings has one note."""
-    kinds = [kind for kind, name in _SWITCHES.items() if record.settings.get(name) == "False"]
-    if _has_throughput(record) and "throughput/mfu" not in summary(record):
-        kinds.append("throughput")
-    if record.setup.loop and record.estimate:  # only Lightning has one before the first step
-        kinds.append("estimate")
-    if record.setup.loop and record.steps and "transfer" not in record.steps.phases_ms:
-        kinds.append("steps")
-    return kinds
-
-
-def _has_throughput(record: Record) -> bool:
-    """A CPU has no datasheet, and so no MFU."""
-    return ("throughput/tflops_per_s" if _on_cpu(record) else "throughput/mfu") in summary(record)
 
 
 def _left_out(found: list[Finding], notes: list[str]) -> list[str]:

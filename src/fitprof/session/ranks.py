@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from fitprof.analysis.ranks import standard_errors
+from fitprof.record.notes import RoutineNote
 from fitprof.record.parts import Rank, Record, Trace
 from fitprof.record.storage import encode, write_atomically
 from fitprof.session.rank_store import RankStore
@@ -145,8 +146,10 @@ def merge(record: Record, results: list[RankResult]) -> list[str]:
     notes = [f"Rank {r.figures.rank}: {note}" for r in results for note in r.notes][:_MOST_NOTES]
     if record.setup.sharded and results:
         notes.append(
-            "The ranks of a sharded model wait for each other inside forward and backward, so one "
-            "that is slow only there may not be named."
+            RoutineNote(
+                "The ranks of a sharded model wait for each other inside forward and backward, so one "
+                "that is slow only there may not be named."
+            )
         )
     heard = {rank.rank for rank in record.ranks if rank.samples is not None or rank.steps}
     if missing := sorted(set(range(record.setup.world_size)) - heard):

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -18,9 +19,10 @@ from fitprof.collect.steps.slots import IDLE, PROFILER, SETUP
 from fitprof.guard import Guard
 from fitprof.notifier import Notifier
 from fitprof.profile import Profile
+from fitprof.record.notes import Note, NoteKind, RoutineNote
 from fitprof.record.parts import Point, Totals
 from fitprof.record.redact import describe, hide_keys, redact_text
-from fitprof.render.brief import brief
+from fitprof.render.brief import brief, one_line
 from fitprof.session import ranks
 from fitprof.session.assembly import Assembly
 from fitprof.session.collectors import Collectors
@@ -32,6 +34,7 @@ from fitprof.session.launch import Launch, own_command
 from fitprof.session.outcome import Mailbox, Outcome
 from fitprof.session.output import Output
 from fitprof.session.recorder import StepRecorder, Times
+from fitprof.session.repeats import is_repeat
 from fitprof.session.scheduler import Scheduler
 from fitprof.session.timing.timer import now_ns
 from fitprof.settings import Settings
@@ -49,7 +52,7 @@ class Session:
     """
 
     def __init__(self, settings: Settings, stage: str, rank: int, mailbox: Mailbox) -> None:
-        self.notifier = Notifier(settings.verbose and not rank, settings.strict)
+        self.notifier = Notifier(settings.verbose and not (rank or is_repeat()), settings.strict)
         hide_keys(settings.secret_keys)  # again, for a rank that was spawned
         self.undo = ExitStack()
         self.guard = Guard("profiling", self.notifier, self.undo.close)
@@ -172,14 +175,15 @@ class Session:
             record.totals, record.steps = Totals(), None
         return record
 
-    def _with_all_notes(self, record: Profile, *last: str) -> Profile:
-        notes = [*self.notifier.notes, *zip(record.note_kinds, record.notes)]
-        by_text = {text: kind for kind, text in [*notes, *(("run", text) for text in last)]}
-        return replace(record, notes=list(by_text), note_kinds=list(by_text.values()))
+    def _notes(self, record: Profile, *last: str) -> list[Note]:
+        derived = (Note(cast(NoteKind, k), t) for k, t in zip(record.note_kinds, record.notes))
+        notes = (*self.notifier.notes, *derived, *(Note("run", text) for text in last))
+        return list(dict.fromkeys(notes))
 
     def _unfinished(self) -> Profile:
         """It reads only plain data, so the watchdog's thread may call it too."""
-        return self._with_all_notes(self._record(self._recorder.times()), _NOT_ENDED)
+        record = self._record(self._recorder.times())
+        return _with_notes(record, self._notes(record, _NOT_ENDED))
 
     def _save_midway(self) -> None:
         self._has_news = False
@@ -213,7 +217,7 @@ class Session:
         self._recorder.stop()
         if error is not None:
             self._head.error = describe(error)
-            self.notifier.note("run", f"The run ended early, with {describe(error)}.")
+            self.notifier.note("run", RoutineNote(f"The run ended early, with {describe(error)}."))
         if error is not None and not self._rank:
             self._saving(self._save_midway)  # a scheduler's SIGKILL may follow its SIGTERM
         self._collectors.tell(lambda each: each.finish(error))
@@ -224,20 +228,27 @@ class Session:
         times = self._recorder.times()
         if self._rank:
             record = self._record(times)
-            self._link.post(record, [note.text for note in self.notifier.notes], timeout_s)
+            self._link.post(record, [str(note.text) for note in self.notifier.notes], timeout_s)
             own = "These are one rank's figures. Rank 0 has the whole job's."
-            self._mailbox.keep(Outcome(self._with_all_notes(record, own)))
-            return
-        record = self._record(times, self._link.gather(self._output.folder, timeout_s))
+            self._mailbox.keep(Outcome(_with_notes(record, self._notes(record, own))))
+        else:
+            self._deliver(self._record(times, self._link.gather(self._output.folder, timeout_s)))
+
+    def _deliver(self, record: Profile) -> None:
         self._output.log_summary(record)
-        record = self._with_all_notes(record)
+        notes = self._notes(record)
+        record = _with_notes(record, notes)
         self._publish(record)
         self._output.write_all(record)
         if record.stage != "fit" and too_short(record):  # libraries make many of these
             self.notifier.verbose = False
-        if self.notifier.verbose:
+        elif self._settings.verbose:
+            shown = _with_notes(record, [n for n in notes if not isinstance(n.text, RoutineNote)])
             folder = str(self._output.folder) if self._output.folder else None
-            self.notifier.say("\n" + brief(record, own_command(), folder))
+            if self.notifier.verbose:
+                self.notifier.say("\n" + brief(shown, own_command(), folder))
+            else:
+                Notifier(verbose=True, strict=False).say(one_line(shown, folder))
         self._output.deliver(record)
         self._publish(record)
 
@@ -246,3 +257,7 @@ class Session:
         if self._fit and self._fit.profile and profile:
             self._fit.profile.stages[profile.stage] = profile
         self._mailbox.put(self._fit or Outcome(profile, folder, self._output.run_id))
+
+
+def _with_notes(record: Profile, notes: list[Note]) -> Profile:
+    return replace(record, notes=[str(n.text) for n in notes], note_kinds=[n.kind for n in notes])

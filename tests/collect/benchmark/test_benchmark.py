@@ -4,6 +4,7 @@ import random
 import sqlite3
 import tempfile
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,7 +31,9 @@ class Slow(Dataset):
 
 @pytest.fixture
 def planted(clock, monkeypatch):
-    monkeypatch.setattr(time, "perf_counter", lambda: clock.ns / 1e9)
+    fake = SimpleNamespace(perf_counter=lambda: clock.ns / 1e9)
+    for module in ("loader", "model"):
+        monkeypatch.setattr(f"fitprof.collect.benchmark.{module}.time", fake)
     spend = clock.spend
 
     class Planted(Tiny):

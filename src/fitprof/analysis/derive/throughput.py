@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from fitprof.analysis.derive.counts import CLOSE_FIT, LOOSE_FIT, fitted, flops, macs
 from fitprof.analysis.derive.measurements import CountedStep, Measurements, Workload, with_notes
 from fitprof.analysis.derive.work import TRACE_ROUTE, work_of
+from fitprof.record.notes import RoutineNote
 from fitprof.record.parts import Limits, Record, StepCost, StepWork
 from fitprof.settings import Settings
 
@@ -21,7 +22,9 @@ _WORK_DIVIDED = (
     "cannot follow, as by a pipeline or by DataParallel."
 )
 _WORK_UNKNOWN = "TFLOP/s and MFU are absent: the counted steps do not tell the clean steps' work."
-_WORK_SCALED = "TFLOP/s and MFU scale the traced steps' work to the sizes of the other batches."
+_WORK_SCALED = RoutineNote(
+    "TFLOP/s and MFU scale the traced steps' work to the sizes of the other batches."
+)
 _NO_PEAK = "MFU is absent. To get it, give this device's peak FLOP/s as peak_flops."
 
 
@@ -46,7 +49,7 @@ def with_throughput(record: Record, measured: Measurements, settings: Settings) 
     if setup.world_size != replicas or first.data_parallel:
         return _noted(record, _WORK_DIVIDED)
     if first.batch is not None and workload.sample_shapes - {first.batch.sample_shapes}:
-        record = _noted(incomparable, _shapes_vary(cost))
+        record = _noted(incomparable, RoutineNote(_shapes_vary(cost)))
     counted = work_of(first, measured, bool(setup.compiled)).counted
     if (mean := mean_work(counted, workload)) is None:
         return _noted(record, _WORK_UNKNOWN)
@@ -56,7 +59,8 @@ def with_throughput(record: Record, measured: Measurements, settings: Settings) 
     steps = replace(
         steps, flops=mean.flops, macs=mean.macs, estimated_step_ms=mean.step_ms, peak_flops=peak
     )
-    notes = [_WORK_SCALED] * mean.scaled + [_NO_PEAK] * (peak is None)
+    no_peak = RoutineNote(_NO_PEAK) if setup.device_type == "cpu" else _NO_PEAK
+    notes = [*[_WORK_SCALED] * mean.scaled, *[no_peak] * (peak is None)]
     return _noted(replace(record, steps=steps), *notes)
 
 

@@ -5,6 +5,7 @@ from statistics import median
 from msgspec.structs import replace
 
 from fitprof.analysis.derive.measurements import AroundTrace, Measurements, with_notes
+from fitprof.record.notes import RoutineNote
 from fitprof.record.parts import PostTraceSlowdown, Record
 from fitprof.settings import Settings
 
@@ -22,7 +23,8 @@ def with_traces(record: Record, measured: Measurements, settings: Settings) -> R
         notes.append(f"No trace of ranks {beyond} in trace_ranks: the job has {count}.")
     notes += [warning for trace in record.traces for warning in trace.warnings]
     if not record.traces and record.status != "running" and measured.why_no_trace:
-        notes.append(f"No trace: {measured.why_no_trace}.")
+        note = f"No trace: {measured.why_no_trace}."
+        notes.append(note if settings.trace else RoutineNote(note))
     if times := comparable(measured.around_trace or []):
         record = replace(record, aftermath=medians(times))
     elif measured.around_trace is not None:

@@ -7,11 +7,13 @@ from msgspec.structs import replace
 
 from fitprof.analysis.derive.counts import CLOSE_FIT, Count, fitted, macs
 from fitprof.analysis.derive.measurements import CountedStep, FirstStep, Measurements, with_notes
+from fitprof.record.notes import RoutineNote
 from fitprof.record.parts import Record, StepCost, StepWork
 from fitprof.settings import Settings
 
 TRACE_ROUTE = "trace"
 _AGREEMENT = 0.01  # of the estimate's MACs and a trace's
+_EAGER = RoutineNote("The estimate is of the eager model. Compiled code often needs less memory.")
 
 
 class Work(NamedTuple):
@@ -26,7 +28,9 @@ def with_work(record: Record, measured: Measurements, settings: Settings) -> Rec
     if (first := measured.first_step) is None:
         return record
     if not settings.estimate:
-        return with_notes(record, "estimate", ["There is no estimate: estimate=False."])
+        return with_notes(
+            record, "estimate", [RoutineNote("There is no estimate: estimate=False.")]
+        )
     if record.setup.tensor_parallel and record.setup.compiled:
         why = "compiled tensor parallelism shows only one rank's shapes"
         return with_notes(record, "estimate", [f"There is no estimate: {why}."])
@@ -115,17 +119,18 @@ def _notes(record: Record, cost: StepCost, first: FirstStep, obstacle: str | Non
             "trace."
         )
     if cost.route == TRACE_ROUTE:
-        yield (
+        note = (
             f"There was no estimate before the first step: {obstacle or 'it failed'}. The "
             "FLOPs are counted from the shapes in a trace of real steps instead, so there are "
             "none by module, and no estimate of memory."
         )
+        yield RoutineNote(note) if record.setup.loop else note  # only Lightning has one
         if names := ", ".join(cost.uncounted):
             yield f"The count from the trace leaves out the work of {names}."
     elif record.setup.compiled:
-        yield "The estimate is of the eager model. Compiled code often needs less memory."
+        yield _EAGER
     if first.why_no_prediction:
         yield f"There is no predicted step time: {first.why_no_prediction}."
     elif record.prediction and (unchecked := "; ".join(record.prediction.unchecked)):
-        yield f"The predicted step time was not checked on: {unchecked}."
+        yield RoutineNote(f"The predicted step time was not checked on: {unchecked}.")
     yield from cost.notes

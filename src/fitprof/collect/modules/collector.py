@@ -14,6 +14,7 @@ from fitprof.collect.protocol import Collector, Context, Request
 from fitprof.collect.steps.slots import FORWARD
 from fitprof.collect.steps.step import Step
 from fitprof.private import autograd_api, torch_api
+from fitprof.record.notes import RoutineNote
 
 _REQUEST = Request(
     most_steps=3, least_steps=3, after_clean_steps=2, latest_start=8, takes_last_step=True
@@ -74,6 +75,7 @@ class ModuleCollector(Collector):
         if rows := self._timer.rows(self.run.model, self.run.weights()):
             compiled = self.run.stage == "fit" and self._timer.backward_is_compiled()
             return Measurements(modules=rows, notes=[_COMPILED] * compiled)
+        if not self.settings.modules:
+            return Measurements(notes=[RoutineNote("There are no module times: modules=False.")])
         why = "rank 0 has them" if self.run.rank else "the run was too short to spare a step"
-        why = why if self.settings.modules else "modules=False"
         return Measurements(notes=[f"There are no module times: {why}."])

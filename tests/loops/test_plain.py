@@ -449,7 +449,7 @@ def test_training_is_bit_identical_and_nothing_is_left(given):
 
 
 def test_a_fault_of_ours_costs_one_warning(monkeypatch):
-    monkeypatch.setattr("fitprof.private.autograd_api.after_backward", None)
+    monkeypatch.setattr("fitprof.private.autograd_api.after_gradients", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         faulty = trained(lambda *both: profiler(*both, strict=False))

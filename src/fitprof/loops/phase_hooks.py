@@ -36,21 +36,10 @@ _on_node_creation = getattr(torch.autograd.graph, "node_creation_hook", None)
 def hook_optimizers(
     optimizers: Iterable[Any], before: Callable[[], Any], after: Callable[[], Any], undo: ExitStack
 ) -> None:
-    """A compiled step is left whole, and is then not seen."""
-
-    def hook(work: Callable[[], Any]) -> Callable[..., None]:
-        hidden = torch.compiler.disable(work)
-
-        def call(*_: Any) -> None:
-            if not torch.compiler.is_compiling():
-                hidden()
-
-        return call
-
     for optimizer in optimizers:
         with suppress(AttributeError):  # not every optimizer is torch's
-            undo.enter_context(optimizer.register_step_pre_hook(hook(before)))
-            undo.enter_context(optimizer.register_step_post_hook(hook(after)))
+            undo.enter_context(optimizer.register_step_pre_hook(autograd_api.eager_hook(before)))
+            undo.enter_context(optimizer.register_step_post_hook(autograd_api.eager_hook(after)))
 
 
 def _is_container(module: nn.Module) -> bool:
@@ -96,19 +85,23 @@ class PhaseHooks:
         self._model, self._optimizers = model, optimizers
         self._events, self._notifier = events, session.notifier
         self._gradient_wait = GradientWait(events, session.notifier, setup.world_size)
-        self._on_hosts_clock = setup.clock == "host"
+        self._on_hosts_clock, self._among_ranks = setup.clock == "host", setup.world_size > 1
         self._guard, self._undo, self._thread = session.guard, session.undo, threading.get_ident()
         self._evaluated_in: int | None = None  # the last step that evaluated before its backward
         self._device_type = next((weight.device.type for weight in model.parameters()), "cpu")
         self._on, self._has_parts, self._validating, self._missed = True, False, False, False
-        self._marking, self._last_node_at = ExitStack(), 0
+        self._marking, self._last_node_at = False, 0  # new nodes get a hook
+        self._marker: Any = _on_node_creation and _on_node_creation(
+            partial(self._guard, self._mark)
+        )
         self._marks_nodes: bool | None = None
-        self.backward_is_compiled = autograd_api.watch_for_compiled_backward()
+        self._finds_compiled = autograd_api.watch_for_compiled_backward()
+        self.backward_is_compiled = self._finds_compiled()
         self.reset()
         # A compiled function around these must not take them in.
         self.enter: Any = torch.compiler.disable(self._enter)
         self.leave: Any = torch.compiler.disable(self._leave)
-        self._node_runs = autograd_api.node_hook(self._first_node_runs)
+        self._node_runs = autograd_api.eager_hook(self._first_node_runs)
 
     def attach(self) -> None:
         autograd_api.PASSES.check()
@@ -136,20 +129,28 @@ class PhaseHooks:
     def detach(self) -> None:
         self._on = False
         if self.attached and self._here():
-            self._marking.close()
+            self._stop_marking()
+
+    def _stop_marking(self) -> None:
+        if self._marking:
+            self._marking = False
+            self._marker.__exit__(None, None, None)
 
     def reset(self) -> None:
         """Ends what a forward pass has left open."""
         if self._events.slot is FORWARD:
             self._events.switch(OTHER, since_ns=0)
-        self._marking.close()
+        self._stop_marking()
         self._base, self._in_call, self._in_backward = OTHER, False, False
         # A step that only validated leads on to the next.
         self._validating &= self.in_step and not self.step.forward
 
-    def step_ends(self, ran: bool) -> None:
+    def step_ends(self) -> Seen:
         self.reset()
-        self.step, self._steps = Seen(), self._steps + ran
+        seen, self.step = self.step, Seen()
+        self._steps += seen.forward
+        self.backward_is_compiled = not seen.backward and self._finds_compiled()
+        return seen
 
     def in_eval_mode(self) -> bool:
         """A container's own mode says nothing: the loop sets those of its parts."""
@@ -173,11 +174,11 @@ class PhaseHooks:
         """Returns the slot that the call interrupts."""
         if self._in_call or TRIAL_THREADS:
             return None
-        if autograd_api.running_node() is not None and not self._in_backward:
-            self._backward_begins(self._base)  # a checkpoint had hidden the model's nodes
-        events, earlier = self._events, self._events.slot
         if not self._here():
+            if not self._in_backward and autograd_api.running_node() is not None:
+                self._backward_begins(self._base)  # a checkpoint had hidden the model's nodes
             return None
+        events, earlier = self._events, self._events.slot
         gradients, self._in_backward = torch.is_grad_enabled(), False
         self.saw_gradients |= gradients
         if earlier is VALIDATION:  # a whole pass is
@@ -195,7 +196,7 @@ class PhaseHooks:
             self.saw_forward, self.step.forward, self._validating = True, True, False
             mixed = torch.is_autocast_enabled(self._device_type)
             self.autocast = torch.get_autocast_dtype(self._device_type) if mixed else None
-            self._marking.close()
+            self._stop_marking()
             events.switch(FORWARD)
         self._in_call = True
         return earlier
@@ -211,13 +212,15 @@ class PhaseHooks:
         if self._marks_nodes is None:  # once: other hooks would have the pass compiled again
             self._marks_nodes = not autograd_api.compiles_backward()
         self._events.heartbeat()  # forward has lasted at least until now
-        for tensor in tensors_in(output, 3) if gradients else ():
+        tensors = (output,) if type(output) is torch.Tensor else tensors_in(output, 3)
+        for tensor in tensors if gradients else ():
             self._mark(tensor.grad_fn if self._marks_nodes else None)
             self.step.mapped |= autograd_api.is_mapped(tensor)
         self._events.loss_ready(output)
-        if _on_node_creation is not None and self._marks_nodes:
-            self._marking.enter_context(_on_node_creation(partial(self._guard, self._mark)))
-        if self.backward_is_compiled():  # nothing else would end the forward pass
+        if self._marker and self._marks_nodes and not self._marking:
+            self._marker.__enter__()
+            self._marking = True
+        if self.backward_is_compiled:  # nothing else would end the forward pass
             self._events.switch(OTHER)
 
     def _mark(self, node: Any) -> None:
@@ -240,8 +243,12 @@ class PhaseHooks:
         elif self._events.slot is FORWARD and self._on_hosts_clock:  # a device's cannot go back
             self._events.switch(OTHER, since_ns=self._last_node_at)
         self._events.enter(BACKWARD)
-        self._gradient_wait.inside_pass()
-        autograd_api.after_backward(partial(self._guard, self._backward_ends, then))
+        ends = partial(self._guard, self._backward_ends, then)
+        if self._among_ranks:
+            self._gradient_wait.inside_pass()
+            autograd_api.after_backward(ends)
+        else:
+            autograd_api.after_gradients(ends)
 
     def _backward_ends(self, then: str) -> None:
         if self._in_backward:

@@ -24,7 +24,8 @@ _LOG_EVERY_N_STEPS = 50
 _WHY_ABSENT = {
     "transfer": RoutineNote(
         "The transfer and checkpoints are absent: a loop of your own does not show them. "
-        "Inside a step they count as other, and so does zero_grad. fitprof.section times any of them."
+        "Inside a step they count as other, and so does zero_grad. fitprof.section times any "
+        "of them."
     ),
     "forward": "Forward is absent: no timed step called the model that the Profiler was given. "
     "If you compile the model, give it the compiled one. A step compiled whole cannot be split.",
@@ -228,17 +229,16 @@ class _Loop:
         self._events.batch_runs()
 
     def _step_ends(self, ours: _Pass) -> None:
-        hooks, seen, timed = self._hooks, self._hooks.step, True
+        hooks, seen, timed = self._hooks, self._hooks.step_ends(), True
         ran = seen.forward or not hooks.attached
         countable = not seen.mapped and (seen.backward or not seen.update)
-        if hooks.attached and not seen.backward and hooks.backward_is_compiled():
+        if hooks.attached and hooks.backward_is_compiled:
             self._run.why_absent, countable = _WHY_ABSENT | {"backward": _COMPILED}, False
         if not ran:  # the loop skipped the batch, or its forward pass is hidden
             ran = seen.update or not (hooks.saw_forward or self._awaits_gradients())
             if ran and hooks.saw_forward:
                 timed = False
                 hooks.follow_again()
-        hooks.step_ends(ran)
         self._events.step_ends(ran, timed, countable)
         if seen.backward and not self._trained_in_train_mode:
             self._trained_in_train_mode = not hooks.in_eval_mode()
@@ -271,7 +271,7 @@ class _Loop:
         self._epoch, hooks.in_step = None, False
         untrained = hooks.trains and not hooks.step.backward
         cut_short = untrained or events.slot in (BACKWARD, GRADIENT_WAIT, OPTIMIZER)
-        hooks.step_ends(ran=not cut_short)
+        hooks.step_ends()
         events.epoch_ends(left, cut_short)
 
     def close(self, error: BaseException | None) -> None:

@@ -75,8 +75,8 @@ def eager_backward() -> AbstractContextManager[Any]:
     return _disable_compiled() if compiles_backward() else nullcontext()
 
 
-def node_hook(work: Callable[[], object]) -> Callable[..., None]:
-    """A hook that does nothing where it is compiled: compiled autograd may be switched on later."""
+def eager_hook(work: Callable[[], object]) -> Callable[..., None]:
+    """A hook that does nothing inside a compiled step or backward pass, which is left whole."""
     hidden = torch.compiler.disable(work)
 
     def hook(*_: Any) -> None:

@@ -151,7 +151,7 @@ class LoopEvents:
 
     def enter(self, slot: str, updates: bool = False) -> None:
         """A phase, a hook or a checkpoint begins. With `updates`, the optimizer steps in it."""
-        if slots.is_apart(slot):
+        if slot.startswith(slots.OUTSIDE):
             self._enter_apart(slot)
         elif (step := self._timer.step) is not None:
             if slot is slots.BACKWARD:
@@ -185,7 +185,7 @@ class LoopEvents:
 
         With `since_ns` it did so then, or at its last event if that was later.
         """
-        if self._timer.step is None and not slots.is_apart(slot):
+        if self._timer.step is None and not slot.startswith(slots.OUTSIDE):
             return
         if since_ns is None:
             self._timer.switch(slot)

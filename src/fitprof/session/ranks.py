@@ -147,8 +147,8 @@ def merge(record: Record, results: list[RankResult]) -> list[str]:
     if record.setup.sharded and results:
         notes.append(
             RoutineNote(
-                "The ranks of a sharded model wait for each other inside forward and backward, so one "
-                "that is slow only there may not be named."
+                "The ranks of a sharded model wait for each other inside forward and backward, so "
+                "one that is slow only there may not be named."
             )
         )
     heard = {rank.rank for rank in record.ranks if rank.samples is not None or rank.steps}

@@ -9,10 +9,7 @@ PROFILER, IDLE, SETUP, EPOCH_HOOK = "(profiler)", "(idle)", "(setup)", "(epoch h
 # A named part of one of them is its slot and then the name, as in "(validation)its loader".
 REBUILDING = f"{STARTUP}rebuilding"
 APART = frozenset((STARTUP, VALIDATION, CHECKPOINT, PROFILER, IDLE, SETUP))
-
-
-def is_apart(slot: str) -> bool:
-    return slot[0] == "(" and slot is not GRADIENT_WAIT
+OUTSIDE = (*APART, EPOCH_HOOK)  # what the slots outside the steps begin with
 
 
 def hook_name(slot: str) -> str:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fitprof
-from fitprof.estimator.costs.matrix import CONVOLUTION, MATRIX
+from fitprof.costs.matrix import CONVOLUTION, MATRIX
 from fitprof.estimator.devices import gpu_table, limits
 from fitprof.estimator.devices.peak_flops import weighted_peak
 from fitprof.estimator.planning import blocks

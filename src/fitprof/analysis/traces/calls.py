@@ -2,28 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fitprof.analysis.traces import tensor_parallel
-from fitprof.analysis.traces.events import ANNOTATION, OPERATOR, Events, Inputs, Mask
+from fitprof.analysis.traces.events import ANNOTATION, OPERATOR, Events, Mask
 from fitprof.analysis.traces.names import BOTH_PASSES, PHASE_ANNOTATION, STEP_ANNOTATION
 from fitprof.analysis.traces.operators import device_times
+from fitprof.costs.traced import OperatorCall
 
 _BACKWARD_NODE = "autograd::engine::evaluate_function: "
 _SHARDING_HOOKS = ("FSDP::", "FullyShardedDataParallel._")
 _PASSES = [PHASE_ANNOTATION + name for name in ("forward", "backward", BOTH_PASSES)]
-
-
-class OperatorCall(NamedTuple):
-    """One call of an operator, as a trace recorded it."""
-
-    name: str
-    inputs: Inputs
-    node: str | None  # the autograd node that made the call, or None in the forward pass
-    bare: bool  # it neither allocated, launched nor called anything
 
 
 def calls_by_step(

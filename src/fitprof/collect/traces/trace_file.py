@@ -20,7 +20,7 @@ from fitprof.analysis.traces.names import STEP_ANNOTATION
 from fitprof.analysis.traces.operators import parents
 from fitprof.analysis.traces.reader import BLOCK_BYTES, TraceReader
 from fitprof.analysis.traces.summary import summarise
-from fitprof.estimator.costs import traced
+from fitprof.costs import traced
 from fitprof.record.parts import Trace
 from fitprof.record.redact import describe
 from fitprof.record.storage import InputError

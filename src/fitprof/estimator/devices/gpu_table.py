@@ -10,7 +10,7 @@ from typing import Annotated
 
 import msgspec
 
-from fitprof.estimator.costs.matrix import MATRIX
+from fitprof.costs.matrix import MATRIX
 
 VARIABLE = "FITPROF_GPUS"  # the path of the user's file
 _AMD = r"\b(AMD|Instinct|Radeon|MI\d)"

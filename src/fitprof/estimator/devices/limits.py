@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fitprof.estimator.costs.matrix import CONVOLUTION, MATRIX, RECURRENT
+from fitprof.costs.matrix import CONVOLUTION, MATRIX, RECURRENT
 from fitprof.estimator.devices import gpu_table
 from fitprof.record.parts import Limits
 

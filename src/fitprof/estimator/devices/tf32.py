@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fitprof.estimator.costs.matrix import CONVOLUTION, RECURRENT
+from fitprof.costs.matrix import CONVOLUTION, RECURRENT
 
 
 def uses_tf32(family: str) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fitprof.estimator.costs import matrix
+from fitprof.costs import matrix
 from fitprof.estimator.devices.gpu_table import Datasheet
 from fitprof.estimator.planning import work
 from fitprof.estimator.planning.constants import Constants

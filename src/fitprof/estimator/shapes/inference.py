@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fitprof.estimator.costs import registry
+from fitprof.costs import table
 from fitprof.estimator.devices import cpu_convolution, cpu_scratch, cuda_scratch, kernels
 from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.shapes import shortcuts
@@ -48,7 +48,7 @@ class Facts:
     ) -> None:
         self.name = str(operator.overloadpacket)
         self.signature = dispatch_api.signature(operator)
-        self.rule = registry.rule_for(operator)
+        self.rule = table.rule_for(operator)
         self.scratch = cpu_scratch.CPU_SCRATCH.get(self.name) if device.type == "cpu" else None
         self.composite, self.uses_cublas = self.signature.composite, False
         if gpu is not None:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fitprof.costs.matrix import VECTOR_PRODUCTS, kind
+from fitprof.costs.special import in_real_terms
+from fitprof.costs.table import Rule, is_users
 from fitprof.estimator.call_tree import CallTree, ModuleCall
-from fitprof.estimator.costs.matrix import VECTOR_PRODUCTS, kind
-from fitprof.estimator.costs.registry import Rule, is_users
-from fitprof.estimator.costs.special import in_real_terms
 from fitprof.estimator.shapes.allocations import Entry
 from fitprof.record.parts import Cost
 

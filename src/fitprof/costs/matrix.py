@@ -7,7 +7,7 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from fitprof.estimator.costs.operand import Operand
+from fitprof.costs.operand import Operand
 
 Work = tuple[int, int]
 SOFTMAX_FLOPS = 5

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from fitprof.estimator.costs.matrix import SOFTMAX_FLOPS, Work
-from fitprof.estimator.costs.operand import Operand, is_operand
+from fitprof.costs.matrix import SOFTMAX_FLOPS, Work
+from fitprof.costs.operand import Operand, is_operand
 
 _NORM_FLOPS = 5  # the mean 1, the variance 2, scale and shift 2
 _FROZEN_NORM_FLOPS = 2

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from math import log2, prod
 from typing import Any
 
-from fitprof.estimator.costs.matrix import Work
-from fitprof.estimator.costs.operand import Operand, is_operand
+from fitprof.costs.matrix import Work
+from fitprof.costs.operand import Operand, is_operand
 
 _BILINEAR_FLOPS = 7  # four products and their sum
 _CTC_CELL_FLOPS = 10  # a log-sum-exp of three paths, and the symbol's own probability

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fitprof.estimator.costs import elementwise, matrix, special
+from fitprof.costs import elementwise, matrix, special
 from fitprof.private.dispatch_api import Operator
 
 # From an operator's arguments and `out=`: its MACs, or (MACs, element-wise FLOPs).

@@ -10,14 +10,13 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from itertools import repeat
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from fitprof.analysis.traces.calls import OperatorCall
-from fitprof.estimator.costs import elementwise, matrix, special
-from fitprof.estimator.costs.operand import is_operand
+from fitprof.costs import elementwise, matrix, special
+from fitprof.costs.operand import is_operand
 from fitprof.record.parts import Rate, StepWork
 
 # The estimator knows these by torch's tag.
@@ -46,6 +45,15 @@ _ITEMSIZES = {"c10::Half": 2, "c10::BFloat16": 2, "double": 8, "long int": 8, "b
 _ITEMSIZES |= {"c10::complex<float>": 8, "c10::complex<double>": 16}
 _MOST_RATES = 50
 _INTEGER_TYPES = ("int", "long int", "short int", "bool", "signed char", "unsigned char")
+
+
+class OperatorCall(NamedTuple):
+    """One call of an operator, as a trace recorded it."""
+
+    name: str
+    inputs: tuple[bytes, bytes, bytes]  # their shapes, types and scalar values, as JSON
+    node: str | None  # the autograd node that made the call, or None in the forward pass
+    bare: bool  # it neither allocated, launched nor called anything
 
 
 class _Tensor:

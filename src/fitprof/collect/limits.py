@@ -8,7 +8,7 @@ import torch
 from fitprof import host
 from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.steps.timer import Step
-from fitprof.estimator.costs.matrix import MATRIX
+from fitprof.costs.matrix import MATRIX
 from fitprof.estimator.devices import limits
 from fitprof.estimator.devices.tf32 import uses_tf32
 from fitprof.record.parts import Limits, Record

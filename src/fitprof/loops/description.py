@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler
 import fitprof
 from fitprof.collect.run import SHARDED, RunInfo
 from fitprof.collect.steps.batches import OneLoader, batch_size_of, flatten_loaders
-from fitprof.estimator.costs.matrix import MATRIX
+from fitprof.costs.matrix import MATRIX
 from fitprof.estimator.devices.peak_flops import peak_flops
 from fitprof.estimator.devices.tf32 import uses_tf32
 from fitprof.loops.cores import cores_of_rank, ranks_on_this_host

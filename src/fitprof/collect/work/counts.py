@@ -11,7 +11,7 @@ from torch import nn
 from fitprof.collect.run import RunInfo
 from fitprof.collect.steps.batches import Batch
 from fitprof.collect.steps.statistics import Workload
-from fitprof.estimator.costs.matrix import MATRIX, RECURRENT
+from fitprof.costs.matrix import MATRIX, RECURRENT
 from fitprof.record.parts import Cost, StepCost, StepWork
 
 TRACE_ROUTE = "trace"

@@ -1,1 +1,1 @@
-"""What each operator costs. Only `registry` needs torch."""
+"""What each operator costs, for runs on shapes and for traces. Only `users` needs torch."""

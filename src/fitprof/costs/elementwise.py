@@ -1,12 +1,11 @@
-"""FLOPs besides the multiply-accumulates. These are conventions; docs/estimator.md lists them."""
+"""Cost rules for the FLOPs besides the MACs. These counts are conventions."""
 
 import re
-from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from fitprof.costs.matrix import SOFTMAX_FLOPS, Work
-from fitprof.costs.operand import Operand, is_operand
+from fitprof.costs.matrix import SOFTMAX_FLOPS
+from fitprof.costs.operand import Operand, Rule, Work, is_operand
 
 _NORM_FLOPS = 5  # the mean 1, the variance 2, scale and shift 2
 _FROZEN_NORM_FLOPS = 2
@@ -26,7 +25,7 @@ def each_output(*_: Any, out: Any, **__: Any) -> Work:
     return 0, _elements(out)
 
 
-def _each_input(flops: int) -> Callable[..., Work]:
+def _each_input(flops: int) -> Rule:
     return lambda first, *_, **__: (0, flops * _elements(first))
 
 
@@ -39,7 +38,7 @@ def _batch_norm(x: Operand, *rest: Any, **__: Any) -> Work:
     return 0, x.numel() * (_NORM_FLOPS if training else _FROZEN_NORM_FLOPS)
 
 
-def _pool(dims: int) -> Callable[..., Work]:
+def _pool(dims: int) -> Rule:
     def rule(x: Operand, window: list[int], *_: Any, out: Any, **__: Any) -> Work:
         return 0, _elements(out) * (window[0] ** dims if len(window) == 1 else prod(window))
 
@@ -54,12 +53,16 @@ def _scattered(*args: Any, **__: Any) -> Work:
     return 0, _elements([arg for arg in args if is_operand(arg)][-1])
 
 
-def _each_output(flops: int) -> Callable[..., Work]:
+def _each_label(*args: Any, **_: Any) -> Work:
+    return 0, next(a.numel() for a in args if is_operand(a) and not a.is_floating_point())
+
+
+def _each_output(flops: int) -> Rule:
     return lambda *_, out, **__: (0, flops * _elements(out))
 
 
 # The first pattern that matches the whole name, less a trailing underscore, gives the rule.
-_PATTERNS: list[tuple[str, Callable[..., Work]]] = [
+_PATTERNS: list[tuple[str, Rule]] = [
     # Making, copying and rearranging data.
     (r"(new_)?(empty|zeros|ones|full)(_like|_strided)?|arange|linspace|eye|scalar_tensor", free),
     (r"zero|fill|_efficientzerotensor|tri[lu](_indices)?|lift_fresh(_copy)?|.*_window", free),
@@ -100,7 +103,7 @@ _PATTERNS: list[tuple[str, Callable[..., Work]]] = [
     ),
     (r"cum(sum|prod|max|min)|count_nonzero|equal|bincount|trace|sort|topk|median", _each_input(1)),
     (r"(var|std)(_mean)?|(linalg_vector_)?norm|_?unique.*", _each_input(2)),
-    (r"nll_loss(2d)?_(forward|backward)", lambda _, *rest, **__: (0, _labels(rest))),
+    (r"nll_loss(2d)?_(forward|backward)", _each_label),
     (r"(mse|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy(_with_logits)?", _each_input(3)),
     (
         r"(mse|smooth_l1|huber|soft_margin)_loss_backward|binary_cross_entropy_backward",
@@ -109,7 +112,12 @@ _PATTERNS: list[tuple[str, Callable[..., Work]]] = [
     (r"embedding_dense_backward|_embedding_bag_(dense_)?backward", _each_input(1)),
     (r"_embedding_bag(_forward_only)?", _embedding_bag),
     (r"index_(add|reduce)|scatter_(add|reduce)", _scattered),
-    # One for each element, though torch does not tag them so.
+    # One for each element. A run on shapes also knows the other operators that torch tags so.
+    (r"add|r?sub|mul|div|neg|abs|sgn|sign|pow|exp(2|m1)?|log(2|10|1p)?|r?sqrt|lerp", each_output),
+    (r"reciprocal|erf(c|inv)?|a?(sin|cos|tan)h?|atan2|sigmoid|logit|addc(mul|div)", each_output),
+    (r"clamp(_min|_max)?|m(ax|in)imum|floor|ceil|round|trunc|remainder|fmod|xlogy", each_output),
+    (r"nan_to_num|(logical|bitwise)_(and|or|xor|not)", each_output),
+    (r"(threshold|sigmoid|tanh)_backward", each_output),
     (
         r"native_dropout(_backward)?|masked_fill|where|floor_divide|isin|bucketize|searchsorted",
         each_output,
@@ -131,12 +139,8 @@ _PATTERNS: list[tuple[str, Callable[..., Work]]] = [
 ]
 
 
-def _labels(arguments: tuple[Any, ...]) -> int:
-    return next(a.numel() for a in arguments if is_operand(a) and not a.is_floating_point())
-
-
 _COMPILED = [(re.compile(pattern), rule) for pattern, rule in _PATTERNS]  # not in each child
 
 
-def rule_by_name(name: str) -> Callable[..., Work] | None:
+def rule_by_name(name: str) -> Rule | None:
     return next((rule for pattern, rule in _COMPILED if pattern.fullmatch(name)), None)

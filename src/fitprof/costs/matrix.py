@@ -1,21 +1,14 @@
-"""Exact multiply-accumulates of products, convolutions, attention and recurrent layers.
+"""Cost rules with exact MACs: matmuls, convolutions, attention and recurrent layers."""
 
-A rule takes an operator's arguments and returns (MACs, element-wise FLOPs).
-"""
-
-from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from fitprof.costs.operand import Operand
+from fitprof.costs.operand import Operand, Rule, Work, is_operand
 
-Work = tuple[int, int]
 SOFTMAX_FLOPS = 5
 _LSTM_CELL_FLOPS = 17  # for one hidden unit: 8 additions into gates, 5 activations, 4 to combine
 _GRU_CELL_FLOPS = 14
-# These autograd nodes write the gradients of products with a vector as broadcast multiplications.
-VECTOR_PRODUCTS = ("MvBackward", "AddmvBackward", "DotBackward", "VdotBackward")
-_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+_REAL_DTYPES = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 MATRIX, CONVOLUTION, RECURRENT = "matrix", "convolution", "recurrent"
 
 
@@ -24,58 +17,56 @@ def kind(operator: str, dtype: str) -> str:
     family = (
         CONVOLUTION if "convolution" in operator else RECURRENT if "_rnn" in operator else MATRIX
     )
-    return f"{family} {_PARTS.get(dtype, dtype)}"
+    return f"{family} {_REAL_DTYPES.get(dtype, dtype)}"
 
 
-def _product(a: Operand, b: Operand, *_: Any, out: Any, **__: Any) -> Work:
+def _matmul(a: Operand, b: Operand, *_: Any, out: Any, **__: Any) -> Work:
     return a.numel() * (b.shape[-1] if b.dim() > 1 else 1), 0
 
 
-def _added_product(
-    added: Operand, a: Operand, b: Operand, *_: Any, out: Operand, **__: Any
-) -> Work:
-    return _product(a, b, out=out)[0], out.numel()
+def _added_matmul(added: Operand, a: Operand, b: Operand, *_: Any, out: Operand, **__: Any) -> Work:
+    return _matmul(a, b, out=out)[0], out.numel()
 
 
-def _activated_product(*args: Any, out: Operand, **__: Any) -> Work:
-    return _added_product(*args, out=out)[0], 2 * out.numel()
+def _activated_matmul(*args: Any, out: Operand, **__: Any) -> Work:
+    return _added_matmul(*args, out=out)[0], 2 * out.numel()
 
 
 def _outer_product(*_: Any, out: Operand, **__: Any) -> Work:
     return out.numel(), out.numel()
 
 
-def _packed_product(a: Operand, *_: Any, out: Operand, **__: Any) -> Work:
+def _packed_matmul(a: Operand, *_: Any, out: Operand, **__: Any) -> Work:
     return a.numel() * out.shape[-1], 0
 
 
-def _grouped_product(a: Operand, b: Operand, *_: Any, out: Operand, **__: Any) -> Work:
+def _grouped_matmul(a: Operand, b: Operand, *_: Any, out: Operand, **__: Any) -> Work:
     # A row or column of a flat operand belongs to one group only.
     left = prod(a.shape[-2:]) if b.dim() == 2 else a.numel()
     return left * b.shape[-1], 0
 
 
-def _trilinear(*args: Any, out: Operand, **__: Any) -> Work:
+def _trilinear(a: Operand, b: Operand, c: Operand, *dims: Any, out: Operand, **_: Any) -> Work:
     """Two contractions: of the first two operands, and of their result with the third."""
-    rank = args[0].dim() + len(args[3])
+    absent_in_a, absent_in_b, absent_in_c, summed, *_unrolled = dims
+    rank = a.dim() + len(absent_in_a)
     first, second, third = (
         dict(zip((d for d in range(rank) if d not in absent), operand.shape))
-        for operand, absent in zip(args[:3], args[3:6])
+        for operand, absent in ((a, absent_in_a), (b, absent_in_b), (c, absent_in_c))
     )
     pair = first | second
-    kept = {d: size for d, size in pair.items() if d in third or d not in args[6]}
+    kept = {d: size for d, size in pair.items() if d in third or d not in summed}
     return prod(pair.values()) + prod((kept | third).values()), 0
 
 
-def _convolution(
-    x: Operand, weight: Operand, bias: Any, *rest: Any, out: Operand, **__: Any
-) -> Work:
-    positions = x if rest[3] else out  # a transposed one applies its kernel at each input
+def _convolution(x: Operand, weight: Operand, bias: Any, *settings: Any, out: Operand) -> Work:
+    _stride, _padding, _dilation, transposed, *_ = settings
+    positions = x if transposed else out  # a transposed one applies its kernel at each input
     return positions.numel() * prod(weight.shape[1:]), 0 if bias is None else out.numel()
 
 
 def _convolution_backward(grad: Operand, x: Operand, weight: Operand, *rest: Any, out: Any) -> Work:
-    transposed, (for_input, for_weight, for_bias) = rest[4], rest[7]
+    *_, transposed, _output_padding, _groups, (for_input, for_weight, for_bias) = rest
     macs = (x if transposed else grad).numel() * prod(weight.shape[1:])
     return macs * (for_input + for_weight), grad.numel() * for_bias
 
@@ -88,7 +79,7 @@ def _scores(query: Operand, key: Operand, length_dim: int) -> int:
     return prod(query.shape[:-1]) * key.shape[length_dim]
 
 
-def _attention(length_dim: int) -> Callable[..., Work]:
+def _attention(length_dim: int) -> Rule:
     def rule(query: Operand, key: Operand, value: Operand, *_: Any, **__: Any) -> Work:
         scores = _scores(query, key, length_dim)
         return scores * (query.shape[-1] + value.shape[-1]), scores * (1 + SOFTMAX_FLOPS)
@@ -96,7 +87,7 @@ def _attention(length_dim: int) -> Callable[..., Work]:
     return rule
 
 
-def _attention_backward(length_dim: int) -> Callable[..., Work]:
+def _attention_backward(length_dim: int) -> Rule:
     """The gradients that are needed. A fused kernel's recomputing of the scores is not counted."""
 
     def rule(
@@ -119,10 +110,27 @@ def _multi_head(
     return (projected + 2 * pairs) * width, projected + pairs * heads * (1 + SOFTMAX_FLOPS)
 
 
-def _encoder_layer(x: Operand, width: int, heads: int, *rest: Any, **__: Any) -> Work:
+def _encoder_layer(x: Operand, width: int, heads: int, *weights: Any, **_: Any) -> Work:
+    _qkv, _projection, feed_forward, *_others = (w for w in weights if _is_matrix(w))
     macs, flops = _multi_head(x, x, x, width, heads)
-    hidden = x.numel() // width * rest[11].shape[0]
+    hidden = x.numel() // width * feed_forward.shape[0]
     return macs + 2 * hidden * width, flops + 2 * hidden + 13 * x.numel()
+
+
+def _is_matrix(value: Any) -> bool:
+    return is_operand(value) and value.dim() == 2
+
+
+def _recurrent_network(passes: int) -> Rule:
+    """cuDNN's and MIOpen's: all layers at once, with their weights in a list."""
+
+    def rule(x: Operand, weights: list[Operand], *_: Any, **__: Any) -> Work:
+        matrices = [weight.numel() for weight in weights if _is_matrix(weight)]
+        if not matrices:
+            raise ValueError("a trace leaves out the shapes in a long list")
+        return passes * prod(x.shape[:-1]) * sum(matrices), 0
+
+    return rule
 
 
 def _recurrent_layer(
@@ -134,7 +142,7 @@ def _recurrent_layer(
 
 
 def _recurrent_layer_backward(*args: Any, out: Any) -> Work:
-    x, from_input, from_state, _, _, first_state = args[:6]
+    x, from_input, from_state, _input_bias, _state_bias, first_state, *_ = args
     cells = prod(x.shape[:-1])
     into_state = cells if first_state.requires_grad else cells - x.shape[1]
     macs = cells * from_input.numel() * (x.requires_grad + from_input.requires_grad)
@@ -142,27 +150,33 @@ def _recurrent_layer_backward(*args: Any, out: Any) -> Work:
     return macs, 2 * cells * from_state.shape[1] * _LSTM_CELL_FLOPS
 
 
-def _cell(flops: int, gates: int) -> Callable[..., Work]:
+def _cell(flops: int, gates: int) -> Rule:
     return lambda first, *_, **__: (0, first.numel() // gates * flops)
+
+
+def _lstm_cell_backward(grad_hidden: Any, grad_cell: Any, cell: Operand, *_: Any, out: Any) -> Work:
+    return 0, 2 * _LSTM_CELL_FLOPS * cell.numel()
 
 
 def _distances(a: Operand, b: Operand, *_: Any, out: Operand) -> Work:
     return 0, 3 * out.numel() * a.shape[-1]
 
 
-def _distances_by_product(a: Operand, b: Operand, out: Operand) -> Work:
+def _distances_by_matmul(a: Operand, b: Operand, out: Operand) -> Work:
     return out.numel() * (a.shape[-1] + 2), 2 * (a.numel() + b.numel() + out.numel())
 
 
-_FAMILIES: list[tuple[str, Callable[..., Work]]] = [
-    ("mm bmm mv dot vdot _int_mm _scaled_mm", _product),
-    ("addmm baddbmm addbmm addmv", _added_product),
-    ("_weight_int8pack_mm _weight_int4pack_mm", _packed_product),
-    ("_grouped_mm _scaled_grouped_mm", _grouped_product),
+_FAMILIES: list[tuple[str, Rule]] = [
+    ("mm bmm mv dot vdot _int_mm _scaled_mm", _matmul),
+    ("addmm baddbmm addbmm addmv", _added_matmul),
+    ("_weight_int8pack_mm _weight_int4pack_mm", _packed_matmul),
+    ("_grouped_mm _scaled_grouped_mm", _grouped_matmul),
     ("convolution _convolution convolution_overrideable", _convolution),
+    ("_cudnn_rnn miopen_rnn", _recurrent_network(passes=1)),
+    ("_cudnn_rnn_backward miopen_rnn_backward", _recurrent_network(passes=2)),
 ]
-RULES: dict[str, Callable[..., Work]] = {
-    "_addmm_activation": _activated_product,
+RULES: dict[str, Rule] = {
+    "_addmm_activation": _activated_matmul,
     "addr": _outer_product,
     "_trilinear": _trilinear,
     "convolution_backward": _convolution_backward,
@@ -173,14 +187,11 @@ RULES: dict[str, Callable[..., Work]] = {
     "mkldnn_rnn_layer_backward": _recurrent_layer_backward,
     "_thnn_fused_lstm_cell": _cell(_LSTM_CELL_FLOPS, gates=4),
     "_thnn_fused_gru_cell": _cell(_GRU_CELL_FLOPS, gates=3),
-    "_thnn_fused_lstm_cell_backward_impl": lambda *args, **_: (
-        0,
-        2 * _LSTM_CELL_FLOPS * args[2].numel(),
-    ),
+    "_thnn_fused_lstm_cell_backward_impl": _lstm_cell_backward,
     "_thnn_fused_gru_cell_backward": _cell(2 * _GRU_CELL_FLOPS, gates=1),
     "_cdist_forward": _distances,
     "_cdist_backward": lambda grad, a, *_, **__: (0, 3 * grad.numel() * a.shape[-1]),
-    "_euclidean_dist": _distances_by_product,
+    "_euclidean_dist": _distances_by_matmul,
     "_flash_attention_forward": _attention(-3),
     "_flash_attention_backward": _attention_backward(-3),
     "_efficient_attention_forward": _attention(-3),

@@ -1,6 +1,10 @@
-"""What a cost rule may ask of a tensor, whether it is a shadow or a shape from a trace."""
+"""What a built-in cost rule may ask of a tensor, so that it also works on a trace's shapes."""
 
+from collections.abc import Callable
 from typing import Any, Protocol, TypeGuard
+
+Work = tuple[int, int]  # multiply-accumulates (MACs), and the other FLOPs
+Rule = Callable[..., Work]  # takes an operator's arguments, and its result as `out`
 
 
 class Operand(Protocol):

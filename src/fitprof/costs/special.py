@@ -1,13 +1,11 @@
-"""The work of Fourier transforms, of CTC, and of torchvision's operators."""
+"""Cost rules for FFTs, CTC, grid sampling and torchvision's operators."""
 
-from collections.abc import Callable
 from math import log2, prod
 from typing import Any
 
-from fitprof.costs.matrix import Work
-from fitprof.costs.operand import Operand, is_operand
+from fitprof.costs.operand import Operand, Rule, Work, is_operand
 
-_BILINEAR_FLOPS = 7  # four products and their sum
+_BILINEAR_FLOPS = 7  # four multiplications and their sum
 _CTC_CELL_FLOPS = 10  # a log-sum-exp of three paths, and the symbol's own probability
 _OVERLAP_FLOPS = 13  # of two boxes
 _ADAPTIVE_SAMPLES = 2  # along each side of a bin, where that depends on the box
@@ -39,7 +37,7 @@ def _ctc_backward(grad: Operand, scores: Operand, *rest: Any, **_: Any) -> Work:
 
 
 def _sampled(x: Operand, grid: Operand, mode: int, *_: Any, **__: Any) -> Work:
-    """A grid's modes are linear, nearest and cubic. Each tap is a product and a sum."""
+    """A grid's modes are linear, nearest and cubic. Each tap multiplies and adds."""
     taps = (2, 1, 4)[mode or 0] ** grid.shape[-1]
     return 0, (2 * taps - 1) * x.shape[1] * prod(grid.shape[:-1]) * (taps > 1)
 
@@ -53,17 +51,24 @@ def _aligned(elements: int, sampling_ratio: int) -> Work:
     return 0, elements * along**2 * (_BILINEAR_FLOPS + 1)
 
 
-def _roi_align(
-    x: Operand,
-    boxes: Operand,
-    scale: float,
-    height: int,
-    width: int,
-    ratio: int,
-    *_: Any,
-    **__: Any,
-) -> Work:
-    return _aligned(boxes.shape[0] * x.shape[1] * height * width, ratio)
+def _roi_align(x: Operand, boxes: Operand, *settings: Any, out: Any) -> Work:
+    _scale, height, width, sampling_ratio, _aligned_corners = settings
+    return _aligned(boxes.shape[0] * x.shape[1] * height * width, sampling_ratio)
+
+
+def _roi_align_backward(grad: Operand, *settings: Any, out: Any) -> Work:
+    *_, sampling_ratio, _aligned_corners = settings
+    return _aligned(grad.numel(), sampling_ratio)
+
+
+def _ps_roi_align(x: Operand, boxes: Operand, *settings: Any, out: Any) -> Work:
+    _scale, _height, _width, sampling_ratio = settings
+    return _aligned(boxes.shape[0] * x.shape[1], sampling_ratio)
+
+
+def _ps_roi_align_backward(grad: Operand, *settings: Any, out: Any) -> Work:
+    *_, sampling_ratio, _batch, _channels, _height, _width = settings
+    return _aligned(grad.numel(), sampling_ratio)
 
 
 def _deformed(x: Operand, weight: Operand, offset: Operand, *_: Any, **__: Any) -> Work:
@@ -79,7 +84,7 @@ def _deformed_backward(grad: Operand, *rest: Any, **_: Any) -> Work:
     return 2 * macs, 2 * flops
 
 
-RULES: dict[str, Callable[..., Work]] = {
+RULES: dict[str, Rule] = {
     "aten._fft_c2c": lambda x, dims, *_, **__: _transform(x.shape, dims, 5),
     "aten._fft_r2c": lambda x, dims, *_, **__: _transform(x.shape, dims, 2.5),
     "aten._fft_c2r": _to_real,
@@ -95,11 +100,9 @@ RULES: dict[str, Callable[..., Work]] = {
     "aten.cudnn_affine_grid_generator": lambda _, n, c, h, w, **__: (6 * n * h * w, 0),
     "aten.cudnn_affine_grid_generator_backward": lambda _, n, c, h, w, **__: (6 * n * h * w, 0),
     "torchvision.roi_align": _roi_align,
-    "torchvision._roi_align_backward": lambda grad, *rest, **_: _aligned(grad.numel(), rest[8]),
-    "torchvision.ps_roi_align": lambda x, boxes, *rest, **_: _aligned(
-        boxes.shape[0] * x.shape[1], rest[3]
-    ),
-    "torchvision._ps_roi_align_backward": lambda grad, *rest, **_: _aligned(grad.numel(), rest[5]),
+    "torchvision._roi_align_backward": _roi_align_backward,
+    "torchvision.ps_roi_align": _ps_roi_align,
+    "torchvision._ps_roi_align_backward": _ps_roi_align_backward,
     "torchvision.roi_pool": lambda x, boxes, _, height, width, **__: (
         0,
         boxes.shape[0] * x.shape[1] * height * width * _ADAPTIVE_SAMPLES**2,
@@ -114,11 +117,3 @@ RULES: dict[str, Callable[..., Work]] = {
     "torchvision.deform_conv2d": _deformed,
     "torchvision._deform_conv2d_backward": _deformed_backward,
 }
-
-
-def in_real_terms(name: str, work: Work) -> Work:
-    """Of work on complex numbers. A product is four real ones, and a sum is two."""
-    macs, flops = work
-    if name.startswith("aten._fft_"):
-        return work
-    return 4 * macs, (6 if name.rstrip("_") in ("aten.mul", "aten.div") else 2) * flops

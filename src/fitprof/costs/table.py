@@ -1,59 +1,60 @@
-"""What an operator costs: one small rule each, in a table that users can extend."""
+"""The table of cost rules, by operator name such as "aten.mm". A user's rule comes first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
-import torch
-
 from fitprof.costs import elementwise, matrix, special
-from fitprof.private.dispatch_api import Operator
+from fitprof.costs.operand import Rule, Work
+from fitprof.record.redact import describe
 
-# From an operator's arguments and `out=`: its MACs, or (MACs, element-wise FLOPs).
-Rule = Callable[..., int | tuple[int, int]]
+USERS_RULES: dict[str, Callable[..., Any]] = {}  # which `users.register_cost` fills
+# These autograd nodes compute the gradients of a matmul with a vector as a broadcast `mul`.
+_VECTOR_MATMULS = ("MvBackward", "AddmvBackward", "DotBackward", "VdotBackward")
 
-_USERS_RULES: dict[str, Rule] = {}
+
+class RuleFailed(Exception):
+    """A user's rule gave no count. The message is a note for that user."""
+
+    def __init__(self, name: str, error: Exception) -> None:
+        super().__init__(f"{name} is uncounted, since its cost rule failed: {describe(error)}.")
 
 
-def register_cost(operator: Any, rule: Rule | None = None) -> Any:
-    """Teaches the estimator what an operator costs. Without `rule`, it is a decorator.
+def rule_for(name: str) -> Rule | None:
+    return USERS_RULES.get(name) or _built_in(name)
 
-    `operator` is an entry of `torch.ops`, or its name as `Estimate.uncounted` gives it. The rule
-    gets the operator's arguments and its result as `out=`; tensors have shapes but no values.
-    It returns the multiply-accumulates, or a pair of those and the element-wise FLOPs.
+
+@cache
+def _built_in(name: str) -> Rule | None:
+    if name in special.RULES or not name.startswith("aten."):
+        return special.RULES.get(name)
+    short = name.removeprefix("aten.").removesuffix("_")  # in place, it costs the same
+    return matrix.RULES.get(short) or elementwise.rule_by_name(short)
+
+
+def apply(
+    name: str, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], dtype: str, node: str
+) -> Work:
+    """The work of one call. `kwargs` has `out`, and `dtype` is that of the first tensor.
+
+    `node` names the autograd node that made the call, and is empty in the forward pass.
     """
-    name = (
-        operator
-        if isinstance(operator, str)
-        else str(getattr(operator, "overloadpacket", operator))
-    )
-    name = name.replace("::", ".")
-    if name.count(".") != 1 or not name.replace(".", "_").isidentifier():
-        raise ValueError(f"{operator!r} is not an operator, such as torch.ops.aten.mm or 'aten.mm'")
-
-    def register(function: Rule) -> Rule:
-        _USERS_RULES[name] = function
-        return function
-
-    return register if rule is None else register(rule)
+    if name in USERS_RULES:
+        try:
+            return _checked(rule(*args, **kwargs))
+        except Exception as error:  # noqa: BLE001  # the user's rule may raise anything
+            raise RuleFailed(name, error) from None
+    macs, flops = map(int, rule(*args, **kwargs))
+    if name == "aten.mul" and node.startswith(_VECTOR_MATMULS):
+        macs, flops = flops, 0
+    if dtype.startswith("complex") and not name.startswith("aten._fft_"):
+        # A complex multiplication is four real ones and two additions.
+        return 4 * macs, (6 if name.rstrip("_") in ("aten.mul", "aten.div") else 2) * flops
+    return macs, flops
 
 
-def is_users(name: str) -> bool:
-    return name in _USERS_RULES
-
-
-def rule_for(operator: Operator) -> Rule | None:
-    name = str(operator.overloadpacket)
-    if name in _USERS_RULES:
-        return _USERS_RULES[name]
-    if name in special.RULES:
-        return special.RULES[name]
-    if operator.namespace in ("profiler", "prim"):
-        return elementwise.free
-    if operator.namespace != "aten":
-        return None
-    short = name.removeprefix("aten.").removesuffix("_")
-    if rule := matrix.RULES.get(short) or elementwise.rule_by_name(short):
-        return rule
-    if operator.is_view or torch.Tag.inplace_view in operator.tags:
-        return elementwise.free
-    return elementwise.each_output if torch.Tag.pointwise in operator.tags else None
+def _checked(returned: Any) -> Work:
+    macs, flops = map(int, returned if isinstance(returned, tuple) else (returned, 0))
+    if macs < 0 or flops < 0:
+        raise ValueError(f"a count cannot be negative, as {returned} is")
+    return macs, flops

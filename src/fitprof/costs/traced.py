@@ -1,12 +1,12 @@
-"""The work of real steps, from the shapes that a trace records. It uses the estimator's rules.
+"""The work of real steps, from the shapes that a trace records.
 
 A trace has an operator's inputs and not its result, so the result's shape is worked out here.
 """
 
 import ast
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import cache
 from itertools import repeat
 from math import prod
@@ -15,54 +15,50 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from fitprof.costs import elementwise, matrix, special
+from fitprof.costs import elementwise, matrix, table
 from fitprof.costs.operand import is_operand
-from fitprof.record.parts import Rate, StepWork
+from fitprof.record.parts import Rate, StepWork, Trace
 
-# The estimator knows these by torch's tag.
-_POINTWISE = re.compile(
-    r"add|r?sub|mul|div|neg|abs|sgn|sign|pow|exp(2|m1)?|log(2|10|1p)?|r?sqrt|reciprocal|erf(c|inv)?"
-    r"|a?(sin|cos|tan)h?|atan2|sigmoid|logit|clamp(_min|_max)?|m(ax|in)imum|lerp|addc(mul|div)"
-    r"|floor|ceil|round|trunc|remainder|fmod|xlogy|nan_to_num|(logical|bitwise)_(and|or|xor|not)"
-    r"|(threshold|sigmoid|tanh)_backward"
-)
 # Operators that compute, call no others that do, and have no rule.
 _WITHOUT_RULE = re.compile(
     r"aten::(_linalg_(?!check)|linalg_\w+_ex|_sparse_\w*mm)|triton_"
     r"|(?!aten|autograd|torch|prims?|profiler|_?c10d\w*|FSDP|fsdp|_dtensor|symm_mem|gloo)\w+::"
 )
+# Composite operators that have a rule. A run on shapes sees only their parts.
+_COMPOSITE = re.compile(
+    r"aten::(batch_norm|max_pool\dd|max_pool1d_with_indices|adaptive_max_pool1d|(relu6|selu)_?"
+    r"|nanmean|__i?(and|or|xor)__|fake_quantize_per_(tensor|channel)_affine)"
+)
 # A trace does not tell which of their gradients were asked for.
 _FUSED_BACKWARD = re.compile(r"(attention|rnn).*_backward")
+# By a trace's name for it, torch's name for a dtype and its bytes.
 _DTYPES = {
-    "float": "float32",
-    "double": "float64",
-    "c10::Half": "float16",
-    "c10::BFloat16": "bfloat16",
-    "c10::complex<float>": "complex64",
-    "c10::complex<double>": "complex128",
+    "float": ("float32", 4),
+    "double": ("float64", 8),
+    "c10::Half": ("float16", 2),
+    "c10::BFloat16": ("bfloat16", 2),
+    "c10::Float8_e4m3fn": ("float8_e4m3fn", 1),
+    "c10::Float8_e5m2": ("float8_e5m2", 1),
+    "c10::complex<float>": ("complex64", 8),
+    "c10::complex<double>": ("complex128", 16),
+    "long int": ("int64", 8),
+    "int": ("int32", 4),
+    "short int": ("int16", 2),
+    "signed char": ("int8", 1),
+    "unsigned char": ("uint8", 1),
+    "bool": ("bool", 1),
 }
-_ITEMSIZES = {"c10::Half": 2, "c10::BFloat16": 2, "double": 8, "long int": 8, "bool": 1}
-_ITEMSIZES |= {"c10::complex<float>": 8, "c10::complex<double>": 16}
 _MOST_RATES = 50
-_INTEGER_TYPES = ("int", "long int", "short int", "bool", "signed char", "unsigned char")
 
 
-class OperatorCall(NamedTuple):
-    """One call of an operator, as a trace recorded it."""
-
-    name: str
-    inputs: tuple[bytes, bytes, bytes]  # their shapes, types and scalar values, as JSON
-    node: str | None  # the autograd node that made the call, or None in the forward pass
-    bare: bool  # it neither allocated, launched nor called anything
-
-
-class _Tensor:
+class TracedTensor:
     """A tensor, as a trace records it."""
 
     requires_grad = True
 
-    def __init__(self, shape: Any, floating: bool = True, itemsize: int = 4) -> None:
-        self.shape, self._floating, self.itemsize = tuple(map(int, shape)), floating, itemsize
+    def __init__(self, shape: Any, dtype: str = "float") -> None:
+        self.shape = tuple(map(int, shape))
+        self.dtype, self.itemsize = _DTYPES.get(dtype, (dtype, 4))
 
     def numel(self) -> int:
         return prod(self.shape)
@@ -71,165 +67,178 @@ class _Tensor:
         return len(self.shape)
 
     def is_floating_point(self) -> bool:
-        return self._floating
+        return not self.dtype.startswith(("int", "uint", "bool"))
 
 
-def _recurrent_network(passes: int) -> Callable[..., matrix.Work]:
-    """cuDNN's and MIOpen's: all layers at once, with their weights in a list."""
+class OperatorCall(NamedTuple):
+    """One call of an operator, as a trace records it."""
 
-    def rule(x: _Tensor, weights: list[_Tensor], *_: Any, **__: Any) -> matrix.Work:
-        matrices = [weight.numel() for weight in weights if weight.dim() == 2]
-        if not matrices:
-            raise ValueError("a trace leaves out the shapes in a long list")
-        return passes * prod(x.shape[:-1]) * sum(matrices), 0
+    name: str  # such as "aten::mm"
+    inputs: tuple[bytes, bytes, bytes]  # their shapes, types and scalar values, as JSON
+    node: str | None  # the autograd node that made the call, or None in the forward pass
+    idle: bool  # it neither allocated, launched nor called anything
 
-    return rule
+    @property
+    def operator(self) -> str:
+        """Its name in the table of rules."""
+        return self.name.replace("::", ".")
 
+    @property
+    def dtype(self) -> str:
+        first: str = next(iter(msgspec.json.decode(self.inputs[1] or b"[]")), "")
+        return _DTYPES.get(first, (first,))[0]
 
-_RULES = matrix.RULES | {
-    f"{library}_rnn{suffix}": _recurrent_network(passes)
-    for library in ("_cudnn", "miopen")
-    for suffix, passes in (("", 1), ("_backward", 2))
-}
-
-
-@cache
-def _rule(name: str) -> Callable[..., matrix.Work] | None:
-    if not name.startswith("aten::") or name.replace("::", ".") in special.RULES:
-        return special.RULES.get(name.replace("::", "."))
-    short = name.removeprefix("aten::").removesuffix("_")
-    rule = _RULES.get(short) or elementwise.rule_by_name(short)
-    return rule or (elementwise.each_output if _POINTWISE.fullmatch(short) else None)
+    def arguments(self) -> list[Any]:
+        dims, kinds, values = (msgspec.json.decode(text or b"[]") for text in self.inputs)
+        return list(map(_argument, dims, kinds, values or repeat("")))  # old traces have no values
 
 
-def does_work(name: str) -> bool:
-    return _rule(name) is not None or bool(_WITHOUT_RULE.match(name))
+class CallCost(NamedTuple):
+    """The work of one call, and the bytes of its inputs and its result."""
+
+    macs: int
+    other_flops: int
+    moved_bytes: int
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.macs + self.other_flops
 
 
-def step_work(step: int, calls: Counter[OperatorCall]) -> StepWork:
-    work, uncounted, kinds = StepWork(step=step), set(), Counter[str]()
-    for call, count in calls.items():
-        cost = _cost(call)
-        if cost is None:
-            is_triton = call.name.startswith("triton_")
-            uncounted.add("Triton kernels" if is_triton else call.name.replace("::", "."))
-            continue
-        macs, flops = count * cost[0], count * (2 * cost[0] + cost[1])
-        if macs:
-            kinds[matrix.kind(call.name, _dtype(call))] += macs
-        if call.node is None:
-            work.forward_macs += macs
-            work.forward_flops += flops
-        else:
-            work.backward_macs += macs
-            work.backward_flops += flops
-            work.all_gradients |= bool(_FUSED_BACKWARD.search(call.name))
-    work.uncounted, work.macs_by_kind = sorted(uncounted), dict(kinds)
-    return work
+class TracedCalls(msgspec.Struct):
+    """A trace's distinct calls: with their count and step, and with their count and time in µs."""
+
+    in_steps: list[tuple[OperatorCall, int, int]] = []
+    timed: list[tuple[OperatorCall, int, float]] = []
+
+    def where(self, test: Callable[[str], bool]) -> "TracedCalls":
+        """Those of the operators whose name passes."""
+        return TracedCalls(
+            [row for row in self.in_steps if test(row[0].operator)],
+            [row for row in self.timed if test(row[0].operator)],
+        )
 
 
-def rates(calls: Mapping[OperatorCall, tuple[int, float]]) -> list[Rate]:
-    """By operator and kind of work, the longest first. Bytes are of the inputs and the result."""
-    found: dict[tuple[str, str], Rate] = {}
-    for call, (count, us) in calls.items():
-        if (cost := _cost(call)) and any(cost):
-            args = _arguments(call)
-            tensors = [arg for arg in args if isinstance(arg, _Tensor)]
-            # A backward operator writes the gradients of the inputs that follow its first.
-            result = tensors[1:3] if "_backward" in call.name else [_result(_short(call), args)]
-            moved = sum(t.numel() * t.itemsize for t in tensors)
-            moved += sum(t.numel() for t in result if t) * (tensors[0].itemsize if tensors else 0)
-            kind = matrix.kind(call.name, _dtype(call))
-            rate = found.setdefault((call.name, kind), Rate(call.name, kind, 0, 0, 0.0))
-            rate.flops += count * (2 * cost[0] + cost[1])
-            rate.bytes, rate.us = rate.bytes + count * moved, round(rate.us + us, 3)
-    return sorted(found.values(), key=lambda rate: -rate.us)[:_MOST_RATES]
+def does_work(name: str, deferred: Collection[str] = ()) -> bool:
+    """Whether a trace's event is an operator to count. `deferred` have rules of the user's."""
+    operator = name.replace("::", ".")
+    if deferred and _COMPOSITE.fullmatch(name):  # the user's rule may be for one of its parts
+        return False
+    return operator in deferred or bool(table.rule_for(operator) or _WITHOUT_RULE.match(name))
 
 
-def _arguments(call: OperatorCall) -> list[Any]:
-    dims, kinds, values = (msgspec.json.decode(text or b"[]") for text in call.inputs)
-    return list(map(_argument, dims, kinds, values or repeat("")))  # older traces have no values
+def add_counts(
+    trace: Trace, calls: TracedCalls, cost_of: Callable[[OperatorCall], CallCost | None]
+) -> None:
+    """Adds to the trace's work and rates. `cost_of` gives None for what stays uncounted."""
+    cost_of = cache(cost_of)
+    steps = {work.step: work for work in trace.work}
+    for call, count, step in calls.in_steps:
+        _add_work(steps.setdefault(step, StepWork(step=step)), call, count, cost_of(call))
+    trace.work = [steps[step] for step in sorted(steps)]
+    rates = {(rate.name, rate.kind): rate for rate in trace.rates}
+    for call, count, us in calls.timed:
+        if (cost := cost_of(call)) and cost.flops:
+            kind = matrix.kind(call.name, call.dtype)
+            rate = rates.setdefault((call.name, kind), Rate(call.name, kind, 0, 0, 0.0))
+            rate.flops += count * cost.flops
+            rate.bytes += count * cost.moved_bytes
+            rate.us = round(rate.us + us, 3)
+    trace.rates = sorted(rates.values(), key=lambda rate: -rate.us)[:_MOST_RATES]
 
 
-def _short(call: OperatorCall) -> str:
-    return call.name.removeprefix("aten::").rstrip("_")
+def _add_work(work: StepWork, call: OperatorCall, count: int, cost: CallCost | None) -> None:
+    if cost is None:
+        name = "Triton kernels" if call.name.startswith("triton_") else call.operator
+        work.uncounted = sorted({*work.uncounted, name})
+        return
+    if cost.macs and call.node and call.idle and call.name.startswith("aten::"):
+        return  # activation checkpointing stops before a matmul whose result it does not need
+    macs, flops = count * cost.macs, count * cost.flops
+    if macs:
+        kind = matrix.kind(call.name, call.dtype)
+        work.macs_by_kind[kind] = work.macs_by_kind.get(kind, 0) + macs
+    if call.node is None:
+        work.forward_macs += macs
+        work.forward_flops += flops
+    else:
+        work.backward_macs += macs
+        work.backward_flops += flops
+        work.all_gradients |= bool(_FUSED_BACKWARD.search(call.name))
 
 
-def _dtype(call: OperatorCall) -> str:
-    first: str = next(iter(msgspec.json.decode(call.inputs[1] or b"[]")), "")
-    return _DTYPES.get(first, first)
-
-
-def _cost(call: OperatorCall) -> matrix.Work | None:
-    rule = _rule(call.name)
+def built_in_cost(call: OperatorCall) -> CallCost | None:
+    """None without a rule, or if the trace lacks what the rule needs."""
+    rule = table.rule_for(call.operator)
     if rule is None or rule is elementwise.free:
-        return None if rule is None else (0, 0)
+        return None if rule is None else CallCost(0, 0, 0)
     try:
-        args = _arguments(call)
-        macs, flops = rule(*args, out=_result(_short(call), args))
+        args = call.arguments()
+        out = _result(call.name.removeprefix("aten::").rstrip("_"), args)
+        work = table.apply(call.operator, rule, args, {"out": out}, call.dtype, call.node or "")
     except (ArithmeticError, AttributeError, LookupError, StopIteration, TypeError, ValueError):
-        return None  # the trace lacks what the rule needs
-    if macs and call.node and call.bare:
-        return 0, 0  # activation checkpointing stops before a product whose result it does not need
-    is_product = call.name == "aten::mul" and (call.node or "").startswith(matrix.VECTOR_PRODUCTS)
-    work = (int(flops), 0) if is_product else (int(macs), int(flops))
-    is_complex = _dtype(call).startswith("complex")
-    return special.in_real_terms(call.name.replace("::", "."), work) if is_complex else work
+        return None
+    inputs = [arg for arg in args if isinstance(arg, TracedTensor)]
+    # A backward operator writes the gradients of the inputs that follow its first.
+    written = sum(t.numel() for t in (inputs[1:3] if "_backward" in call.name else [out]))
+    moved = sum(t.numel() * t.itemsize for t in inputs)
+    return CallCost(*work, moved + written * (inputs[0].itemsize if inputs else 0))
 
 
 def _argument(dims: Any, kind: str, value: str) -> Any:
     if kind == "TensorList":
-        return [_Tensor(shape) for shape in dims]
-    if kind in ("Scalar", "ScalarList", "GenericList", ""):
-        try:
-            return ast.literal_eval(value)
-        except (SyntaxError, ValueError):  # None, or a number such as inf
-            return None
-    return _Tensor(dims, kind not in _INTEGER_TYPES, _ITEMSIZES.get(kind, 4))
+        return [TracedTensor(shape) for shape in dims]
+    if kind not in ("Scalar", "ScalarList", "GenericList", ""):
+        return TracedTensor(dims, kind)
+    with suppress(SyntaxError, ValueError):  # None, or what a trace does not record
+        return float(value) if value in ("inf", "-inf", "nan") else ast.literal_eval(value)
+    return None
 
 
-def _result(name: str, args: list[Any]) -> _Tensor | None:
+def _result(name: str, args: list[Any]) -> TracedTensor:
     """As far as a rule reads it, which is mostly its number of elements."""
     tensors = [arg.shape for arg in args if is_operand(arg)]
     if name in ("addmm", "_addmm_activation", "baddbmm"):
-        return _Tensor((*tensors[1][:-1], tensors[2][-1]))
+        return TracedTensor((*tensors[1][:-1], tensors[2][-1]))
     if name in ("addbmm", "addmv"):
-        return _Tensor((tensors[1][-2], *tensors[2][2:]))
+        return TracedTensor((tensors[1][-2], *tensors[2][2:]))
     if name == "addr":
-        return _Tensor(tensors[1] + tensors[2])
+        return TracedTensor(tensors[1] + tensors[2])
     if name in ("_cdist_forward", "_euclidean_dist"):
-        return _Tensor((*tensors[0][:-1], tensors[1][-2]))
+        return TracedTensor((*tensors[0][:-1], tensors[1][-2]))
     if name.startswith("_weight_int"):
-        return _Tensor((tensors[0][0], tensors[2][-2 if len(tensors[2]) > 1 else 0]))
+        return TracedTensor((tensors[0][0], tensors[2][-2 if len(tensors[2]) > 1 else 0]))
     if name in ("convolution", "_convolution", "convolution_overrideable"):
-        return _convolved(*args[:9])
+        return _convolution_result(*args[:9])
     if name == "conv_tbc":
         (length, batch, _), (window, _, channels) = tensors[:2]
-        return _Tensor((length + 2 * args[3] - window + 1, batch, channels))
+        return TracedTensor((length + 2 * args[3] - window + 1, batch, channels))
     if match := re.fullmatch(r"(max|avg)_pool(\d)d(_with_indices)?", name):
         dilation = args[4] if match[1] == "max" else [1]
         kept = tensors[0][: -int(match[2])]
-        sides = _slid(tensors[0][len(kept) :], args[1], args[2] or args[1], args[3], dilation)
-        return _Tensor((*kept, *sides))
+        sides = _window_positions(
+            tensors[0][len(kept) :], args[1], args[2] or args[1], args[3], dilation
+        )
+        return TracedTensor((*kept, *sides))
     if re.fullmatch(r"_?upsample_\w+\dd(_aa)?", name):  # by a size, or else by factors
-        return _Tensor((*tensors[0][:2], *(args[1] or np.multiply(tensors[0][2:], args[-1]))))
+        return TracedTensor((*tensors[0][:2], *(args[1] or np.multiply(tensors[0][2:], args[-1]))))
     if name.endswith(("pool2d_backward", "pool3d_backward")):
-        return _Tensor(tensors[1])
+        return TracedTensor(tensors[1])
     try:
-        return _Tensor(np.broadcast_shapes(*tensors))
+        return TracedTensor(np.broadcast_shapes(*tensors))
     except ValueError:
-        return _Tensor(tensors[0])
+        return TracedTensor(tensors[0])
 
 
-def _slid(sides: Any, window: Any, stride: Any, padding: Any, dilation: Any) -> Any:
+def _window_positions(sides: Any, window: Any, stride: Any, padding: Any, dilation: Any) -> Any:
     """How many positions a sliding window takes along each side."""
     reach = np.multiply(dilation, np.subtract(window, 1)) + 1
     return (np.add(sides, np.multiply(2, padding)) - reach) // stride + 1
 
 
-def _convolved(
-    x: _Tensor,
-    weight: _Tensor,
+def _convolution_result(
+    x: TracedTensor,
+    weight: TracedTensor,
     bias: Any,
     stride: Any,
     padding: Any,
@@ -237,11 +246,15 @@ def _convolved(
     transposed: bool,
     output_padding: Any,
     groups: int,
-) -> _Tensor:
+) -> TracedTensor:
     sides, window = np.array(x.shape[2:]), np.array(weight.shape[2:])
     if not transposed:
-        return _Tensor(
-            (x.shape[0], weight.shape[0], *_slid(sides, window, stride, padding, dilation))
+        return TracedTensor(
+            (
+                x.shape[0],
+                weight.shape[0],
+                *_window_positions(sides, window, stride, padding, dilation),
+            )
         )
     grown = (sides - 1) * stride - 2 * np.array(padding) + (window - 1) * dilation + 1
-    return _Tensor((x.shape[0], weight.shape[1] * groups, *(grown + output_padding)))
+    return TracedTensor((x.shape[0], weight.shape[1] * groups, *(grown + output_padding)))

@@ -166,7 +166,7 @@ class ModelStep:
     def _losses(self, output: Any) -> list[Tensor]:
         self._trial.forward_ends()
         if self._loss is None:
-            with self._trial.uncounted():
+            with self._trial.interpreter.counter.paused():
                 floating = (t for t in tensors_in(output) if t.requires_grad)
                 return [(t.real if t.is_complex() else t).sum() for t in floating]
         value = self._loss(output)

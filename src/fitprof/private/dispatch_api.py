@@ -32,8 +32,9 @@ _including = Private("torch._C:_IncludeDispatchKeyGuard")
 _excluding = Private("torch._C:_SetExcludeDispatchKeyGuard")
 # The autocast key of a backend that torch does not ship. It lies above autograd, so it also sees
 # the operators that are made of others, and no thread meets it unless that thread asks to.
-_spare_key = Private("torch._C:DispatchKey.AutocastIPU")
+_unused_key = Private("torch._C:DispatchKey.AutocastIPU")
 _interception = threading.local()
+_COMPOSITE = "CompositeImplicitAutograd"
 
 # The estimator probes their behaviour with a step whose cost is known.
 SHAPES = Needs(
@@ -64,7 +65,7 @@ def dispatch_mode(run: Callable[[Operator, Any, Any], Any]) -> AbstractContextMa
     return mode  # type: ignore[no-any-return]
 
 
-def hollow_tensor(kind: type[T], spec: Any, device: torch.device) -> T:
+def tensor_without_memory(kind: type[T], spec: Any, device: torch.device) -> T:
     """A tensor that names a device and has no memory. Asking for its address raises."""
     shape, strides, offset, dtype, _ = spec
     tensor: T = _make_wrapper(
@@ -100,13 +101,50 @@ def signature(operator: Operator) -> Signature:
         for result in operator._schema.returns
     ]
     written = [i for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
-    name, key = operator.name(), "CompositeImplicitAutograd"
-    composite = _has_kernel(name) and _has_kernel_for(name, key)
-    return Signature([argument.name for argument in arguments], written, returned, composite)
+    return Signature(
+        [a.name for a in arguments], written, returned, has_kernel(operator, _COMPOSITE)
+    )
 
 
-def has_cuda_kernel(operator: Operator) -> bool:
-    return bool(_has_kernel_for(operator.name(), "CUDA"))
+class Argument(NamedTuple):
+    """One argument in an operator's schema."""
+
+    name: str
+    type: str  # such as "Optional[Tensor]"
+    keyword_only: bool
+    has_default: bool
+    default: Any
+
+
+def arguments(operator: Operator) -> list[Argument]:
+    return [
+        Argument(a.name, str(a.real_type), a.kwarg_only, a.has_default_value(), a.default_value)
+        for a in operator._schema.arguments
+    ]
+
+
+def overloads(name: str) -> list[Operator]:
+    """Of a name such as "aten.add". There are none if the dispatcher does not know it."""
+    namespace, _, short = name.partition(".")
+    packet = getattr(getattr(torch.ops, namespace), short, None)
+    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+
+
+def has_kernel(operator: Operator, key: str) -> bool:
+    return bool(_has_kernel(operator.name()) and _has_kernel_for(operator.name(), key))
+
+
+def use_cpp_dispatcher(operator: Operator) -> None:
+    """Torch 2.14 calls a Python `custom_op` by a shortcut, which a profiler does not record."""
+    if switch := getattr(operator, "_enable_pyobj_dispatch", None):
+        switch(False)
+
+
+def is_composite(name: str) -> bool:
+    """Whether torch splits it into other operators before a dispatch mode sees it."""
+    dispatched = (operator for operator in overloads(name) if _has_kernel(operator.name()))
+    functional = (operator for operator in dispatched if "out" not in signature(operator).names)
+    return all(has_kernel(operator, _COMPOSITE) for operator in functional)
 
 
 @functools.cache
@@ -119,17 +157,17 @@ def cuda_autocast_operators() -> frozenset[str]:
 @functools.cache
 def _register_interception(names: frozenset[str]) -> list[torch.library.Library]:
     def kernel(name: str, operator: Operator, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        proceed = functools.partial(operator.redispatch, keys.remove(_spare_key.value))
+        proceed = functools.partial(operator.redispatch, keys.remove(_unused_key.value))
         return _interception.choose(name, operator, proceed, args, kwargs)
 
     others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    others.fallback(torch.library.fallthrough_kernel, _spare_key.value.name)
+    others.fallback(torch.library.fallthrough_kernel, _unused_key.value.name)
     for name in names:
         packet, _, overload = name.partition(".")
         if hasattr(torch.ops.aten, packet):  # older versions lack some
             operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
             own = functools.partial(kernel, name, operator)
-            aten.impl(operator, own, _spare_key.value.name, with_keyset=True)
+            aten.impl(operator, own, _unused_key.value.name, with_keyset=True)
     return [others, aten]
 
 
@@ -139,7 +177,7 @@ def intercepting(names: frozenset[str], choose: Callable[..., Any]) -> Iterator[
     _register_interception(names)
     _interception.choose = choose
     try:
-        with _including(_spare_key.value), _excluding(_spare_key.value, False):
+        with _including(_unused_key.value), _excluding(_unused_key.value, False):
             yield
     finally:
         del _interception.choose

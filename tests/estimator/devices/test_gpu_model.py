@@ -73,7 +73,9 @@ def test_the_allocator_is_torchs_and_a_step_too_large_names_a_batch_that_fits(
 
 def test_torch_lists_what_cuda_autocasts():
     assert {"linear", "softmax.int", "layer_norm"} <= dispatch_api.cuda_autocast_operators()
-    assert dispatch_api.has_cuda_kernel(torch.ops.aten.mm.default) == torch.backends.cuda.is_built()
+    assert (
+        dispatch_api.has_kernel(torch.ops.aten.mm.default, "CUDA") == torch.backends.cuda.is_built()
+    )
 
 
 @given(st.lists(st.integers(1, 40 * MIB), max_size=30), st.randoms())

@@ -1,6 +1,6 @@
 """Which operators each traced step called in its forward and backward passes, with what inputs."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +20,8 @@ _PASSES = [PHASE_ANNOTATION + name for name in ("forward", "backward", BOTH_PASS
 
 def calls_by_step(
     events: Events, parent: NDArray[Any], wanted: Callable[[str], bool]
-) -> dict[int, Counter[OperatorCall]]:
-    """The outermost calls of the wanted operators: what those call in turn is their own work."""
+) -> list[tuple[OperatorCall, int, int]]:
+    """The outermost calls of the wanted operators, each with its count and its step."""
     operators, annotations = events.of_kind(OPERATOR), events.of_kind(ANNOTATION)
     candidates = operators & events.named(wanted)
     rows = np.flatnonzero(candidates)
@@ -40,17 +40,17 @@ def calls_by_step(
     def name(row: int) -> str:
         return events.names[int(events.name[row])]
 
-    found: defaultdict[int, Counter[OperatorCall]] = defaultdict(Counter)
+    found: Counter[tuple[OperatorCall, int]] = Counter()
     for row, step, node, count in zip(rows[kept], steps[kept], nodes[kept], parts.tolist()):
         node_name = name(node).removeprefix(_BACKWARD_NODE) if node >= 0 else None
         call = OperatorCall(name(row), events.inputs[row], node_name, not active[row])
-        found[int(name(step).removeprefix(STEP_ANNOTATION))][call] += count
-    return dict(found)
+        found[call, int(name(step).removeprefix(STEP_ANNOTATION))] += count
+    return [(call, count, step) for (call, step), count in found.items()]
 
 
 def timed_calls(
     events: Events, parent: NDArray[Any], wanted: Callable[[str], bool]
-) -> dict[OperatorCall, tuple[int, float]]:
+) -> list[tuple[OperatorCall, int, float]]:
     """The count and the microseconds of the outermost calls, on the device if there is one."""
     candidates = events.of_kind(OPERATOR) & events.named(wanted)
     rows = np.flatnonzero(candidates)
@@ -61,7 +61,7 @@ def timed_calls(
         call = OperatorCall(events.names[name], events.inputs[row], None, False)
         count, total_us = found.get(call, (0, 0.0))
         found[call] = (count + 1, total_us + us) if us > 0 else (count, total_us)
-    return found
+    return [(call, count, us) for call, (count, us) in found.items()]
 
 
 def _is_step(name: str) -> bool:

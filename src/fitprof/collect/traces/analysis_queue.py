@@ -1,4 +1,4 @@
-"""Has exported traces compressed and analysed in another process, one at a time.
+"""The queue of exported traces, which a helper process compresses and analyses one at a time.
 
 That process takes a core from the training, so the steps beside it are not clean. It starts after
 a delay: a short run then keeps its clean steps, and waits for this work at its end. Other
@@ -16,13 +16,17 @@ from typing import IO, NamedTuple
 import msgspec
 
 from fitprof import processes
+from fitprof.costs import table, users
+from fitprof.costs.traced import TracedCalls
 from fitprof.helpers import Helper
+from fitprof.private import profiler_api
 from fitprof.record.parts import Trace
 
 _DELAY_S = 5.0
 _NICENESS, _NICEST = 10, 19
 _LEAST_WAIT_S = 60
 _SLOWEST_BYTES_PER_S = 1e6
+_Answer = tuple[Trace, TracedCalls] | str  # or why there is none
 
 
 class Exported(NamedTuple):
@@ -49,6 +53,7 @@ class AnalysisQueue:
         self.only_idle_cores = only_idle_cores
         self.jobs: deque[Exported] = deque()
         self._running: _Running | None = None
+        users.show_in_traces()
 
     @property
     def busy(self) -> bool:
@@ -57,7 +62,9 @@ class AnalysisQueue:
     def poll(self) -> Iterator[Trace]:
         """Starts the next job, and gives the one that has ended. Never waits."""
         if self._running is not None:
-            if not self._running.process.running():
+            # The user's cost rules run operators on meta tensors, which no trace should record.
+            waits = table.USERS_RULES and profiler_api.profiler_recording()
+            if not (waits or self._running.process.running()):
                 yield self._collect(self._running)
         elif self.jobs and time.monotonic() > self.jobs[0].exported_at + _DELAY_S:
             niceness = _NICEST if self.only_idle_cores else _NICENESS
@@ -83,7 +90,12 @@ class AnalysisQueue:
         job = self.jobs[0]
         size = sum(raw.stat().st_size for raw in job.raws if raw.exists())
         output = tempfile.TemporaryFile(dir=job.target.parent, prefix=".")  # noqa: SIM115
-        arguments = (job.target, " ".join(job.no_steps), *job.raws)
+        arguments = (
+            job.target,
+            " ".join(job.no_steps),
+            " ".join(users.deferred_operators()),
+            *job.raws,
+        )
         process = Helper("fitprof.collect.traces.trace_file", *arguments, stdout=output)
         self._running = _Running(process, output, _LEAST_WAIT_S + size / _SLOWEST_BYTES_PER_S)
         return self._running
@@ -92,11 +104,13 @@ class AnalysisQueue:
         self._running = None
         with running.output as output:
             output.seek(0)
-            answer = msgspec.json.decode(output.read() or b'"it was ended"', type=Trace | str)
+            answer = msgspec.json.decode(output.read() or b'"it was ended"', type=_Answer)
         if isinstance(answer, str):
             raise OSError(f"the trace could not be stored: {answer}")
         self.jobs.popleft()
-        return answer
+        trace, calls = answer
+        users.add_counts(trace, calls)
+        return trace
 
 
 def remove(files: list[Path]) -> None:

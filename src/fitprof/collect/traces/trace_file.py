@@ -1,15 +1,16 @@
 """Turns a trace as torch exported it into the stored file, and analyses it. It needs no torch.
 
-During a run, `main` has a helper process of its own and prints the analysis.
-So it never holds the training process's interpreter lock or memory.
+During a run, `main` runs in a helper process and prints the analysis, so that it takes neither
+the training process's GIL nor its memory.
 """
 
+import functools
 import gzip
 import os
 import re
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -21,6 +22,7 @@ from fitprof.analysis.traces.operators import parents
 from fitprof.analysis.traces.reader import BLOCK_BYTES, TraceReader
 from fitprof.analysis.traces.summary import summarise
 from fitprof.costs import traced
+from fitprof.costs.traced import TracedCalls
 from fitprof.record.parts import Trace
 from fitprof.record.redact import describe
 from fitprof.record.storage import InputError
@@ -37,8 +39,8 @@ _EVENTS_END = re.compile(rb'\]\s*(,\s*"\w+"\s*:\s*("[^"]*"|[\d.]+)\s*)*\}\s*$')
 _TAIL_BYTES = 1 << 16
 
 
-def pack(raws: list[Path], target: Path, no_steps: Iterable[str] = ()) -> Trace:
-    """`raws` are one window's parts, and are removed. `no_steps` lose their names as steps."""
+def pack(raws: list[Path], target: Path, no_steps: Iterable[str] = ()) -> None:
+    """Joins and compresses one window's parts, and removes them. `no_steps` are renamed."""
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     places = [entry.split(":") for entry in no_steps]
     try:
@@ -48,28 +50,35 @@ def pack(raws: list[Path], target: Path, no_steps: Iterable[str] = ()) -> Trace:
                     cut = [
                         f'"{STEP_ANNOTATION}{n}"'.encode() for at, n in places if int(at) == part
                     ]
-                    packed.write(_mended(block, cut))
+                    packed.write(_cleaned(block, cut))
             os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
     for raw in raws:
         raw.unlink(missing_ok=True)
-    return analyse_with_work(target)
 
 
 def analyse_with_work(
     file: Path, progress: Callable[[int], None] | None = None, by_step: bool = True
 ) -> Trace:
-    reader = TraceReader(file, progress, with_inputs=True)
-    events = Events(reader)
+    """By the built-in cost rules alone."""
+    return _analyse(TraceReader(file, progress, with_inputs=True), by_step, deferred=())[0]
+
+
+def _analyse(
+    reader: TraceReader, by_step: bool, deferred: Collection[str]
+) -> tuple[Trace, TracedCalls]:
+    """The calls of the `deferred` operators are not counted, but returned."""
+    events, calls = Events(reader), TracedCalls()
     parent = parents(events)
     trace = summarise(reader, events, parent)
     if any(dims for dims, _, _ in events.inputs):
+        wanted = functools.partial(traced.does_work, deferred=deferred)
         if trace.figures["kernels"] or not trace.used_gpu:  # else the times are of launches
-            trace.rates = traced.rates(timed_calls(events, parent, traced.does_work))
-        calls = calls_by_step(events, parent, traced.does_work) if by_step else {}
-        trace.work = [traced.step_work(step, calls[step]) for step in sorted(calls)]
-    return trace
+            calls.timed = timed_calls(events, parent, wanted)
+        calls.in_steps = calls_by_step(events, parent, wanted) if by_step else []
+    traced.add_counts(trace, calls.where(lambda name: name not in deferred), traced.built_in_cost)
+    return trace, calls.where(lambda name: name in deferred)
 
 
 def _joined(raws: list[Path]) -> Iterator[tuple[int, bytes]]:
@@ -93,17 +102,18 @@ def _joined(raws: list[Path]) -> Iterator[tuple[int, bytes]]:
             yield position - 1, ending[0] if position == len(raws) else b","
 
 
-def _mended(block: bytes, cut_steps: list[bytes]) -> bytes:
+def _cleaned(block: bytes, cut_steps: list[bytes]) -> bytes:
     block = block.translate(_CONTROLS_TO_SPACES).decode(errors="replace").encode()
     for name in cut_steps:
         block = block.replace(name, b'"[no whole step]"')
     return _LAUNCH_CATEGORY.sub(b'"cat": "Runtime"', _LOADER_CATEGORY.sub(b'"cpu_op"', block))
 
 
-def main(target: str, no_steps: str, *raws: str) -> None:
-    answer: Trace | str
+def main(target: str, no_steps: str, deferred: str, *raws: str) -> None:
+    answer: tuple[Trace, TracedCalls] | str
     try:
-        answer = pack(list(map(Path, raws)), Path(target), no_steps.split())
+        pack(list(map(Path, raws)), Path(target), no_steps.split())
+        answer = _analyse(TraceReader(Path(target), with_inputs=True), True, deferred.split())
     except Exception as error:  # noqa: BLE001  # the training process reports it
         answer = describe(error)
     sys.stdout.buffer.write(msgspec.json.encode(answer))

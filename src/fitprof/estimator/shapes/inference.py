@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fitprof.costs import table
+from fitprof.costs import elementwise, table
+from fitprof.costs.operand import Rule
 from fitprof.estimator.devices import cpu_convolution, cpu_scratch, cuda_scratch, kernels
 from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.shapes import shortcuts
@@ -48,13 +49,13 @@ class Facts:
     ) -> None:
         self.name = str(operator.overloadpacket)
         self.signature = dispatch_api.signature(operator)
-        self.rule = table.rule_for(operator)
+        self.rule = table.rule_for(self.name) or _rule_by_tags(operator)
         self.scratch = cpu_scratch.CPU_SCRATCH.get(self.name) if device.type == "cpu" else None
         self.composite, self.uses_cublas = self.signature.composite, False
         if gpu is not None:
             self.scratch = cuda_scratch.rule_for(self.name, gpu)
             self.uses_cublas = self.name in cuda_scratch.USES_CUBLAS
-            whole = self.name in _WHOLE_ON_CUDA or dispatch_api.has_cuda_kernel(operator)
+            whole = self.name in _WHOLE_ON_CUDA or dispatch_api.has_kernel(operator, "CUDA")
             self.composite = self.composite and not whole
         self.reads_values = any(tag in operator.tags for tag in _READS_VALUES)
         self.launches = not (
@@ -74,6 +75,14 @@ class Facts:
         found = [args[i] if i < len(args) else kwargs.get(names[i]) for i in self.signature.written]
         groups = (value if isinstance(value, list | tuple) else [value] for value in found)
         return [tensor for group in groups for tensor in group if tensor is not None]
+
+
+def _rule_by_tags(operator: dispatch_api.Operator) -> Rule | None:
+    if operator.namespace != "aten":
+        return elementwise.free if operator.namespace in ("profiler", "prim") else None
+    if operator.is_view or torch.Tag.inplace_view in operator.tags:
+        return elementwise.free
+    return elementwise.each_output if torch.Tag.pointwise in operator.tags else None
 
 
 def call_with(operator: Any, args: Any, kwargs: Any, convert: Callable[[Shadow], Any]) -> Any:

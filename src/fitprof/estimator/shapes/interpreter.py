@@ -145,10 +145,13 @@ class Interpreter:
         adds = node is not None and operator is _aten.add.Tensor
         if not adds:
             self.allocations.check_peak(scratch or 0, self.counter.tree.running(node).name)
+        counts, work = self.counter.counting and not self.optimizing, None
+        if counts or self.recorder.on:
+            work = self.counter.work(facts.name, facts.rule, node, args, kwargs, out)
         if self.recorder.on:
-            self.recorder.after(facts, call, (args, kwargs, out), scratch, adds)
-        if self.counter.counting and not self.optimizing:
-            self.counter.count(facts.name, facts.rule, node, args, kwargs, out)
+            self.recorder.after(facts, call, (args, kwargs, out, work), scratch, adds)
+        if counts:
+            self.counter.count(facts.name, work, node, args, out)
         return out
 
     def _changes_nothing(self, facts: Facts, args: Any) -> bool:

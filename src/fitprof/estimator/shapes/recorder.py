@@ -87,9 +87,9 @@ class Recorder:
             self._open = units
 
     def after(
-        self, facts: Facts, key: Any, call: tuple[Any, Any, Any], scratch: int | None, adds: bool
+        self, facts: Facts, key: Any, call: tuple[Any, ...], scratch: int | None, adds: bool
     ) -> None:
-        """`call` is the arguments, the keywords and the result. `adds`: autograd sums gradients."""
+        """`call` is the arguments, keywords, result and work. `adds`: autograd sums gradients."""
         if key not in self._known:
             described = self._describe(facts, *call)
             self._known[key] = len(self._calls) if described else 0
@@ -102,7 +102,9 @@ class Recorder:
         if facts.reads_values and self._known[key]:
             self._log.mark(Mark.WAIT, 0)
 
-    def _describe(self, facts: Facts, args: Any, kwargs: Any, out: Any) -> KernelCall | None:
+    def _describe(
+        self, facts: Facts, args: Any, kwargs: Any, out: Any, work: Any
+    ) -> KernelCall | None:
         if not facts.launches:
             return None
         inputs = self._layouts((args, kwargs))
@@ -115,9 +117,7 @@ class Recorder:
             for name, value in named.items()
             if all(isinstance(v, int) for v in (value if isinstance(value, list) else [value]))
         }
-        work = facts.rule(*args, **{**kwargs, "out": out}) if facts.rule else None
-        macs = work[0] if isinstance(work, tuple) else work
-        return KernelCall(facts.name, inputs, outputs, options, macs and int(macs))
+        return KernelCall(facts.name, inputs, outputs, options, work and work[0])
 
     def _layouts(self, values: Any) -> list[Layout]:
         specs = (leaf.spec for leaf in torch_api.tree_leaves(values) if isinstance(leaf, Shadow))

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from fitprof.costs.table import USERS_RULES
 from fitprof.estimator.devices.gpu import call_on_meta
 from fitprof.estimator.devices.kernels import as_on_cuda
 from fitprof.estimator.shapes.interpreter import Interpreter
@@ -90,6 +91,14 @@ class Sandbox(TorchFunctionMode):
         self._inputs: list[Any] = []
         self._in_backward = False
         self._passes: set[int] = set()
+        # A dispatch mode sees only the parts of a composite operator, which may have a user's rule.
+        self._counted_whole = {
+            function: name
+            for name in USERS_RULES
+            if not name.startswith("aten.") and dispatch_api.is_composite(name)
+            for operator in dispatch_api.overloads(name)
+            for function in (operator, operator.overloadpacket)
+        }
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -288,11 +297,22 @@ class Sandbox(TorchFunctionMode):
             return self._backward(func, types, args, kwargs)
         if func is Tensor.data_ptr:
             self.interpreter.stop(NeedsValues("the step hands a tensor's address to other code"))
+        if func in self._counted_whole and self.interpreter.counter.counting:
+            return self._count_whole(func, args, kwargs)
         func, args, kwargs = self.substitutes(func, args, kwargs)
         self.interpreter.plain_integers = func is dispatch_api.pad_packed_sequence.value
         out = call_on_meta(func, args, kwargs) if self.interpreter.gpu else func(*args, **kwargs)
         if func in _WHEN_FINITE and isinstance(out, Shadow):
             out.block.expected = _WHEN_FINITE[func]
+        return out
+
+    def _count_whole(self, func: Any, args: Any, kwargs: Any) -> Any:
+        counter, name = self.interpreter.counter, self._counted_whole[func]
+        with counter.paused():
+            out = func(*args, **kwargs)
+        node = autograd_api.running_node()
+        work = counter.work(name, USERS_RULES[name], node, args, kwargs, out)
+        counter.count(name, work, node, args, out)
         return out
 
     def _backward(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -124,6 +124,6 @@ class Shadow(torch.Tensor):
 
 def shadow(spec: Spec, block: Block) -> Shadow:
     modelled = block.owner.gpu is not None and spec.device.type == "cuda"
-    tensor = dispatch_api.hollow_tensor(Shadow, spec, _META if modelled else spec.device)
+    tensor = dispatch_api.tensor_without_memory(Shadow, spec, _META if modelled else spec.device)
     tensor.spec, tensor.block = spec, block
     return tensor

@@ -119,13 +119,6 @@ class Trial:
                     self.interpreter.counter.add_activation(entry)
         self._forward_began = None
 
-    @contextmanager
-    def uncounted(self) -> Iterator[None]:
-        counter = self.interpreter.counter
-        counting, counter.counting = counter.counting, False
-        yield
-        counter.counting = counting
-
     def _backward_begins(self) -> None:
         self.forward_ends()
         self._backward_passes += self._first
@@ -260,6 +253,7 @@ class Trial:
         if interpreter.counter.uncounted:
             names = ", ".join(sorted(interpreter.counter.uncounted))
             yield f"The estimate leaves out the work of {names}; fitprof.register_cost adds a rule."
+        yield from interpreter.counter.failed_rules.values()
         if self.optimizer_problem:
             yield f"The estimate has no optimizer state and no peak: {self.optimizer_problem}."
         if self.sandbox.substitutes.flex_attention:

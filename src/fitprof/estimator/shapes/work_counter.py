@@ -1,15 +1,17 @@
 """Adds up work and activations by module and by operator."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fitprof.costs.matrix import VECTOR_PRODUCTS, kind
-from fitprof.costs.special import in_real_terms
-from fitprof.costs.table import Rule, is_users
+from fitprof.costs import table
+from fitprof.costs.matrix import kind
+from fitprof.costs.operand import Rule, Work
 from fitprof.estimator.call_tree import CallTree, ModuleCall
 from fitprof.estimator.shapes.allocations import Entry
 from fitprof.record.parts import Cost
@@ -27,6 +29,10 @@ def _stored_bytes(value: Any) -> int:
     return prod(size for size, step in zip(value.shape, value.stride()) if step) * value.itemsize
 
 
+def _dtype(args: Any) -> str:
+    return str(next((a.dtype for a in args if hasattr(a, "dtype")), None)).removeprefix("torch.")
+
+
 class WorkCounter:
     """The work and the activations so far, by module call and by operator."""
 
@@ -36,37 +42,50 @@ class WorkCounter:
         self.operators: defaultdict[str, Cost] = defaultdict(Cost)
         self.macs_by_kind: Counter[str] = Counter()
         self.uncounted: set[str] = set()
+        self.failed_rules: dict[str, str] = {}  # a note, by the operator's name
         self._own: defaultdict[ModuleCall, Cost] = defaultdict(Cost)
 
-    def count(
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        counting, self.counting = self.counting, False
+        try:
+            yield
+        finally:
+            self.counting = counting
+
+    def work(
         self, name: str, rule: Rule | None, node: Any, args: Any, kwargs: Any, out: Any
-    ) -> None:
-        """`node` is the autograd node that runs the operator, or None in the forward pass."""
+    ) -> Work | None:
+        """None if it cannot be counted. `node` is the running autograd node, or None."""
         if rule is None:
+            return None
+        made_by = "" if node is None else node.name()
+        try:
+            return table.apply(name, rule, args, {**kwargs, "out": out}, _dtype(args), made_by)
+        except table.RuleFailed as failure:
+            self.failed_rules[name] = str(failure)
+            return None
+
+    def count(self, name: str, work: Work | None, node: Any, args: Any, out: Any) -> None:
+        if work is None:
             self.uncounted.add(name)
             return
-        work = rule(*args, **{**kwargs, "out": out})
-        macs, flops = work if isinstance(work, tuple) else (work, 0)
-        if node is not None and name == "aten.mul" and node.name().startswith(VECTOR_PRODUCTS):
-            macs, flops = flops, 0
+        macs, flops = work
         if not (macs or flops):
             return
-        dtype = next((arg.dtype for arg in args if hasattr(arg, "dtype")), None)
-        if getattr(dtype, "is_complex", False) and not is_users(name):
-            macs, flops = in_real_terms(name, (macs, flops))
         if macs:
-            self.macs_by_kind[kind(name, str(dtype).removeprefix("torch."))] += int(macs)
+            self.macs_by_kind[kind(name, _dtype(args))] += macs
         call = self.tree.running(node)
         self.operators[name].calls += 1
         moved = _stored_bytes(args) + _stored_bytes(out)
         for row in (self._own[call], self.operators[name]):
             row.moved_bytes += moved
             if node is None:
-                row.forward_macs += int(macs)
-                row.forward_flops += int(2 * macs + flops)
+                row.forward_macs += macs
+                row.forward_flops += 2 * macs + flops
             else:
-                row.backward_macs += int(macs)
-                row.backward_flops += int(2 * macs + flops)
+                row.backward_macs += macs
+                row.backward_flops += 2 * macs + flops
 
     def add_activation(self, entry: Entry) -> None:
         call, operator = entry.origin

@@ -22,7 +22,7 @@ _HOMES = {
     "load": "tracking.lookup",
     "plan": "estimator.planning.api",
     "profile_modules": "collect.modules.decorator",
-    "register_cost": "costs.table",
+    "register_cost": "costs.users",
     "section": "collect.sections.timings",
     "timed": "collect.sections.timed",
 }
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from fitprof.collect.sections.timed import timed as timed
     from fitprof.collect.sections.timings import Timings as Timings
     from fitprof.collect.sections.timings import section as section
-    from fitprof.costs.table import register_cost as register_cost
+    from fitprof.costs.users import register_cost as register_cost
     from fitprof.estimator.api import estimate as estimate
     from fitprof.estimator.planning.api import plan as plan
     from fitprof.estimator.planning.result import Plan as Plan

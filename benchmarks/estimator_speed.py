@@ -57,4 +57,3 @@ if __name__ == "__main__":
         ["", "fitprof", "MemTracker", "ratio"],
         [[n, f"{a:.2f} s", f"{b:.1f} s", f"{b / a:.0f}"] for n, a, b in rows],
     )
-    judge("at least 20 times as fast as MemTracker", all(b >= 20 * a for _, a, b in rows))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fitprof.estimator import batch_search, memory
+from fitprof.estimator.batches import Recordings
 from fitprof.estimator.devices.gpu import Gpu, copy_to_host
 from fitprof.estimator.isolation.child import ChildFailed, KilledForMemory, NoChild
-from fitprof.estimator.result import Estimate
+from fitprof.estimator.result import SEARCH, Estimate
 from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP, EstimateJob, StepFailed, same_work
 from fitprof.estimator.shapes import optimizers
 from fitprof.estimator.shapes.inputs import tensors_in
@@ -85,12 +88,28 @@ def _in_child_or_on_copy(job: EstimateJob) -> Estimate:
     """On a copy, the step can reach what it needs, and an error of its own has its traceback."""
     if job.in_child:
         try:
-            return job.estimate()
+            return _with_search(job)
         except KilledForMemory:
             raise
         except (NoChild, ChildFailed, StepFailed):
             pass
-    return replace(job, in_child=False).estimate()
+    return _with_search(replace(job, in_child=False))
+
+
+def _with_search(job: EstimateJob) -> Estimate:
+    result = job.estimate()
+    vars(result)[SEARCH] = partial(_largest_batch, job)
+    return result
+
+
+def _largest_batch(job: EstimateJob, limit: float, dim: int) -> int:
+    recordings = Recordings(job, dim)
+
+    def allocations_at(size: int) -> tuple[memory.Allocations, list[int]]:
+        tape, sizes = recordings.sizes(size)
+        return memory.as_recorded(tape), sizes
+
+    return batch_search.largest_batch(allocations_at, limit, caching=job.device.type == "cuda")
 
 
 def constants_of(model: Any, inputs: Any) -> Iterator[Tensor]:

@@ -12,11 +12,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from fitprof.estimator.devices import cpu_convolution
 from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.isolation.child import ChildFailed, OutOfTime, run_in_child
 from fitprof.estimator.isolation.muting import mute_trackers
-from fitprof.estimator.result import Estimate, with_rerun
+from fitprof.estimator.result import Estimate
 from fitprof.estimator.shapes import guesses
 from fitprof.estimator.shapes.guesses import Guess, Reads
 from fitprof.estimator.shapes.inputs import tensors_in
@@ -72,7 +71,7 @@ class EstimateJob:
     deadline: float = math.inf
     steps: int = 2
     absent: bool = False  # the machine lacks `gpu`, so torch must be told of it on a copy too
-    records: bool = False
+    records: bool = False  # what a plan needs
     tape: Tape | None = None  # of the last estimate, if it records
     why_no_tape: str = ""
     _guess: Guess = field(default_factory=Guess)
@@ -87,7 +86,7 @@ class EstimateJob:
         if outcome.reads.numbers or outcome.reads.conditions:
             cost.notes.insert(0, MADE_UP)
         self._guess, self.tape, self.why_no_tape = guess, outcome.tape, outcome.cause
-        return with_rerun(cost, self._peak)
+        return Estimate(**msgspec.structs.asdict(cost))
 
     def tape_at(self, size: int, dim: int = 0) -> Tape:
         """For another batch size, once there is an estimate."""
@@ -143,7 +142,6 @@ class EstimateJob:
                 return trial()
 
         def confined() -> bytes:
-            cpu_convolution.keep_thread_count()
             dispatch_api.use_one_thread()
             mute_trackers()
             with answering():
@@ -161,17 +159,13 @@ class EstimateJob:
             return _Attempt(Reads(), None, Obstacle.__name__, str(obstacle))
         trial = Trial(self.device, self.gpu, self.compute, guess, on_copy=not self.in_child)
         trial.sandbox.host_copies, reads = self.host_copies, trial.interpreter.guesser.reads
-        trial.recorder.on = self.records
+        trial.recorder.for_plan = self.records
         try:
             with trial.opened():
                 trial.run(self.prepare(trial), self.inputs, steps, resize, others)
-                cost, problem = trial.result(), trial.optimizer_problem
-                return _Attempt(
-                    reads,
-                    cost,
-                    cause=problem or "",
-                    tape=trial.tape() if self.records and not problem else None,
-                )
+                cost = trial.result()
+                tape = trial.tape if self.records or resize else None
+                return _Attempt(reads, cost, cause=trial.optimizer_problem or "", tape=tape)
         except (Exception, SystemExit) as error:  # noqa: BLE001  # the user's step may raise anything
             self._error = error
             if isinstance(error, Obstacle):
@@ -186,10 +180,6 @@ class EstimateJob:
             if (where := vars(error).pop(FAILED_IN, None)) and isinstance(error, MODELS_ERRORS):
                 error.args = (f"{error}\nIn module {where}",)
             return _Attempt(reads, None, StepFailed.__name__, cause)
-
-    def _peak(self, size: int, dim: int) -> int:
-        cost = self._resized(size, dim).cost
-        return (cost and cost.peak_bytes) or 0
 
     def _resized(self, size: int, dim: int) -> _Attempt:
         given = self.batch_size(dim)

@@ -1,9 +1,8 @@
-"""The tape: one step's allocations and operator calls in order, as one device alone runs them.
+"""The tape: the allocations and operator calls of a run on shapes, in order, for one device.
 
-A run on shapes records it once. Plans replay it for any GPU and strategy, without torch.
+The estimate, the largest batch and the plan all replay it. A plan takes only its first step.
 """
 
-from collections.abc import Mapping
 from enum import IntEnum
 from math import prod
 
@@ -15,27 +14,14 @@ ACTIVATIONS, GRADIENTS = "activations", "gradients"
 OPTIMIZER_STATE, TEMPORARIES = "optimizer state", "temporaries"
 WORKSPACES, ROUNDING = "cuBLAS workspaces", "the allocator's rounding"
 GRADIENT_BUCKETS, GATHERED = "DDP buckets", "gathered weights"
-_STEPS_OWN = (ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, TEMPORARIES)
-_ORDER = (
-    PARAMETERS,
-    BUFFERS,
-    INPUTS,
-    *_STEPS_OWN,
-    GRADIENT_BUCKETS,
-    GATHERED,
-    WORKSPACES,
-    ROUNDING,
+KINDS = (  # of memory, in the order in which they are shown
+    *(PARAMETERS, BUFFERS, INPUTS, ACTIVATIONS, GRADIENTS, OPTIMIZER_STATE, TEMPORARIES),
+    *(GRADIENT_BUCKETS, GATHERED, WORKSPACES, ROUNDING),
 )
 
 
-def in_order(parts: Mapping[str, int], peak: int) -> dict[str, int]:
-    """The bytes of each kind at a peak. What they leave of it is the allocator's rounding."""
-    parts = {**parts, ROUNDING: peak - sum(parts.values())}
-    return {kind: parts[kind] for kind in _ORDER if parts.get(kind)}
-
-
 class Mark(IntEnum):
-    """What happens. The comments say what the number beside it is."""
+    """The type of an event. The comments say what the number beside it is."""
 
     ALLOCATE = 0  # an index into `sizes`
     FREE = 1
@@ -45,10 +31,11 @@ class Mark(IntEnum):
     UNIT_ENDS = 5
     PHASE = 6  # the phase that begins
     WAIT = 7  # nothing: the host reads a value, and so waits for the device
+    STEP_ENDS = 8  # nothing
 
 
 class Phase(IntEnum):
-    """A part of a step. Each update stands twice, since the first one creates the state."""
+    """A part of a step. For a plan the update runs twice, since the first creates the state."""
 
     FORWARD = 0
     LOSS = 1
@@ -98,12 +85,12 @@ class TapedWeight(Struct, array_like=True):
 
 
 class Tape(Struct):
-    """One step. `sizes` are bytes, and `kinds` says what each is for."""
+    """The recorded steps. For each slot of memory, `sizes` has its bytes and `kinds` its use."""
 
     events: list[tuple[int, int]]
     sizes: list[int]
     kinds: list[str]
-    standing: list[int]  # those that were there before the step, the weights aside
-    calls: list[KernelCall]
+    standing: list[int]  # the slots that were there before the first step
+    calls: list[KernelCall]  # only for a plan
     weights: list[TapedWeight]
     blocks: str = ""  # such as "32 × LlamaDecoderLayer"

@@ -147,8 +147,8 @@ def test_the_largest_batch_agrees_with_real_runs():
 
 
 def test_cuda_allocations_are_rounded_and_the_hosts_are_not_counted():
-    allocations = AllocationLog(torch.device("cuda"))
+    log = AllocationLog(torch.device("cuda"))
     for size, device in ((1, "cuda"), (513, "cuda"), (4096, "cpu")):
-        allocations.allocate(size, torch.device(device), TEMPORARIES)
-    allocations.check_peak(0, "")
-    assert allocations.replay().peak_parts() == {TEMPORARIES: 512 + 1024}
+        log.allocate(size, torch.device(device), TEMPORARIES)
+    _, _, entries = log.numbered()
+    assert [entry.size for entry in entries] == [512, 1024]

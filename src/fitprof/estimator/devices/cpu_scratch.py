@@ -4,21 +4,82 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fitprof.estimator.devices import cpu_convolution
-
 _PAGE = 4096
+_SMALL_INPUT = 20480  # elements of a batch of one, up to which torch prefers its own kernels
+_LARGE_BATCH = 16
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def tensor_bytes(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.numel() * tensor.element_size()
 
 
-def product_copies(*args: Any, **__: Any) -> int:
+def _matmul_copies(*args: Any, **__: Any) -> int:
     """BLAS takes a matrix only if its rows or its columns are contiguous."""
     matrices = [arg for arg in args if isinstance(arg, Tensor)][-2:]
     return sum(tensor_bytes(m) for m in matrices if 1 not in m.stride() or 0 in m.stride())
+
+
+def channels_last(*operands: Tensor) -> torch.memory_format | None:
+    """The layout of a convolution's results, if its input or its weight has channels last."""
+    for tensor in operands:
+        layout = _CHANNELS_LAST.get(tensor.dim())
+        if layout and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=layout):
+            return layout
+    return None
+
+
+def dense_copies(first: Tensor, second: Tensor, *_: Any, **__: Any) -> int:
+    """A convolution takes a tensor in either layout, but with no gaps or repeats."""
+    tensors = (tensor for tensor in (first, second) if tensor.dim() > 2)
+    return sum(tensor_bytes(t) for t in tensors if not t.is_contiguous() and t.stride(1) != 1)
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Any, *settings: Any, out: Tensor) -> int:
+    return dense_copies(x, weight) + _convolution_bound(x, weight, out, settings, backward=False)
+
+
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any, out: Any) -> int:
+    _bias_sizes, *settings, _wanted = rest
+    return dense_copies(grad, x) + _convolution_bound(x, weight, grad, settings, backward=True)
+
+
+def _convolution_bound(x: Tensor, weight: Tensor, y: Tensor, settings: Any, backward: bool) -> int:
+    """A bound on the copies that a kernel makes. It leaves out padding and per-thread buffers."""
+    stride, _padding, dilation, transposed, _output_padding, groups = settings
+    x_bytes, weight_bytes, y_bytes = map(tensor_bytes, (x, weight, y))
+    strided = max(stride) > 1
+    if not _runs_on_onednn(x, weight, groups):
+        # torch's own kernels unfold the input (im2col), one group at a time.
+        positions = prod((x if transposed else y).shape[2:])
+        samples = 1 if max(dilation) > 1 or (_runs_on_nnpack(x) and not transposed) else len(x)
+        columns = samples * positions * prod(weight.shape[1:]) * x.element_size()
+        unfolds = strided or transposed or prod(weight.shape[2:]) > 1
+        joined = x_bytes if backward else y_bytes
+        return (columns if unfolds else 0) + (joined if groups > 1 else 0)
+    if channels_last(x, weight):
+        return 2 * weight_bytes
+    # oneDNN copies each operand into a layout of its own, and the result out of one.
+    if backward:
+        return max(x_bytes + y_bytes, weight_bytes, 2 * x_bytes * strided)
+    return max(x_bytes + weight_bytes, y_bytes * (2 if transposed and strided else 1))
+
+
+def _runs_on_onednn(x: Tensor, weight: Tensor, groups: int) -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if x.dtype != torch.float32:
+        return x.dtype == torch.bfloat16 and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    small = x.shape[0] == groups == 1 and prod(x.shape[:4]) <= _SMALL_INPUT
+    return not small or min(weight.shape[-2:]) > 3
+
+
+def _runs_on_nnpack(x: Tensor) -> bool:
+    suits = x.dtype == torch.float32 and x.dim() < 5 and len(x) >= _LARGE_BATCH
+    return suits and bool(torch.backends.nnpack.is_available())
 
 
 def _padded(width: int) -> int:
@@ -47,7 +108,7 @@ def _lstm_backward(*args: Any, out: Any) -> int:
     return _lstm(*args, out=out) + weights + dense_grad
 
 
-def contiguous_copies(*args: Any, **__: Any) -> int:
+def _contiguous_copies(*args: Any, **__: Any) -> int:
     return sum(tensor_bytes(a) for a in args if isinstance(a, Tensor) and not a.is_contiguous())
 
 
@@ -57,18 +118,18 @@ def _dense_gradient(grad: Tensor, *_: Any, **__: Any) -> int:
 
 # CUDA's kernels make these copies too.
 OPERAND_COPIES: dict[str, Callable[..., int]] = {
-    "aten.native_layer_norm": contiguous_copies,
-    "aten.native_layer_norm_backward": contiguous_copies,
-    "aten._softmax_backward_data": contiguous_copies,
-    "aten._log_softmax_backward_data": contiguous_copies,
-    "aten.mm": product_copies,
-    "aten.addmm": product_copies,
+    "aten.native_layer_norm": _contiguous_copies,
+    "aten.native_layer_norm_backward": _contiguous_copies,
+    "aten._softmax_backward_data": _contiguous_copies,
+    "aten._log_softmax_backward_data": _contiguous_copies,
+    "aten.mm": _matmul_copies,
+    "aten.addmm": _matmul_copies,
 }
 CPU_SCRATCH: dict[str, Callable[..., int]] = {
     "aten.gelu_backward": _dense_gradient,
     **OPERAND_COPIES,
-    "aten.convolution": cpu_convolution.forward_scratch,
-    "aten.convolution_backward": cpu_convolution.backward_scratch,
+    "aten.convolution": _convolution,
+    "aten.convolution_backward": _convolution_backward,
     "aten.mkldnn_rnn_layer": _lstm,
     "aten.mkldnn_rnn_layer_backward": _lstm_backward,
 }

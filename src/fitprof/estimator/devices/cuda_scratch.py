@@ -8,18 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from fitprof.estimator.devices.allocator import round_up
-from fitprof.estimator.devices.cpu_scratch import OPERAND_COPIES, tensor_bytes
+from fitprof.estimator.devices.cpu_scratch import OPERAND_COPIES, dense_copies, tensor_bytes
 from fitprof.estimator.devices.gpu import Gpu
 
 USES_CUBLAS = frozenset(
     f"aten.{name}" for name in ("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
 )
-
-
-def _dense_operands(*args: Any, **__: Any) -> int:
-    """cuDNN takes a tensor in either layout, but with no gaps or repeats."""
-    tensors = (arg for arg in args[:2] if isinstance(arg, Tensor) and arg.dim() > 2)
-    return sum(tensor_bytes(t) for t in tensors if not t.is_contiguous() and t.stride(1) != 1)
 
 
 def _heads_innermost(x: Tensor) -> bool:
@@ -65,8 +59,8 @@ def rule_for(name: str, gpu: Gpu) -> Callable[..., int] | None:
 
 _RULES: dict[str, Callable[..., int]] = {
     **OPERAND_COPIES,
-    "aten.convolution": _dense_operands,
-    "aten.convolution_backward": _dense_operands,
+    "aten.convolution": dense_copies,
+    "aten.convolution_backward": dense_copies,
     "aten._scaled_dot_product_flash_attention_backward": _flash_backward,
     "aten._scaled_dot_product_efficient_attention_backward": _efficient_backward,
 }

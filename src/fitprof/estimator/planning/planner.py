@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
+from fitprof.estimator.batches import Recordings
 from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.isolation.child import ChildFailed, KilledForMemory, NoChild
-from fitprof.estimator.planning.batches import Recordings
 from fitprof.estimator.planning.rank import PlannedRank
 from fitprof.estimator.planning.recording import PlannedStep, Recipe
 from fitprof.estimator.planning.setting import Setting

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fitprof.estimator.memory import Allocations
 from fitprof.estimator.tape import Phase, Tape
 
 COMPUTE, CAST, GATHER, REDUCE = range(4)  # streams. The allocator keeps a cache for each.
@@ -30,14 +31,12 @@ class KernelRun:
     host_waits: bool = False
 
 
-class Program:
-    """Memory is named by slots. The first are the tape's, whose sizes go by the batch."""
+class Program(Allocations):
+    """One rank's allocations and kernels. The tape's slots have sizes that go by the batch."""
 
     def __init__(self, tape: Tape) -> None:
-        self.actions: list[int] = []  # a slot is allocated, or its complement `~slot` is freed
+        super().__init__(tape)
         self.own_sizes: list[int] = []
-        self.kinds = list(tape.kinds)
-        self.streams = [COMPUTE] * len(tape.sizes)
         self.shares = [1.0] * len(tape.sizes)  # what this rank has of the tape's sizes
         self.update_share = 1.0  # and of the update's work
         self.born: dict[int, int] = {}  # each slot that is alive, and its place among the actions

@@ -1,24 +1,25 @@
 """One rank of a planned job: its memory at any batch size, and its time."""
 
 import math
-from contextlib import suppress
-from functools import cache
+from functools import partial
 from typing import NamedTuple
 
+from fitprof.estimator import memory
+from fitprof.estimator.batch_search import largest_batch
+from fitprof.estimator.batches import Recordings
+from fitprof.estimator.devices.allocator import OutOfMemory
 from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.devices.gpu_table import Datasheet
 from fitprof.estimator.devices.tf32 import uses_tf32
-from fitprof.estimator.planning import accuracy, batch_search, memory
+from fitprof.estimator.memory import Usage
+from fitprof.estimator.planning import accuracy
 from fitprof.estimator.planning.accuracy import Prediction
-from fitprof.estimator.planning.batches import Recordings
-from fitprof.estimator.planning.memory import Usage
+from fitprof.estimator.planning.building import build
 from fitprof.estimator.planning.program import Program
-from fitprof.estimator.planning.replay import replay
 from fitprof.estimator.planning.setting import Setting
 from fitprof.estimator.planning.sharding import FlatSharded, PerParameterSharded
 from fitprof.estimator.planning.strategies import Replicated, Strategy
 from fitprof.estimator.planning.timing import Timeline
-from fitprof.estimator.result import largest_batch
 from fitprof.estimator.tape import WORKSPACES, Tape
 
 
@@ -39,7 +40,7 @@ def program_of(tape: Tape, setting: Setting) -> Program:
         strategy = kind(tape, devices, sharding.reshards, wire)
     elif setting.replicated:
         strategy = Replicated(tape, devices, setting.bucket_views)
-    return replay(tape, strategy, setting.accumulation, setting.precision == "16-mixed")
+    return build(tape, strategy, setting.accumulation, setting.precision == "16-mixed")
 
 
 class PlannedRank:
@@ -67,47 +68,25 @@ class PlannedRank:
 
     def footprint(self, gpu: Gpu | None, limit: float = math.inf) -> Footprint:
         program, sizes = self._at(None, gpu)
-        least = memory.requested_peak(program, sizes)
-        if gpu is None:
-            return Footprint(
-                Usage(least, least, 0), least <= limit, memory.peak_parts(program, sizes, least)
-            )
-        limited = memory.usage(program, sizes, limit) if least <= limit else None
-        usage = limited or memory.usage(program, sizes)
-        assert usage is not None
-        return Footprint(
-            usage, limited is not None, memory.peak_parts(program, sizes, usage.peak_bytes)
-        )
+        try:
+            usage, fits = memory.replay(program, sizes, gpu is not None, limit), True
+        except OutOfMemory:
+            usage, fits = memory.replay(program, sizes, gpu is not None), False
+        return Footprint(usage, fits, memory.peak_parts(program, sizes, usage))
 
     def fits(self, gpu: Gpu | None, limit: float) -> bool:
-        return self._retries(gpu, limit, None) is not None
-
-    def _retries(self, gpu: Gpu | None, limit: float, batch: int | None) -> int | None:
-        """How often the allocator must empty its cache. None if that does not help."""
-        program, sizes = self._at(batch, gpu)
-        if memory.requested_peak(program, sizes) > limit:
-            return None
-        usage = memory.usage(program, sizes, limit) if gpu else Usage(0, 0, 0)
-        return usage.retries if usage else None
+        try:
+            memory.replay(*self._at(None, gpu), gpu is not None, limit)
+        except OutOfMemory:
+            return False
+        return True
 
     def largest_batch(self, gpu: Gpu | None, limit: float, given_fits: bool) -> int:
-        """Raises what the step raises at another size, or ValueError if size does not matter."""
         given = self.recordings.given
         if not given:
             raise ValueError("no input has a dimension to take as the batch")
-        if given == 1 and not given_fits:
-            return 0
-
-        @cache
-        def retries(size: int) -> int | None:
-            with suppress(*(ValueError,) * (size == 1)):  # batch norm refuses a batch of one
-                return self._retries(gpu, limit, size)
-            return None
-
-        # No batch above the tensors' own limit can fit. Below it, fragmentation decides.
-        most = largest_batch(lambda size: memory.requested_peak(*self._at(size, gpu)), limit)
-        low, high = (given, max(most, given)) if given_fits else (0, min(most, given - 1))
-        return max(low, batch_search.safe(retries, low, high) if gpu else high)
+        search = partial(largest_batch, partial(self._at, gpu=gpu), limit, gpu is not None)
+        return search(low=given) if given_fits else search(high=given - 1)
 
     def predict(self, sheet: Datasheet, batch: int | None = None) -> Prediction:
         """Raises `NoRate`, or what the step raises at that size."""

@@ -1,109 +1,90 @@
-"""Which memory is alive when."""
+"""The log of a run on shapes, from which its tape is made: allocations, frees and other events."""
 
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any, cast
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
-from fitprof.estimator.devices.allocator import GRANULE, CachingAllocator, Chunk, round_up
-from fitprof.estimator.tape import TEMPORARIES, WORKSPACES, in_order
+from fitprof.estimator.devices.allocator import GRANULE, round_up
+from fitprof.estimator.tape import TEMPORARIES, WORKSPACES, Mark
 
 
 class Entry:
     """One allocation. What it is for may become known only later."""
 
-    __slots__ = ("alive", "kind", "origin", "requested", "size")
+    __slots__ = ("alive", "is_sum", "kind", "origin", "requested", "size")
 
     def __init__(self, requested: int, size: int, kind: str) -> None:
         self.requested, self.size, self.kind, self.alive = requested, size, kind, True
         self.origin: Any = None  # the module call and the operator that made it
+        self.is_sum = False  # of two gradients, which autograd adds
 
 
 class AllocationLog:
-    """Records the allocations on one kind of device, and replays them to find their peak."""
+    """Records the allocations on one type of device. Those elsewhere have the size 0."""
 
     def __init__(self, device: torch.device) -> None:
         self.entries: list[Entry] = []
+        self.standing: list[Entry] = []
         self._device_type = device.type
         self._granule = GRANULE if device.type == "cuda" else 1
-        self.standing: list[Entry] = []
-        self.modules: list[str] = []  # that runs at each moment
-        # An entry is born where it first stands and dies where it stands again. A number is a
-        # moment that may be the peak, with the scratch bytes of the kernel that runs then.
-        # A pair is a recorder's mark.
-        self.events: list[Entry | int | tuple[int, int]] = []
+        # An entry stands here once when it is allocated, and again when it is freed.
+        self._events: list[Entry | tuple[int, int]] = []
 
     def allocate(self, size: int, device: torch.device, kind: str) -> Entry:
         here = device.type == self._device_type
         entry = Entry(size, round_up(size, self._granule) * here, kind)
         self.entries.append(entry)
-        # What was there before the step was there all along, whenever it is first used.
-        (self.events if kind in (TEMPORARIES, WORKSPACES) else self.standing).append(entry)
+        if entry.size:
+            # What was there before the step was there all along, whenever it is first used.
+            (self._events if kind in (TEMPORARIES, WORKSPACES) else self.standing).append(entry)
         return entry
 
     def free(self, entry: Entry) -> None:
         entry.alive = False
-        self.events.append(entry)
+        if entry.size:
+            self._events.append(entry)
 
-    def check_peak(self, scratch: int, module: str) -> None:
-        self.events.append(scratch)
-        self.modules.append(module)
+    def scratch(self, size: int, origin: Any) -> None:
+        """A kernel's own memory. A size of 0 is kept, so that all batch sizes have one sequence."""
+        entry = Entry(size, round_up(size, self._granule), TEMPORARIES)
+        entry.origin = origin
+        self._events += entry, entry
 
-    def mark(self, event: int, number: int) -> None:
-        self.events.append((event, number))
+    def mark(self, event: Mark, number: int = 0) -> None:
+        self._events.append((event, number))
 
-    def replay(self) -> "Replay":
-        events = [*self.standing, 0, *(e for e in self.events if not isinstance(e, tuple))]
-        totals = _cached_totals(events) if self._device_type == "cuda" else _totals(events)
-        return Replay(events, list(totals))
-
-
-class Replay:
-    """The bytes in use at each moment of a log, and what is alive at the highest."""
-
-    def __init__(self, events: list[Entry | int], totals: list[tuple[int, int]]) -> None:
-        self.totals = [total for total, _ in totals]  # before the first operator, then after each
-        self.peak = max(self.totals)
-        self.peak_moment = self.totals.index(self.peak)
-        position = totals[self.peak_moment][1]
-        self.scratch = cast(int, events[position])
-        self.alive: set[Entry] = set()
-        for event in events[:position]:
-            if isinstance(event, Entry):
-                self.alive ^= {event}
-
-    def peak_parts(self) -> dict[str, int]:
-        """The parts add up to the peak."""
-        parts = Counter({TEMPORARIES: self.scratch})
-        for entry in self.alive:
-            parts[entry.kind] += entry.size
-        return in_order(parts, self.peak)
+    def numbered(self) -> tuple[list[tuple[int, int]], dict[Entry, int], list[Entry]]:
+        """The tape's events, each entry's slot, and the last entry in each slot."""
+        log, entries = list(self._events), list(self.standing)
+        slots = {entry: slot for slot, entry in enumerate(entries)}
+        events: list[tuple[int, int]] = []
+        for position, event in enumerate(log):
+            if isinstance(event, tuple):
+                events.append(event)
+            elif event in slots:
+                if entries[slots[event]] is event:  # else a sum has taken its place
+                    events.append((Mark.FREE, slots[event]))
+            elif event.is_sum and (
+                into := _summand(event, log[position + 2 : position + 5], slots)
+            ):
+                slots[event] = slots[into]
+                entries[slots[event]] = event
+            else:
+                slots[event] = len(entries)
+                entries.append(event)
+                events.append((Mark.ALLOCATE, slots[event]))
+        return events, slots, entries
 
 
-def _cached_totals(events: list[Entry | int]) -> Iterator[tuple[int, int]]:
-    """As `_totals`, by the count of CUDA's caching allocator."""
-    allocator = CachingAllocator()
-    chunks: dict[Entry, Chunk] = {}
-    for position, event in enumerate(events):
-        if isinstance(event, int):
-            scratch = allocator.allocate(event) if event else None
-            yield allocator.allocated, position
-            if scratch is not None:
-                allocator.free(scratch)
-        elif event in chunks:
-            allocator.free(chunks.pop(event))
-        elif event.size:
-            chunks[event] = allocator.allocate(event.size)
+def _summand(total: Entry, after_call: Iterable[Any], slots: dict[Entry, int]) -> Entry | None:
+    """Outside a dispatch mode, autograd adds in place into a summand that nothing else holds.
 
-
-def _totals(events: list[Entry | int]) -> Iterator[tuple[int, int]]:
-    """The bytes in use at each moment that may be the peak, and its position."""
-    total = 0
-    seen: set[Entry] = set()
-    for position, event in enumerate(events):
-        if isinstance(event, int):
-            yield total + event, position
-        else:
-            total += -event.size if event in seen else event.size
-            seen.add(event)
+    Here that summand is freed right after the call.
+    """
+    for event in after_call:
+        if not isinstance(event, Entry) or event not in slots:
+            return None
+        if event.size == total.size:
+            return event
+    return None

@@ -1,16 +1,15 @@
 """Works out what an operator returns, without running it."""
 
 from collections.abc import Callable
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 from fitprof.costs import elementwise, table
 from fitprof.costs.operand import Rule
-from fitprof.estimator.devices import cpu_convolution, cpu_scratch, cuda_scratch, kernels
+from fitprof.estimator.devices import cpu_scratch, cuda_scratch, kernels
+from fitprof.estimator.devices.cpu_scratch import channels_last
 from fitprof.estimator.devices.gpu import Gpu
-from fitprof.estimator.shapes import shortcuts
 from fitprof.estimator.shapes.shadow import NeedsValues, Obstacle, Shadow, Spec
 from fitprof.private import dispatch_api, torch_api
 
@@ -68,7 +67,6 @@ class Facts:
             and torch.Tag.inplace_view not in operator.tags
             and self.name not in ("aten.set_", "aten.resize_")
         )
-        self.pointwise_in_place = self.in_place and torch.Tag.pointwise in operator.tags
 
     def written(self, args: Any, kwargs: Any) -> list[Shadow]:
         names = self.signature.names
@@ -114,8 +112,6 @@ def results(out: Any, operands: list[torch.Tensor], device: torch.device) -> Any
 
 
 def infer(operator: Any, facts: Facts, args: Any, kwargs: Any, device: torch.device) -> Any:
-    if (specs := shortcuts.result_specs(facts.name, args, kwargs)) is not None:
-        return [*map(_new, specs)] if isinstance(specs, list) else _new(specs)
     operands: list[torch.Tensor] = []
 
     def on_meta(tensor: Shadow) -> torch.Tensor:
@@ -137,19 +133,12 @@ def infer(operator: Any, facts: Facts, args: Any, kwargs: Any, device: torch.dev
     if facts.name == "aten.mkldnn_rnn_layer" and args[-1] and _records_gradients(args):
         size = cpu_scratch.lstm_workspace(args[0], hidden=args[10])
         out = (*out[:3], torch.empty(size, dtype=torch.uint8, device="meta"))
-    elif facts.name == "aten.convolution" and device.type == "cpu":
-        out = cpu_convolution.forward_result(*args, out=out)
-    elif facts.name == "aten.convolution_backward" and device.type == "cpu":
-        out = cpu_convolution.backward_results(*args, out=out)
-    elif facts.name == "aten.convolution" and any(map(_is_channels_last, operands[:2])):
-        out = torch.empty_like(out, memory_format=torch.channels_last)
-    elif facts.name == "aten.convolution_backward" and any(map(_is_channels_last, operands[1:3])):
-        out = [
-            t
-            if t is None or t.dim() != 4
-            else torch.empty_like(t, memory_format=torch.channels_last)
-            for t in out
-        ]
+    elif facts.name == "aten.convolution" and (layout := channels_last(*operands[:2])):
+        out = torch.empty_like(out, memory_format=layout)
+    elif facts.name == "aten.convolution_backward" and (layout := channels_last(*operands[1:3])):
+        *grads, bias_grad = out
+        laid_out = [g if g is None else torch.empty_like(g, memory_format=layout) for g in grads]
+        out = (*laid_out, bias_grad)
     elif facts.name == "aten.mkldnn_rnn_layer_backward":
         out = [torch.empty_like(tensor) for tensor in out]
     return results(out, operands, device)
@@ -172,14 +161,6 @@ def selected(facts: Facts, args: Any, device: torch.device) -> Any:
         else:
             positions.append(None if index is None else index.on_meta())
     return results(torch.ops.aten.index.Tensor(source, positions), [], device)
-
-
-def _new(spec: Spec) -> Result:
-    return Result(spec, prod(spec.shape) * spec.dtype.itemsize, None)
-
-
-def _is_channels_last(tensor: torch.Tensor) -> bool:
-    return not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def _records_gradients(args: Any) -> bool:

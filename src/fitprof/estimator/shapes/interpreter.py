@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Generator
 
-from fitprof.estimator.devices import cpu_convolution
 from fitprof.estimator.devices.autocast import Autocast
 from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.shapes import inference
@@ -66,8 +65,6 @@ class Interpreter:
         self._hardware = gpu or Gpu.of(device)  # a real step runs on the device itself
         self._facts: dict[Any, Facts] = {}
         self._results: dict[Any, Any] = {}
-        self._scratches: dict[Any, int] = {}
-        self.doubts: list[cpu_convolution.Doubt] = []
         self._workspaces: set[bool] = set()  # forward's and backward's
 
     def stop(self, obstacle: Obstacle) -> NoReturn:
@@ -98,7 +95,8 @@ class Interpreter:
         if self.closed:
             return inference.call_with(func, args, kwargs, _left_over)
         with dispatch_api.no_torch_function():
-            if func is _aten.detach.default and type(args[0]) is Shadow:  # autograd's, and many
+            # Autograd detaches what it saves only under a dispatch mode, so that is no call.
+            if func is _aten.detach.default and type(args[0]) is Shadow:
                 return self._view(args[0].spec, args[0])
             self.autocast.expire_cache()
             try:
@@ -110,8 +108,6 @@ class Interpreter:
         facts = self._facts.get(operator)
         if facts is None:
             facts = self._facts[operator] = Facts(operator, self.device, self._hardware)
-        if self.optimizing and self._changes_nothing(facts, args):
-            return args[0]
         if facts.communicates:
             raise Obstacle("the step communicates with other ranks")
         if facts.composite:  # only under inference_mode do these come this far
@@ -131,8 +127,7 @@ class Interpreter:
         node, call = autograd_api.running_node(), tuple(key)
         if node is not None:
             self._in_pass()
-        if self.recorder.on:
-            self.recorder.before(node)
+        self.recorder.before(node)
         out = self._evaluate(operator, facts, args, kwargs, tensors, call)
         here = bool(tensors) and tensors[0].spec.device.type == self.device.type
         if facts.uses_cublas and here:
@@ -140,42 +135,20 @@ class Interpreter:
         if facts.name in _LOGIC and isinstance(out, Shadow):
             expected = [tensor.block.expected for tensor in tensors]
             out.block.expected = None if None in expected else _LOGIC[facts.name](expected)
-        scratch = self._scratch(facts, call, args, out) if facts.scratch and here else None
-        # Unobserved, autograd adds the gradients of two branches in place.
-        adds = node is not None and operator is _aten.add.Tensor
-        if not adds:
-            self.allocations.check_peak(scratch or 0, self.counter.tree.running(node).name)
-        counts, work = self.counter.counting and not self.optimizing, None
-        if counts or self.recorder.on:
+        caller = self.counter.tree.running(node)
+        if facts.scratch and here:
+            self.allocations.scratch(facts.scratch(*args, out=out), (caller, facts.name))
+        if node is not None and operator is _aten.add.Tensor:
+            out.block.entry.is_sum = True
+        counts, work, number = self.counter.counting and not self.optimizing, None, 0
+        if counts or self.recorder.for_plan:
             work = self.counter.work(facts.name, facts.rule, node, args, kwargs, out)
-        if self.recorder.on:
-            self.recorder.after(facts, call, (args, kwargs, out, work), scratch, adds)
         if counts:
             self.counter.count(facts.name, work, node, args, out)
+        if self.recorder.for_plan:
+            number = self.recorder.describe(facts, call, (args, kwargs, out), work)
+        self.recorder.called(caller.name, number, waits=facts.reads_values)
         return out
-
-    def _changes_nothing(self, facts: Facts, args: Any) -> bool:
-        """Most of an update's operators write into a tensor whose values are unknown anyway."""
-        return (
-            facts.pointwise_in_place
-            and not self.recorder.on
-            and type(args[0]) is Shadow
-            and args[0].block.values is None
-            and all(type(arg) in (Shadow, float, int) for arg in args)
-        )
-
-    def _scratch(self, facts: Facts, call: Any, args: Any, out: Any) -> int:
-        if call not in self._scratches:
-            assert facts.scratch is not None
-            self._scratches[call] = facts.scratch(*args, out=out)
-            on_cpu = facts.name == "aten.convolution" and self.device.type == "cpu"
-            if on_cpu and (doubt := cpu_convolution.doubt(*args, out=out)):
-                self.doubts.append(doubt)
-            if facts.name == "aten.convolution_backward" and self.device.type == "cpu":
-                self.doubts += filter(
-                    None, [cpu_convolution.doubt_on_this_cpu(self._scratches[call])]
-                )
-        return self._scratches[call]
 
     def _reserve_workspace(self, in_backward: bool) -> None:
         """The backward pass has a thread, and so a workspace, of its own."""

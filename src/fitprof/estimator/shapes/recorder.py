@@ -1,28 +1,36 @@
-"""Records a trial's first step as a tape."""
+"""Records a trial as a tape."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
-from fitprof.estimator import tape
+from fitprof.costs.operand import Work
 from fitprof.estimator.call_tree import CallTree, ModuleCall
 from fitprof.estimator.shapes.allocations import AllocationLog, Entry
 from fitprof.estimator.shapes.inference import Facts
 from fitprof.estimator.shapes.shadow import Shadow
-from fitprof.estimator.tape import KernelCall, Layout, Mark, Phase, Tape, TapedWeight
+from fitprof.estimator.tape import (
+    GRADIENTS,
+    ROOT,
+    KernelCall,
+    Layout,
+    Mark,
+    Phase,
+    Tape,
+    TapedWeight,
+)
 from fitprof.private import autograd_api, torch_api
-
-# Marks that become other events once the step is whole.
-_SCRATCH, _ADDED_IN_PLACE, _END = -1, -2, -3
 
 
 class Recorder:
-    """Puts marks among a log's allocations, and reads the tape off that log."""
+    """Adds phases, calls and units to the log of allocations, and makes the tape from that."""
 
     def __init__(self, log: AllocationLog, tree: CallTree, device: torch.device) -> None:
-        self.on = False
+        # Kernels, gradients and units are recorded only for a plan, in the first step.
+        self.for_plan = False
+        self.modules: list[str] = []  # the one that runs, for each call
         self.units: Mapping[str, int] = {}  # by a module's name
         self.unit_of: dict[int, int] = {}  # by a weight's id
         self.master_itemsizes: dict[int, int] = {}  # likewise, where the passes see a copy
@@ -39,34 +47,33 @@ class Recorder:
     def follow(self, weights: list[Shadow]) -> None:
         """Has the weights that it has not seen yet tell when their gradients are complete."""
         for weight in weights[len(self._weights) :]:
-            if self.on and weight.requires_grad:
+            if self.for_plan and weight.requires_grad:
                 done = partial(self._gradient_is_complete, len(self._weights))
                 weight.register_post_accumulate_grad_hook(done)  # type: ignore[no-untyped-call]
             self._weights.append(weight)
 
     def _gradient_is_complete(self, index: int, weight: Shadow) -> None:
-        if self.on and isinstance(weight.grad, Shadow):
+        if self.for_plan and isinstance(weight.grad, Shadow):
             self._gradients[index] = weight.grad.block.entry
             self._log.mark(Mark.GRADIENT, index)
 
     def begin(self, phase: Phase) -> None:
-        if self.on:
-            self._enter(())
-            self._phase, self._in_node = phase, False
-            self._log.mark(Mark.PHASE, phase)
+        self._enter(())
+        self._phase, self._in_node = phase, False
+        self._log.mark(Mark.PHASE, phase)
 
-    def end(self) -> None:
-        if self.on:
-            self._enter(())
-            self._log.mark(_END, 0)
-            self.on = False
+    def step_ends(self) -> None:
+        self._enter(())
+        self._log.mark(Mark.STEP_ENDS)
+        self._phase, self.for_plan = Phase.FORWARD, False
 
     def before(self, node: Any) -> None:
         """`node` is the autograd node that runs the next operator, or None."""
         if node is None and self._in_node and self._phase == Phase.BACKWARD:
             self.begin(Phase.FORWARD)
         self._in_node = node is not None
-        if self.units and not (node is not None and autograd_api.accumulates_gradient(node)):
+        in_units = self.for_plan and self.units
+        if in_units and not (node is not None and autograd_api.accumulates_gradient(node)):
             call = self._tree.running(node)
             if call not in self._enclosing:
                 self._enclosing[call] = tuple(self._units_around(call))[::-1]
@@ -86,24 +93,25 @@ class Recorder:
                 self._log.mark(Mark.UNIT_BEGINS, unit)
             self._open = units
 
-    def after(
-        self, facts: Facts, key: Any, call: tuple[Any, ...], scratch: int | None, adds: bool
-    ) -> None:
-        """`call` is the arguments, keywords, result and work. `adds`: autograd sums gradients."""
-        if key not in self._known:
-            described = self._describe(facts, *call)
-            self._known[key] = len(self._calls) if described else 0
-            self._calls += [described] if described else []
-        if adds:
-            self._log.mark(_ADDED_IN_PLACE, 0)
-        if scratch is not None:
-            self._log.mark(_SCRATCH, scratch)
-        self._log.mark(Mark.CALL, self._known[key])
-        if facts.reads_values and self._known[key]:
-            self._log.mark(Mark.WAIT, 0)
+    def called(self, module: str, number: int = 0, waits: bool = False) -> None:
+        """Follows the allocations of the call. `number` is from `describe`."""
+        self.modules.append(module)
+        self._log.mark(Mark.CALL, number)
+        if waits and number:
+            self._log.mark(Mark.WAIT)
 
-    def _describe(
-        self, facts: Facts, args: Any, kwargs: Any, out: Any, work: Any
+    def describe(
+        self, facts: Facts, key: Any, call: tuple[Any, Any, Any], work: Work | None
+    ) -> int:
+        """The number on the tape of a call, which is its arguments, its keywords and its result."""
+        if key not in self._known:
+            kernel = self._kernel_call(facts, *call, macs=work[0] if work else None)
+            self._known[key] = len(self._calls) if kernel else 0
+            self._calls += [kernel] if kernel else []
+        return self._known[key]
+
+    def _kernel_call(
+        self, facts: Facts, args: Any, kwargs: Any, out: Any, macs: int | None
     ) -> KernelCall | None:
         if not facts.launches:
             return None
@@ -117,7 +125,7 @@ class Recorder:
             for name, value in named.items()
             if all(isinstance(v, int) for v in (value if isinstance(value, list) else [value]))
         }
-        return KernelCall(facts.name, inputs, outputs, options, work and work[0])
+        return KernelCall(facts.name, inputs, outputs, options, macs)
 
     def _layouts(self, values: Any) -> list[Layout]:
         specs = (leaf.spec for leaf in torch_api.tree_leaves(values) if isinstance(leaf, Shadow))
@@ -127,35 +135,15 @@ class Recorder:
             if s.device.type == self._device_type
         ]
 
-    def tape(self) -> Tape:
-        slots: dict[Entry, int] = {}
-        sizes: list[int] = []
-        kinds: list[str] = []
-
-        def slot(size: int, kind: str) -> int:
-            sizes.append(size)
-            kinds.append(kind)
-            return len(sizes) - 1
-
-        for entry in self._log.standing:
-            if entry.size and entry.kind != tape.PARAMETERS:
-                slots[entry] = slot(entry.requested, entry.kind)
-        standing = list(slots.values())
-        events: list[tuple[int, int]] = []
-        for event, value in self._steps(slots):
-            if event == _SCRATCH:
-                own = slot(value, tape.TEMPORARIES)
-                events += (Mark.ALLOCATE, own), (Mark.FREE, own)
-            elif event == Mark.ALLOCATE:
-                slots[value] = slot(value.requested, value.kind)
-                events.append((event, slots[value]))
-            else:
-                events.append((event, value))
+    def tape(self) -> tuple[Tape, list[Entry]]:
+        """With the allocation in each of its slots."""
+        events, slots, entries = self._log.numbered()
+        for entry in self._gradients.values():
+            entry.kind = GRADIENTS
+        sizes, kinds = [entry.requested for entry in entries], [entry.kind for entry in entries]
+        standing = list(range(len(self._log.standing)))
         weights = [self._taped(index, slots) for index in range(len(self._weights))]
-        for weight in weights:
-            if weight.gradient is not None:
-                kinds[weight.gradient] = tape.GRADIENTS
-        return Tape(events, sizes, kinds, standing, self._calls, weights, self.blocks)
+        return Tape(events, sizes, kinds, standing, self._calls, weights, self.blocks), entries
 
     def _taped(self, index: int, slots: dict[Entry, int]) -> TapedWeight:
         weight, gradient = self._weights[index], self._gradients.get(index)
@@ -164,39 +152,7 @@ class Recorder:
             weight.shape[0] if weight.dim() else 1,
             weight.itemsize,
             self.master_itemsizes.get(id(weight), weight.itemsize),
-            self.unit_of.get(id(weight), tape.ROOT),
+            self.unit_of.get(id(weight), ROOT),
             slots.get(gradient) if gradient else None,
             bool(gradient and gradient.origin and gradient.origin[1] == "aten.add"),
         )
-
-    def _steps(self, slots: dict[Entry, int]) -> Iterator[tuple[int, Any]]:
-        """The log's events. An allocation comes as its entry, which the caller gives a slot."""
-        log = [event for event in self._log.events if not isinstance(event, int)]
-        reused: set[Entry] = set()
-        for position, event in enumerate(log):
-            if isinstance(event, tuple):
-                if event[0] == _END:
-                    return
-                if event[0] != _ADDED_IN_PLACE:
-                    yield event
-            elif event in slots:
-                if event not in reused:
-                    yield Mark.FREE, slots[event]
-            elif event.size and event.kind != tape.PARAMETERS:
-                added = log[position + 1 : position + 2] == [(_ADDED_IN_PLACE, 0)]
-                into = _summand(event, log[position + 3 : position + 6], slots) if added else None
-                if into is None:
-                    yield Mark.ALLOCATE, event
-                else:
-                    slots[event] = slots[into]
-                    reused.add(into)
-
-
-def _summand(total: Entry, following: Iterable[Any], slots: dict[Entry, int]) -> Entry | None:
-    """Unobserved, autograd adds into a summand that nothing else holds, which is freed next."""
-    for event in following:
-        if not isinstance(event, Entry) or event not in slots:
-            return None
-        if event.size == total.size:
-            return event
-    return None

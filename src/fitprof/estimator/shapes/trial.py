@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fitprof.analysis.units import size
+from fitprof.estimator import memory
 from fitprof.estimator.copying import Copier
 from fitprof.estimator.devices.gpu import Gpu
-from fitprof.estimator.shapes import optimizers
+from fitprof.estimator.shapes import memory_timeline, optimizers
 from fitprof.estimator.shapes.allocations import Entry
 from fitprof.estimator.shapes.guesses import Guess
 from fitprof.estimator.shapes.inputs import describe_inputs, tensors_in
 from fitprof.estimator.shapes.interpreter import Interpreter
-from fitprof.estimator.shapes.memory_course import MemoryCourse
 from fitprof.estimator.shapes.sandbox import Resize, Sandbox
 from fitprof.estimator.shapes.shadow import NeedsValues, Shadow
 from fitprof.estimator.tape import (
@@ -32,7 +31,6 @@ from fitprof.private import dispatch_api
 from fitprof.record.parts import Cost, StepCost
 from fitprof.record.redact import describe
 
-_NOTABLE_SHARE = 0.05  # of the peak
 _NO_ADDRESS = ("data pointer", "not allocated yet", "tensor subclasses")
 
 
@@ -50,9 +48,9 @@ class Trial:
         self.interpreter = self.sandbox.interpreter
         self.recorder = self.interpreter.recorder
         self.optimizer_problem: str | None = None
+        self.tape: Tape | None = None  # once there is a result with a peak
         self.never_updated: list[Tensor] = []  # frozen weights that get a gradient all the same
         self._stepped: list[Optimizer] = []
-        self._course = MemoryCourse(self.interpreter.allocations)
         self._first = True
         self._forward_began: int | None = None
         self._backward_passes = 0
@@ -94,11 +92,10 @@ class Trial:
             with closing(Copier(self.sandbox.adopt)) as copy:
                 given = copy(inputs)  # a step may pop its labels from the batch
                 self._forward_began = len(self.interpreter.allocations.entries)
-                self._course.step_begins()
                 self.sandbox.substitutes.sparse_gradients.clear()
                 with self.interpreter.mode, self.sandbox:
                     step(given)
-            self.recorder.end()
+            self.recorder.step_ends()
             del copy, given
             for renew in renewals:
                 renew()
@@ -125,7 +122,6 @@ class Trial:
         with dispatch_api.no_torch_function():
             self.recorder.follow(self.sandbox.parameters)
         self.recorder.begin(Phase.BACKWARD)
-        self._course.phase_begins("backward")
 
     def _note_gradients(self) -> None:
         if sparse := self.sandbox.substitutes.sparse_gradients:
@@ -162,17 +158,15 @@ class Trial:
             )
         if self.optimizer_problem is None:
             self._stepped += [optimizer] * (optimizer not in self._stepped)
-            self._course.phase_begins("optimizer")
             with self.optimizing():
                 for weight in self.never_updated:
                     weight.grad = None
-                if self.recorder.on:
+                if self.recorder.for_plan:
                     self.recorder.begin(Phase.FIRST_UPDATE)
                     optimizer.step()
                 self.recorder.begin(Phase.UPDATE)
                 optimizer.step()
             self.recorder.begin(Phase.FORWARD)
-            self._course.phase_begins("forward")
 
     def result(self) -> StepCost:
         """To be called while the sandbox is open."""
@@ -194,9 +188,7 @@ class Trial:
             entry.kind = OPTIMIZER_STATE
         total, whole = modules[""], self.optimizer_problem is None
         widening = total.gradient_bytes / (sum(self._gradients.values()) or 1) or 1
-        replay = interpreter.allocations.replay() if whole else None
-        peak_parts = replay.peak_parts() if replay else {}
-        return StepCost(
+        cost = StepCost(
             parameters=total.parameters,
             parameter_bytes=total.parameter_bytes,
             buffer_bytes=sum(buffer.nbytes for buffer in sandbox.buffers),
@@ -207,10 +199,7 @@ class Trial:
             activation_bytes=total.activation_bytes,
             gradient_bytes=total.gradient_bytes,
             optimizer_bytes=round(widening * sum(entry.size for entry in state)) if whole else None,
-            peak_bytes=sum(peak_parts.values()) if whole else None,
-            peak_parts=peak_parts,
-            peak_modules=self._course.peak_by_module(replay, self._owners()) if replay else {},
-            course=self._course.moments(replay) if replay else [],
+            peak_bytes=None,
             macs_by_kind=dict(interpreter.counter.macs_by_kind),
             backward_passes=self._backward_passes,
             route="real step" if interpreter.compute else "shapes",
@@ -219,8 +208,22 @@ class Trial:
             modules=modules,
             operators=dict(interpreter.counter.operators),
             uncounted=sorted(interpreter.counter.uncounted),
-            notes=list(self._notes(sum(peak_parts.values()))),
+            notes=list(self._notes()),
         )
+        if whole:
+            self._add_peak(cost)
+        return cost
+
+    def _add_peak(self, cost: StepCost) -> None:
+        self.recorder.follow(self.sandbox.parameters)
+        self.tape, entries = self.recorder.tape()
+        allocations, sizes = memory.as_recorded(self.tape), [entry.size for entry in entries]
+        usage = memory.replay(allocations, sizes, caching=self.interpreter.device.type == "cuda")
+        alive = [entries[slot] for slot in memory.alive_at_peak(allocations, usage)]
+        cost.peak_bytes = usage.peak_bytes
+        cost.peak_parts = memory.peak_parts(allocations, sizes, usage)
+        cost.peak_modules = memory_timeline.by_module(alive, self._owners())
+        cost.course = memory_timeline.timeline(self.tape, usage.totals, self.recorder.modules)
 
     def _owners(self) -> dict[Entry, str]:
         """The module of each weight, buffer and piece of the optimizer's state."""
@@ -233,11 +236,6 @@ class Trial:
                     owners[tensor.block.entry] = name
         return owners
 
-    def tape(self) -> Tape:
-        """To be called after `result`, which tells what is the optimizer's state."""
-        self.recorder.follow(self.sandbox.parameters)
-        return self.recorder.tape()
-
     def _with_weights(self, row: Cost, weights: Iterable[Tensor], calls: int) -> Cost:
         row.calls = calls
         for weight in weights:
@@ -248,7 +246,7 @@ class Trial:
             row.gradient_bytes += self._gradients.get(id(weight), 0) * itemsize // weight.itemsize
         return row
 
-    def _notes(self, peak: int) -> Iterator[str]:
+    def _notes(self) -> Iterator[str]:
         interpreter = self.interpreter
         if interpreter.counter.uncounted:
             names = ", ".join(sorted(interpreter.counter.uncounted))
@@ -260,12 +258,4 @@ class Trial:
             yield (
                 "flex_attention is counted as fused attention, with the blocks that its mask "
                 "skips. Unless it is compiled, it takes more memory than estimated."
-            )
-        doubt = max(interpreter.doubts, key=lambda doubt: doubt.size, default=None)
-        if doubt and doubt.size > _NOTABLE_SHARE * peak > 0:
-            yield f"The estimated peak may be off by about {size(doubt.size)}: {doubt.reason}."
-        if interpreter.device.type == "cuda":
-            yield (
-                "The estimated peak leaves out the CUDA context, cuDNN's workspaces, and what the "
-                "allocator reserves and does not hand out."
             )

@@ -14,16 +14,20 @@ class Recordings:
     its two sizes. Otherwise, as for a loop over the samples, each batch size is recorded.
     """
 
-    def __init__(self, job: EstimateJob) -> None:
-        assert job.tape is not None
-        self.given, self.first, self._job = job.batch_size(), job.tape, job
-        self._tapes = {self.given or 0: job.tape}
+    def __init__(self, job: EstimateJob, dim: int = 0) -> None:
+        self.given, self._job, self._dim = job.batch_size(dim), job, dim
+        self._tapes = {self.given or 0: job.tape} if job.tape else {}
+
+    @property
+    def first(self) -> Tape:
+        """At the given batch size."""
+        return self.exact(self.given or 0)
 
     def exact(self, batch: int) -> Tape:
         """Raises what the step raises at that size."""
         if batch not in self._tapes:
             self._refuse_endless(batch)
-            tape = self._job.tape_at(batch)
+            tape = self._job.tape_at(batch, self._dim)
             for other in self._tapes.values():
                 tape.events = other.events if other.events == tape.events else tape.events
             self._tapes[batch] = tape

@@ -1,14 +1,14 @@
-"""Replays a tape as a few steps of training, with a strategy's hooks where torch would run them."""
+"""Builds a program: a tape's step repeated, with a strategy's hooks where torch would run them."""
 
 from fitprof.estimator.planning.program import Program
 from fitprof.estimator.planning.strategies import Strategy
-from fitprof.estimator.tape import OPTIMIZER_STATE, Mark, Phase, Tape
+from fitprof.estimator.tape import OPTIMIZER_STATE, PARAMETERS, Mark, Phase, Tape
 
 STEPS = 3  # the first has no optimizer state, and the cache has mostly settled by the third
 _UPDATES = (Phase.FIRST_UPDATE, Phase.UPDATE)
 
 
-def replay(tape: Tape, strategy: Strategy, accumulation: int, scales_loss: bool) -> Program:
+def build(tape: Tape, strategy: Strategy, accumulation: int, scales_loss: bool) -> Program:
     """Two batches stand for any accumulation. The program's batches are the last step's."""
     program = strategy.program
     program.update_share = strategy.update_share()
@@ -21,7 +21,8 @@ def replay(tape: Tape, strategy: Strategy, accumulation: int, scales_loss: bool)
     for slot in tape.standing:
         if tape.kinds[slot] == OPTIMIZER_STATE:
             program.shares[slot] = program.update_share
-        program.take(slot)
+        if tape.kinds[slot] != PARAMETERS:  # the strategy has its own
+            program.take(slot)
     for step in range(STEPS):
         program.batches = []
         for first, last in [(True, True)] if accumulation == 1 else [(True, False), (False, True)]:
@@ -41,6 +42,8 @@ def replay(tape: Tape, strategy: Strategy, accumulation: int, scales_loss: bool)
 def _phases(tape: Tape) -> list[tuple[Phase, list[tuple[int, int]]]]:
     phases: list[tuple[Phase, list[tuple[int, int]]]] = [(Phase.FORWARD, [])]
     for event in tape.events:
+        if event[0] == Mark.STEP_ENDS:
+            break
         if event[0] == Mark.PHASE:
             phases.append((Phase(event[1]), []))
         else:

@@ -14,10 +14,10 @@ from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.run import RunInfo
 from fitprof.estimator.api import constants_of
 from fitprof.estimator.batch_mapping import NotPlain, map_batch
+from fitprof.estimator.batches import Recordings
 from fitprof.estimator.devices import gpu_table
 from fitprof.estimator.devices.gpu import Gpu, copy_to_host
 from fitprof.estimator.isolation.child import ChildFailed, NoChild, OutOfTime
-from fitprof.estimator.planning.batches import Recordings
 from fitprof.estimator.planning.planner import Planner
 from fitprof.estimator.planning.rank import PlannedRank
 from fitprof.estimator.planning.recording import PlannedStep

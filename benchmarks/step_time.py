@@ -1,6 +1,10 @@
 """Fits the time model's constants, and measures its error on models that the fit has not seen.
 
 python -m benchmarks.step_time FOLDER_OF_THE_TABLES FOLDER_FOR_TAPES
+
+Nine rows of timm's table are left out, since today's timm builds other models under their names.
+With a whole GPU left out of the fit, the mean error is 5% for an A100 SXM, and 15% to 16% for a
+V100, an A100 PCIe and an H100.
 """
 
 import re
@@ -14,11 +18,12 @@ from scipy.optimize import least_squares
 from benchmarks import gpu_times
 from benchmarks.common import judge, show
 from fitprof.estimator.devices import gpu_table
-from fitprof.estimator.planning.constants import ASSUMED, Constants
+from fitprof.estimator.planning.constants import Constants
 from fitprof.estimator.planning.rank import program_of
 from fitprof.estimator.planning.setting import Setting, Sharding
 from fitprof.estimator.planning.timing import Timeline
 
+ASSUMED = ("operator_us", "link", "hop_us")  # the tables' jobs are too large to tell these
 FITTED = [name for name in Constants._fields if name not in ASSUMED]
 FOLDS = 6
 # The fit starts from no knowledge of the answer: half of every limit, and 3 µs a kernel.

@@ -68,7 +68,7 @@ def test_a_step_that_reads_values_gets_right_counts_by_a_named_route(use, route)
     result = estimate(lambda x: use(layer(x)), torch.randn(8, 16))
     assert (result.forward_macs, result.backward_macs, result.parameters) == (4096, 4096, 544)
     assert result.route == route
-    assert ("made those up" if route == "shapes" else "ran a real step") in result.notes[0]
+    assert ("placeholder values" if route == "shapes" else "ran a real step") in result.notes[0]
     assert layer.weight.grad is None
 
 

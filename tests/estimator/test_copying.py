@@ -9,7 +9,8 @@ from torch import nn
 
 from fitprof import estimate
 from fitprof.estimator.copying import Copier
-from fitprof.estimator.shapes.shadow import Obstacle, Shadow
+from fitprof.estimator.errors import Obstacle
+from fitprof.estimator.shapes.fake_tensor import FakeTensor
 
 OUTSIDE = nn.BatchNorm1d(4)
 pytestmark = pytest.mark.usefixtures("no_child")
@@ -34,7 +35,7 @@ class Stateful(nn.Module):
 def test_the_original_is_left_as_it_was(through):
     def state():
         tensors = [*model.state_dict().values(), *OUTSIDE.state_dict().values(), model.cached, x]
-        assert not any(isinstance(tensor, Shadow) for tensor in tensors)
+        assert not any(isinstance(tensor, FakeTensor) for tensor in tensors)
         values = [tensor.tolist() for tensor in (*tensors, torch.get_rng_state())]
         return values, sorted(vars(model)), len(model.history["outputs"]), len(optimizer.state)
 

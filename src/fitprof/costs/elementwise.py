@@ -1,4 +1,7 @@
-"""Cost rules for the FLOPs besides the MACs. These counts are conventions."""
+"""Cost rules for the FLOPs besides the MACs. These counts are conventions.
+
+`torch.outer` and other matmuls that are written as a broadcast `mul` count as pointwise work.
+"""
 
 import re
 from math import prod

@@ -7,7 +7,7 @@ from fitprof.costs.operand import Operand, Rule, Work, is_operand
 
 _BILINEAR_FLOPS = 7  # four multiplications and their sum
 _CTC_CELL_FLOPS = 10  # a log-sum-exp of three paths, and the symbol's own probability
-_OVERLAP_FLOPS = 13  # of two boxes
+_OVERLAP_FLOPS = 13  # the IoU of two boxes, in non-maximum suppression
 _ADAPTIVE_SAMPLES = 2  # along each side of a bin, where that depends on the box
 
 

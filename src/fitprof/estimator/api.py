@@ -1,7 +1,6 @@
-"""`fitprof.estimate`."""
+"""`fitprof.estimate`, and the training step that it makes of a model or a function."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -13,13 +12,13 @@ from torch.optim import Optimizer
 from fitprof.estimator import batch_search, memory
 from fitprof.estimator.batches import Recordings
 from fitprof.estimator.devices.gpu import Gpu, copy_to_host
-from fitprof.estimator.isolation.child import ChildFailed, KilledForMemory, NoChild
+from fitprof.estimator.errors import NeedsValues, Obstacle
+from fitprof.estimator.isolation.child import KilledForMemory
 from fitprof.estimator.result import SEARCH, Estimate
-from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP, EstimateJob, StepFailed, same_work
+from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP, EstimateJob, same_work
 from fitprof.estimator.shapes import optimizers
 from fitprof.estimator.shapes.inputs import tensors_in
 from fitprof.estimator.shapes.sandbox import is_constant
-from fitprof.estimator.shapes.shadow import NeedsValues, Obstacle
 from fitprof.estimator.shapes.trial import Trial
 from fitprof.private import torch_api
 
@@ -63,14 +62,14 @@ def check_step(caller: str, model: Any, optimizer: Any) -> None:
 def _by_any_route(job: EstimateJob) -> Estimate:
     real_step = job.real_step(in_child=job.device.type == "cpu")
     try:
-        on_shapes = _in_child_or_on_copy(job)
+        on_shapes = _run(job)
     except NeedsValues as obstacle:
-        reason, result = str(obstacle), _in_child_or_on_copy(real_step)
+        reason, result = str(obstacle), _run(real_step)
     else:
         if MADE_UP not in on_shapes.notes or not _is_cheap(on_shapes):
             return on_shapes
-        try:  # no trace audits this estimate, so a real step does
-            reason, result = DEPENDS_ON_VALUES, _in_child_or_on_copy(real_step)
+        try:  # there is no trace to check the placeholder values, so a real step does
+            reason, result = DEPENDS_ON_VALUES, _run(real_step)
         except (NeedsValues, KilledForMemory):  # its tensors are on the meta device, or too large
             return on_shapes
         if same_work(on_shapes, result):
@@ -84,20 +83,8 @@ def _is_cheap(cost: Estimate) -> bool:
     return flops <= _MOST_AUDITED_FLOPS and (cost.peak_bytes or 0) <= _MOST_AUDITED_BYTES
 
 
-def _in_child_or_on_copy(job: EstimateJob) -> Estimate:
-    """On a copy, the step can reach what it needs, and an error of its own has its traceback."""
-    if job.in_child:
-        try:
-            return _with_search(job)
-        except KilledForMemory:
-            raise
-        except (NoChild, ChildFailed, StepFailed):
-            pass
-    return _with_search(replace(job, in_child=False))
-
-
-def _with_search(job: EstimateJob) -> Estimate:
-    result = job.estimate()
+def _run(job: EstimateJob) -> Estimate:
+    result = job.estimate_with_fallback()
     vars(result)[SEARCH] = partial(_largest_batch, job)
     return result
 
@@ -148,7 +135,7 @@ def model_job(
 
 
 class Arguments(NamedTuple):
-    """Of a model's call. An estimate names its tensors after these fields."""
+    """The arguments of a model's call. An estimate names its input tensors after these fields."""
 
     inputs: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -3,15 +3,15 @@
 from fitprof.estimator.routes import EstimateJob
 from fitprof.estimator.tape import Tape
 
-_REACH = 4  # sizes are carried no further than this factor from a recording
+_REACH = 4  # sizes are extrapolated no further than this factor from a recording
 _MOST_ADDED_EVENTS = 100_000  # some seconds of recording
 
 
 class Recordings:
-    """The tapes of one job, which has made its estimate.
+    """The tapes of one job at several batch sizes. The job has made its estimate.
 
-    Where two tapes have the same events, each allocation's size between and near them follows from
-    its two sizes. Otherwise, as for a loop over the samples, each batch size is recorded.
+    Where two tapes have the same events, the allocations' sizes are interpolated between and
+    near them. Otherwise, as for a loop over the samples, each batch size is recorded.
     """
 
     def __init__(self, job: EstimateJob, dim: int = 0) -> None:

@@ -1,4 +1,4 @@
-"""Which module's call a piece of work belongs to, in the forward pass and in the backward pass."""
+"""The tree of module calls, which gives each forward and backward operator its module."""
 
 from bisect import bisect_right
 from collections import Counter

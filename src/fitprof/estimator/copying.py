@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from fitprof.estimator.shapes.shadow import Obstacle
+from fitprof.estimator.errors import Obstacle
 from fitprof.private import torch_api
 
 MOST_COPIED_BYTES = 1 << 30  # of arrays, and of tensors that are data
@@ -37,14 +37,14 @@ _SHARED_PACKAGES = (
 _MODEL_PARTS = (nn.Module, Tensor, Optimizer)
 
 
-class Stream:
-    """Stands for a queue or an iterator. The copy must not take an item from the original."""
+class UnreadableStream:
+    """Replaces a queue or an iterator, so that the copy takes no item from the original."""
 
     def __init__(self, source: Any) -> None:
         self._kind = type(source).__name__
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise Obstacle(f"it draws from a {self._kind}, which cannot be read twice or copied")
+        raise Obstacle(f"it reads from a {self._kind}, which cannot be read twice or copied")
 
     __iter__ = __next__ = _refuse
 
@@ -54,7 +54,7 @@ class Stream:
         return (lambda *_, **__: None) if name in ("put", "put_nowait") else self._refuse
 
 
-class _Kept:
+class _Shared:
     """A value that goes into the copy as it is."""
 
     def __init__(self, value: Any) -> None:
@@ -103,28 +103,28 @@ class Copier(pickle.Pickler):
             self.replaced[id(value)] = counterpart.value
         return id(value)
 
-    def _counterpart(self, value: Any) -> _Kept | None:
+    def _counterpart(self, value: Any) -> _Shared | None:
         """None for what is copied piece by piece."""
         kind = type(value)
-        if kind is _Kept:
+        if kind is _Shared:
             return value  # type: ignore[no-any-return]
         if issubclass(kind, Tensor):
-            return _Kept(self._tensor(value))
+            return _Shared(self._tensor(value))
         if issubclass(kind, np.ndarray):
-            return _Kept(self._array(value))
+            return _Shared(self._array(value))
         if issubclass(kind, torch.jit.ScriptModule):
-            return _Kept(value)  # its tensors are swapped, and put back, by whoever runs it
+            return _Shared(value)  # its tensors are swapped, and put back, by whoever runs it
         if issubclass(kind, io.IOBase) and kind not in (io.BytesIO, io.StringIO):
-            return _Kept(self._file(value))
+            return _Shared(self._file(value))
         if hasattr(kind, "get_nowait") or hasattr(kind, "recv"):
-            return _Kept(Stream(value))
+            return _Shared(UnreadableStream(value))
         if kind is types.FunctionType:
-            return None if _is_local(value) or _named_globals(value) else _Kept(value)
+            return None if _is_local(value) or _named_globals(value) else _Shared(value)
         if kind is types.BuiltinFunctionType and not hasattr(value.__self__, value.__name__):
-            return _Kept(value)  # an extension's function, and no object's method
+            return _Shared(value)  # an extension's function, and no object's method
         shared = any(f"{base.__module__}.".startswith(_SHARED_PACKAGES) for base in kind.__mro__)
         shared = shared and not issubclass(kind, nn.Module)  # as what torch.compile returns
-        return _Kept(value) if shared or issubclass(kind, (str, bytes, *_CODE)) else None
+        return _Shared(value) if shared or issubclass(kind, (str, bytes, *_CODE)) else None
 
     def _array(self, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         if array.nbytes <= self.bytes_left and not isinstance(array, np.memmap):
@@ -151,14 +151,14 @@ class Copier(pickle.Pickler):
                 position, twin = file.tell(), opened(os.fspath(file.name), "r")
                 twin.seek(position)
                 return twin
-        return Stream(file)
+        return UnreadableStream(file)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is types.FunctionType:
             defaults = (value.__defaults__, value.__kwdefaults__)
             state: Any = (_named_globals(value), *defaults, vars(value))
-            parts = (_Kept(value), value.__closure__)
+            parts = (_Shared(value), value.__closure__)
             return _new_function, parts, state, None, None, _fill_function
         if kind is types.CellType:
             with suppress(ValueError):  # it is empty
@@ -168,12 +168,14 @@ class Copier(pickle.Pickler):
             return kind, (value.__func__, value.__self__)
         reduced = _reduced(value)
         if reduced is None:
-            return _same, (_Kept(Stream(value) if hasattr(kind, "__next__") else value),)
+            return _same, (
+                _Shared(UnreadableStream(value) if hasattr(kind, "__next__") else value),
+            )
         make, arguments, state, items, entries, fill = (*reduced, None, None, None, None)[:6]
         if fill is None and not hasattr(kind, "__setstate__"):
             fill = _fill_object  # pickle would ask the empty object, and meet its `__getattr__`
         if isinstance(getattr(kind, "__del__", None), types.FunctionType):
-            make, arguments = _made_for, (_Kept(self._closing), make, arguments)
+            make, arguments = _made_for, (_Shared(self._closing), make, arguments)
         return make, arguments, state, items, entries, fill
 
 

@@ -8,8 +8,8 @@ from collections import Counter
 from itertools import accumulate
 from typing import NamedTuple
 
-from fitprof.estimator.devices.allocator import CachingAllocator, Chunk, OutOfMemory
-from fitprof.estimator.tape import KINDS, ROUNDING, Mark, Tape
+from fitprof.estimator.devices.allocator import Block, CachingAllocator, OutOfMemory
+from fitprof.estimator.tape import KINDS, ROUNDING, Event, Tape
 
 
 class Allocations:
@@ -33,9 +33,9 @@ class Usage(NamedTuple):
 def as_recorded(tape: Tape) -> Allocations:
     allocations = Allocations(tape)
     allocations.actions = tape.standing + [
-        slot if event == Mark.ALLOCATE else ~slot
+        slot if event == Event.ALLOCATE else ~slot
         for event, slot in tape.events
-        if event in (Mark.ALLOCATE, Mark.FREE)
+        if event in (Event.ALLOCATE, Event.FREE)
     ]
     return allocations
 
@@ -51,13 +51,13 @@ def replay(
     if not caching:
         return Usage(totals, requested, requested, 0)
     allocator, streams, totals = CachingAllocator(limit), allocations.streams, []
-    chunks: list[Chunk | None] = [None] * len(sizes)
+    blocks: list[Block | None] = [None] * len(sizes)
     for action in allocations.actions:
         if action < 0:
-            if (chunk := chunks[~action]) is not None:
-                allocator.free(chunk)
+            if (block := blocks[~action]) is not None:
+                allocator.free(block)
         elif sizes[action]:
-            chunks[action] = allocator.allocate(sizes[action], streams[action])
+            blocks[action] = allocator.allocate(sizes[action], streams[action])
         totals.append(allocator.allocated)
     return Usage(totals, max(totals, default=0), allocator.most_reserved, allocator.retries)
 

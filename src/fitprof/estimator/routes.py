@@ -1,4 +1,4 @@
-"""Runs an estimate's trials, each in a child or on a copy, and settles what they mean."""
+"""Runs an estimate's trials, each in a child process or on a copy, and picks the result."""
 
 import math
 import time
@@ -13,15 +13,21 @@ import torch
 from torch import Tensor
 
 from fitprof.estimator.devices.gpu import Gpu
-from fitprof.estimator.isolation.child import ChildFailed, OutOfTime, run_in_child
+from fitprof.estimator.errors import NeedsValues, Obstacle
+from fitprof.estimator.isolation.child import (
+    ChildFailed,
+    KilledForMemory,
+    NoChild,
+    OutOfTime,
+    run_in_child,
+)
 from fitprof.estimator.isolation.muting import mute_trackers
 from fitprof.estimator.result import Estimate
 from fitprof.estimator.shapes import guesses
-from fitprof.estimator.shapes.guesses import Guess, Reads
+from fitprof.estimator.shapes.guesses import Guess, ValueReads
 from fitprof.estimator.shapes.inputs import tensors_in
 from fitprof.estimator.shapes.probe import check_torch
 from fitprof.estimator.shapes.sandbox import FAILED_IN, Resize
-from fitprof.estimator.shapes.shadow import NeedsValues, Obstacle
 from fitprof.estimator.shapes.trial import Trial
 from fitprof.estimator.tape import Tape
 from fitprof.private import dispatch_api
@@ -34,8 +40,8 @@ _MOST_REPEATED_INTEGERS = 1 << 22
 _SAME_FLOPS = 0.01  # a check may do a little arithmetic of its own
 DEPENDS_ON_VALUES = "the step's work depends on a tensor's value"
 MADE_UP = (
-    "The step reads computed values, as with .item(), and the estimate made those up. If the "
-    "step's work depends on them in a way that other values did not show, the estimate is off."
+    "The step reads computed values, as with .item(), so the estimate used placeholder values. "
+    "It may be wrong if the real values change the step's work."
 )
 
 
@@ -50,7 +56,7 @@ _FAILURES = {kind.__name__: kind for kind in (NeedsValues, Obstacle, StepFailed)
 class _Attempt(msgspec.Struct):
     """What one trial gave: a cost, or a failure."""
 
-    reads: Reads
+    reads: ValueReads
     cost: StepCost | None = None
     failure: str = ""  # a key of _FAILURES
     cause: str = ""
@@ -64,14 +70,14 @@ class EstimateJob:
     prepare: Callable[[Trial], Callable[[Any], None]]
     inputs: Any
     device: torch.device
-    gpu: Gpu | None = None  # the model that stands in for a CUDA device
+    gpu: Gpu | None = None  # the model of the CUDA device
     host_copies: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     in_child: bool = True
     compute: bool = False  # a real step, on real values
     deadline: float = math.inf
     steps: int = 2
-    absent: bool = False  # the machine lacks `gpu`, so torch must be told of it on a copy too
-    records: bool = False  # what a plan needs
+    gpu_is_absent: bool = False  # so `torch.cuda` must be patched on a copy too
+    records: bool = False  # the kernels and gradients, which a plan needs
     tape: Tape | None = None  # of the last estimate, if it records
     why_no_tape: str = ""
     _guess: Guess = field(default_factory=Guess)
@@ -87,6 +93,17 @@ class EstimateJob:
             cost.notes.insert(0, MADE_UP)
         self._guess, self.tape, self.why_no_tape = guess, outcome.tape, outcome.cause
         return Estimate(**msgspec.structs.asdict(cost))
+
+    def estimate_with_fallback(self) -> Estimate:
+        """Falls back to a copy, where the step can reach anything and errors have a traceback."""
+        if self.in_child:
+            try:
+                return self.estimate()
+            except KilledForMemory:
+                raise
+            except (NoChild, ChildFailed, StepFailed):
+                self.in_child = False
+        return self.estimate()
 
     def tape_at(self, size: int, dim: int = 0) -> Tape:
         """For another batch size, once there is an estimate."""
@@ -116,7 +133,7 @@ class EstimateJob:
         raise NeedsValues("the step needs the values that it reads with .item() or in a condition")
 
     def _confirm(self, cost: StepCost, other: Guess) -> None:
-        """Values that make the step fail were refused by a check, and say nothing of its work."""
+        """Other placeholders must give the same work, unless a check in the step rejects them."""
         try:
             outcome = self._run(other, steps=1)
         except OutOfTime:
@@ -136,15 +153,15 @@ class EstimateJob:
         self, guess: Guess, steps: int, resize: Resize | None = None, others: bool = False
     ) -> _Attempt:
         trial = partial(self._trial, guess, steps, resize, others)
-        answering = self.gpu.answering_for_torch if self.gpu else nullcontext
+        patched = self.gpu.patch_torch_cuda if self.gpu else nullcontext
         if not self.in_child:
-            with answering() if self.absent else nullcontext():
+            with patched() if self.gpu_is_absent else nullcontext():
                 return trial()
 
         def confined() -> bytes:
             dispatch_api.use_one_thread()
             mute_trackers()
-            with answering():
+            with patched():
                 return encode(trial())
 
         if time.monotonic() > self.deadline:
@@ -156,7 +173,7 @@ class EstimateJob:
             if self.device.type not in _checked:
                 check_torch(self.device, self.gpu)
         except Obstacle as obstacle:
-            return _Attempt(Reads(), None, Obstacle.__name__, str(obstacle))
+            return _Attempt(ValueReads(), None, Obstacle.__name__, str(obstacle))
         trial = Trial(self.device, self.gpu, self.compute, guess, on_copy=not self.in_child)
         trial.sandbox.host_copies, reads = self.host_copies, trial.interpreter.guesser.reads
         trial.recorder.for_plan = self.records
@@ -174,8 +191,8 @@ class EstimateJob:
             if isinstance(error, MemoryError):  # so it must not be tried in this process
                 return _Attempt(reads, None, Obstacle.__name__, "the step ran out of memory")
             cause = (
-                "your step's code does not run on fitprof's stand-in tensors, which have shapes "
-                f"and no values. The training is not affected (the stand-ins met {describe(error)})"
+                "your step does not run on fake tensors, which have shapes but no values "
+                f"({describe(error)}). The training is not affected"
             )
             if (where := vars(error).pop(FAILED_IN, None)) and isinstance(error, MODELS_ERRORS):
                 error.args = (f"{error}\nIn module {where}",)

@@ -20,7 +20,7 @@ KINDS = (  # of memory, in the order in which they are shown
 )
 
 
-class Mark(IntEnum):
+class Event(IntEnum):
     """The type of an event. The comments say what the number beside it is."""
 
     ALLOCATE = 0  # an index into `sizes`

@@ -81,11 +81,11 @@ def test_torch_lists_what_cuda_autocasts():
 @given(st.lists(st.integers(1, 40 * MIB), max_size=30), st.randoms())
 def test_the_allocator_gets_all_its_memory_back(sizes, order):
     allocator = CachingAllocator()
-    chunks = [allocator.allocate(size) for size in sizes]
+    blocks = [allocator.allocate(size) for size in sizes]
     assert sum(sizes) <= allocator.allocated <= allocator.reserved
     reserved = allocator.reserved
-    for chunk in order.sample(chunks, len(chunks)):
-        allocator.free(chunk)
+    for block in order.sample(blocks, len(blocks)):
+        allocator.free(block)
     assert allocator.allocated == 0
     allocator.free(allocator.allocate(max(sizes, default=0))) if sizes else None
     assert allocator.reserved == reserved

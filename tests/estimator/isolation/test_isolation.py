@@ -238,7 +238,7 @@ def test_mpi_forbids_the_fork_only_once_it_is_in_use():
             mpi.MPI_Init()
     """
     done = python("-c", textwrap.dedent(script), code=1)
-    assert done.stdout == "b'forked'\n" and "does not allow a fork" in done.stderr
+    assert done.stdout == "b'forked'\n" and "makes a fork unsafe" in done.stderr
 
 
 def test_it_forks_beside_busy_threads():

@@ -1,4 +1,4 @@
-"""CUDA's autocast, for shadows: each operator's precision, and the cache of cast weights."""
+"""CUDA's autocast, for fake tensors: each operator's precision, and the cache of cast weights."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
-"""A CUDA device that the estimator never touches.
+"""A model of a CUDA device, which the estimator uses in place of a real one.
 
-To Python, its shadows say that they are on the GPU. To torch's C++ they are meta tensors, and
+To Python, its fake tensors say that they are on the GPU. To torch's C++ they are meta tensors, and
 `kernels` and `autocast` make the choices that torch would make for a real one.
 """
 
@@ -52,7 +52,7 @@ class Gpu(NamedTuple):
         return sum(1024 * int(kib) * int(count) for kib, count in pools or default)
 
     @contextmanager
-    def answering_for_torch(self) -> Iterator[None]:
+    def patch_torch_cuda(self) -> Iterator[None]:
         """Has `torch.cuda` answer from this model, in every thread. Never beside a training run."""
         major, minor = self.capability
         properties = SimpleNamespace(

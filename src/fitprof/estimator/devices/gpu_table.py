@@ -1,4 +1,4 @@
-"""The table of GPUs: `gpus.csv`, after the user's own rows. docs/planning.md has the columns."""
+"""The table of GPUs: `gpus.csv`, after the user's own rows."""
 
 import csv
 import functools
@@ -19,20 +19,21 @@ _Count = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class Datasheet(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    """One row. Peaks are dense, with float32 accumulation. A link's rate is for one direction."""
+    """One row, whose columns are these fields. Peaks are dense, with float32 accumulation."""
 
     name: str
-    match: str | None = None  # a pattern for the name that torch gives the device
+    match: str | None = None  # a regex for the name that torch gives the device; else `name`
     memory_gib: _Positive  # as torch reports it
     capability: Annotated[str, msgspec.Meta(pattern=r"^\d+\.\d$")]
     multiprocessors: _Count
     float32_tflops: _Positive
     tf32_tflops: _Positive | None = None
     half_tflops: _Positive
-    measured_float32_tflops: _Positive | None = None  # of a large matrix product
+    # The rates of a large matmul. Without them, a plan takes 72% of the peak.
+    measured_float32_tflops: _Positive | None = None
     measured_half_tflops: _Positive | None = None
     memory_gb_per_s: _Positive
-    link_gb_per_s: _Positive = 31  # PCIe 4
+    link_gb_per_s: _Positive = 31  # within a node, in one direction: PCIe 4
     network_gb_per_s: _Positive = 1.5625  # for each GPU: 100 Gbit/s for a node of eight
     gpus_per_node: _Count = 8
 
@@ -54,7 +55,7 @@ class Datasheet(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields
         return family == MATRIX or not re.search(_AMD, f"{self.name} {self.match}", re.IGNORECASE)
 
     def peak(self, dtype: str, tf32: bool) -> float | None:
-        """FLOP/s of products in that type. None if the row lacks it."""
+        """FLOP/s of matmuls in that type. None if the row lacks it."""
         if dtype == "float32":
             return 1e12 * (self.tf32_tflops if tf32 and self.tf32_tflops else self.float32_tflops)
         has_type = dtype == "float16" or (dtype == "bfloat16" and self.generation[0] >= 8)
@@ -100,7 +101,7 @@ def _matching(rows: tuple[Datasheet, ...], device_name: str) -> Datasheet | None
 
 
 def of_device(device_name: str) -> Datasheet | None:
-    """By torch's name for it. None for an unknown GPU, or a slice of one.
+    """By torch's name for it. None for an unknown GPU, or a MIG slice.
 
     A run goes on without a file of the user's that cannot be read. `known` says what is wrong.
     """

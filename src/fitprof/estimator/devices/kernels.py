@@ -174,7 +174,7 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 @contextmanager
 def as_on_cuda(gpu: Gpu, autocast: Autocast) -> Iterator[None]:
-    """In this thread, torch treats the GPU's shadows as it treats CUDA tensors."""
+    """In this thread, torch treats the GPU's fake tensors as it treats CUDA tensors."""
     autocast_operators = dispatch_api.cuda_autocast_operators()
 
     def choose(
@@ -206,13 +206,13 @@ def _gru_cell_gradients(grad: Tensor, workspace: Tensor, has_bias: bool) -> Any:
     return *gates, grad.new_empty(grad.shape), *biases
 
 
-def _grouped_product(
+def _grouped_matmul(
     a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Tensor:
     """As a mixture of experts multiplies. Rows start at multiples of 16 bytes."""
     ranks = a.dim(), b.dim()
     if not {*ranks} <= {2, 3} or a.shape[-1] != b.shape[-2] or a.dtype != b.dtype:
-        raise RuntimeError(f"no grouped product of {a.dtype} {a.shape} and {b.dtype} {b.shape}")
+        raise RuntimeError(f"no grouped matmul of {a.dtype} {a.shape} and {b.dtype} {b.shape}")
     groups = [] if ranks[0] != ranks[1] else [len(offs) if ranks[0] == 2 else len(a)]
     dtype, columns = out_dtype or a.dtype, b.shape[-1]
     padded = columns + -columns % (16 // dtype.itemsize)
@@ -230,7 +230,7 @@ def _ctc_results(scores: Tensor, targets: Tensor, frames: Any, symbols: Any, *_:
 RESULTS: dict[str, Callable[..., Any]] = {
     "aten._ctc_loss": _ctc_results,
     "aten._ctc_loss_backward": lambda grad, scores, *_: torch.empty_like(scores),
-    "aten._grouped_mm": _grouped_product,
+    "aten._grouped_mm": _grouped_matmul,
     "aten._thnn_fused_gru_cell": _gru_cell_results,
     "aten._thnn_fused_gru_cell_backward": _gru_cell_gradients,
 }

@@ -1,4 +1,4 @@
-"""A device's most FLOP/s and bytes a second: looked up for a GPU, measured for a CPU. No torch."""
+"""A device's peak FLOP/s and bandwidth: looked up for a GPU, measured for a CPU. No torch."""
 
 import functools
 import time
@@ -35,11 +35,11 @@ def _best_s(work: Callable[[], object], times: int) -> float:
     return max(1e-9, min(once() for _ in range(times)))
 
 
-def measure_flops(product: Callable[[int], Callable[[], object]]) -> float:
-    """`product` makes one of square matrices with that side. An emulated type stays small."""
+def measure_flops(matmul: Callable[[int], Callable[[], object]]) -> float:
+    """`matmul` makes one of square matrices with that side. An emulated type stays small."""
     side, best = 64, 0.0
     while True:
-        took_s = _best_s(product(side), 3)
+        took_s = _best_s(matmul(side), 3)
         best = max(best, 2 * side**3 / took_s)
         if took_s > _LONG_ENOUGH_S or side >= _LARGEST_SIDE:
             return best
@@ -55,11 +55,11 @@ def measure_bandwidth(in_place: Callable[[int], Callable[[], object]]) -> float:
 def of_this_cpu() -> Limits:
     """By NumPy, for a trace of which nothing else is known."""
 
-    def product(side: int) -> Callable[[], object]:
+    def matmul(side: int) -> Callable[[], object]:
         return functools.partial(np.matmul, *np.ones((2, side, side), np.float32))
 
     def negate(count: int) -> Callable[[], object]:
         values = np.ones(count, np.float32)
         return functools.partial(np.negative, values, out=values)
 
-    return Limits({f"{MATRIX} float32": measure_flops(product)}, measure_bandwidth(negate), True)
+    return Limits({f"{MATRIX} float32": measure_flops(matmul)}, measure_bandwidth(negate), True)

@@ -9,7 +9,7 @@ from fitprof.costs.matrix import CONVOLUTION, RECURRENT
 
 
 def uses_tf32(family: str) -> bool:
-    """cuDNN's operators do by default; matrix products only when told to."""
+    """cuDNN's operators do by default; matmuls only when told to."""
     if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         return False
     cudnn: Any = torch.backends.cudnn

@@ -60,7 +60,7 @@ def run_in_child(work: Callable[[], bytes], deadline: float) -> bytes:
     if architecture is None:
         raise NoChild("fitprof can confine a child process only on Linux, on x86-64 or ARM64")
     if library := _library_against_forking():
-        raise NoChild(f"the library {library} is loaded, and does not allow a fork")
+        raise NoChild(f"the library {library} is loaded, which makes a fork unsafe")
     with ExitStack() as undo:
         null, (reading, writing) = os.open(os.devnull, os.O_RDWR), os.pipe()
         for descriptor in (null, reading, writing):
@@ -120,7 +120,7 @@ def _serve(
             confining.complete()
             random.setstate(state)  # Python seeds it anew in a child
             succeeded, answer = True, work()
-        except confinement.ReachesOut as reach:
+        except confinement.AccessDenied as reach:
             answer = f"the step {reach}".encode()
         except BaseException as error:  # noqa: BLE001  # also the user's `sys.exit`
             answer = f"the child process failed with {describe(error)}".encode(errors="replace")

@@ -24,7 +24,7 @@ _ORDINARY_MEMORY = ("/dev/shm/", "/dev/zero", "/memfd:")  # reading a device's m
 _MAP_FIXED = 0x10
 _MOST_LATE_DESCRIPTORS = 1024  # a new one takes the lowest number that is free
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/urandom", "/dev/random")
-_REACHES_OUT = {
+_DENIED_EVENTS = {
     "subprocess.Popen": "starts a process",
     "os.system": "starts a process",
     "os.fork": "starts a process",
@@ -32,12 +32,12 @@ _REACHES_OUT = {
 }
 
 
-class ReachesOut(BaseException):
+class AccessDenied(BaseException):
     """The child tried to use something outside itself. No retry loop catches this."""
 
 
 class Mapping(NamedTuple):
-    """One stretch of a process's address space."""
+    """One region of a process's address space."""
 
     start: int
     size: int
@@ -56,7 +56,7 @@ def mappings() -> Iterator[Mapping]:
 
 
 class Confinement:
-    """Is made just before the fork. `null` is /dev/null, and only `answers` stays what it is."""
+    """The child's confinement, prepared before the fork. Only the `answers` pipe stays open."""
 
     def __init__(self, architecture: seccomp.Architecture, null: int, answers: int) -> None:
         self._parent, self._null, self._answers = os.getpid(), null, answers
@@ -150,13 +150,13 @@ def _discard_output(null: int) -> None:
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     """Names what the filter would refuse, and refuses reading that takes data from others."""
-    if event in _REACHES_OUT:
-        raise ReachesOut(_REACHES_OUT[event])
+    if event in _DENIED_EVENTS:
+        raise AccessDenied(_DENIED_EVENTS[event])
     if event in ("socket.getaddrinfo", "socket.connect"):
-        raise ReachesOut("uses the network")
+        raise AccessDenied("uses the network")
     if event == "open" and not isinstance(args[0], int):
         with suppress(OSError, ValueError):
             mode = os.stat(args[0]).st_mode
             plain = stat.S_ISREG(mode) or stat.S_ISDIR(mode)
             if not plain and os.path.realpath(os.fsdecode(args[0])) not in _HARMLESS_DEVICES:
-                raise ReachesOut("reads from a pipe or a device")
+                raise AccessDenied("reads from a pipe or a device")

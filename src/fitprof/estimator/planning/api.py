@@ -1,4 +1,4 @@
-"""`fitprof.plan`."""
+"""`fitprof.plan`, and the step that it makes of a model or a function."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fitprof.estimator.api import ModelStep, check_step, owner_of
+from fitprof.estimator.errors import Obstacle
 from fitprof.estimator.planning import blocks
 from fitprof.estimator.planning.blocks import Named
 from fitprof.estimator.planning.planner import Planner
-from fitprof.estimator.planning.recording import Computing, Opened, PlannedStep
+from fitprof.estimator.planning.recording import PlannedStep, PrecisionWrapper, TrialModel
 from fitprof.estimator.planning.request import Request
 from fitprof.estimator.planning.result import Plan, make_plan
-from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.estimator.shapes.trial import Trial
 
 
@@ -73,19 +73,19 @@ def model_step(
     owner = owner_of(model) or nn.Module()
     found = blocks.find(owner, block)
 
-    def opened(trial: Trial) -> Opened:
+    def opened(trial: Trial) -> TrialModel:
         own_model, own_loss, own_optimizer, own_owner, own_blocks = trial.own(
             (model, loss, optimizer, owner, found)
         )
 
-        def start(computing: Computing) -> ModelStep:
+        def start(precision: PrecisionWrapper) -> ModelStep:
             return ModelStep(
                 trial,
-                computing.forward(own_model),
-                own_loss and computing.loss(own_loss),
+                precision.forward(own_model),
+                own_loss and precision.loss(own_loss),
                 own_optimizer,
             )
 
-        return Opened(own_owner, [], own_blocks, start)
+        return TrialModel(own_owner, [], own_blocks, start)
 
     return PlannedStep(owner, inputs, opened)

@@ -2,7 +2,7 @@
 
 from fitprof.estimator.planning.program import Program
 from fitprof.estimator.planning.strategies import Strategy
-from fitprof.estimator.tape import OPTIMIZER_STATE, PARAMETERS, Mark, Phase, Tape
+from fitprof.estimator.tape import OPTIMIZER_STATE, PARAMETERS, Event, Phase, Tape
 
 STEPS = 3  # the first has no optimizer state, and the cache has mostly settled by the third
 _UPDATES = (Phase.FIRST_UPDATE, Phase.UPDATE)
@@ -14,7 +14,7 @@ def build(tape: Tape, strategy: Strategy, accumulation: int, scales_loss: bool) 
     program.update_share = strategy.update_share()
     phases = _phases(tape)
     for phase, events in phases:
-        own = (number for event, number in events if event == Mark.ALLOCATE)
+        own = (number for event, number in events if event == Event.ALLOCATE)
         for slot in own if phase in _UPDATES else ():
             program.shares[slot] = program.update_share
     strategy.set_up()
@@ -42,9 +42,9 @@ def build(tape: Tape, strategy: Strategy, accumulation: int, scales_loss: bool) 
 def _phases(tape: Tape) -> list[tuple[Phase, list[tuple[int, int]]]]:
     phases: list[tuple[Phase, list[tuple[int, int]]]] = [(Phase.FORWARD, [])]
     for event in tape.events:
-        if event[0] == Mark.STEP_ENDS:
+        if event[0] == Event.STEP_ENDS:
             break
-        if event[0] == Mark.PHASE:
+        if event[0] == Event.PHASE:
             phases.append((Phase(event[1]), []))
         else:
             phases[-1][1].append(event)
@@ -54,7 +54,7 @@ def _phases(tape: Tape) -> list[tuple[Phase, list[tuple[int, int]]]]:
 def _run(phase: Phase, events: list[tuple[int, int]], strategy: Strategy, first: bool) -> None:
     program, backward = strategy.program, phase == Phase.BACKWARD
     actions, born, calls = program.actions, program.born, program.run.calls
-    allocate, free, call = int(Mark.ALLOCATE), int(Mark.FREE), int(Mark.CALL)
+    allocate, free, call = int(Event.ALLOCATE), int(Event.FREE), int(Event.CALL)
     if phase == Phase.LOSS:
         strategy.forward_ends()
     elif backward:
@@ -71,11 +71,11 @@ def _run(phase: Phase, events: list[tuple[int, int]], strategy: Strategy, first:
             if born.pop(number, None) is not None:
                 actions.append(~number)
         else:
-            if event == Mark.GRADIENT:
+            if event == Event.GRADIENT:
                 strategy.gradient_is_complete(number)
-            elif event == Mark.UNIT_BEGINS:
+            elif event == Event.UNIT_BEGINS:
                 strategy.unit_begins(number, backward)
-            elif event == Mark.UNIT_ENDS:
+            elif event == Event.UNIT_ENDS:
                 strategy.unit_ends(number, backward)
             else:
                 program.synchronise()

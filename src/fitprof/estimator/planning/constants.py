@@ -7,14 +7,13 @@ CHECKED_GPUS = (
     *("A100-PCIe-80GB", "A100-SXM-40GB", "A100-SXM-80GB"),
     *("H100-SXM-80GB", "RTX-3090", "V100-PCIe-32GB"),
 )
-ASSUMED = ("operator_us", "link", "hop_us")  # the tables' jobs are too large to tell these
 
 
 class Constants(NamedTuple):
     """What kernels, the host and the links achieve."""
 
-    # Shares of the rate of a large matrix product.
-    product: float = 0.95
+    # Shares of the rate of a large matmul.
+    matmul: float = 0.95
     convolution: float = 0.95
     attention: float = 0.38
     hopper_attention: float = 0.24  # from Hopper on, whose newer instructions it does not use
@@ -28,9 +27,9 @@ class Constants(NamedTuple):
     depthwise_last: float = 0.45
     # Launching.
     kernel_us: float = 0.7  # the device's least time for one
-    operator_us: float = 5  # the host's time for an operator, and again for each kernel
+    operator_us: float = 5  # assumed: the host's time for an operator, and again for each kernel
     # Collectives.
-    link: float = 0.75  # the share of a node's links that NCCL reaches
+    link: float = 0.75  # assumed: the share of a node's links that NCCL reaches
     network: float = 0.77  # and of the network between nodes
-    hop_us: float = 3  # the latency from one GPU to the next
+    hop_us: float = 3  # assumed: the latency from one GPU to the next
     interference: float = 0.72  # the share of a collective's time that compute beside it loses

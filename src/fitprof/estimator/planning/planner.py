@@ -1,24 +1,23 @@
-"""Records a step once for each way of computing it, and hands out the ranks that replay it."""
+"""The planner, which records a step once for each recipe and replays it for each setting."""
 
 import math
-from dataclasses import replace
 
 from fitprof.estimator.batches import Recordings
 from fitprof.estimator.devices.gpu import Gpu
-from fitprof.estimator.isolation.child import ChildFailed, KilledForMemory, NoChild
+from fitprof.estimator.errors import Obstacle
+from fitprof.estimator.isolation.child import KilledForMemory
 from fitprof.estimator.planning.rank import PlannedRank
 from fitprof.estimator.planning.recording import PlannedStep, Recipe
 from fitprof.estimator.planning.setting import Setting
 from fitprof.estimator.result import Estimate
-from fitprof.estimator.routes import EstimateJob, StepFailed
-from fitprof.estimator.shapes.shadow import Obstacle
+from fitprof.estimator.routes import EstimateJob
 
 # Attention that no flash kernel takes gets one of these, by the GPU's generation.
 _BY_GENERATION = ("aten._safe_softmax", "aten._scaled_dot_product_cudnn_attention")
 
 
 class Planner:
-    """With `may_copy`, a step that cannot run in a child runs on a copy, in this process."""
+    """Keeps a step's tapes. With `may_copy`, a step that fails in a child runs on a copy."""
 
     def __init__(self, step: PlannedStep, may_copy: bool) -> None:
         self.deadline = math.inf
@@ -45,18 +44,11 @@ class Planner:
         return self._recordings[recipe, generation]
 
     def _record(self, job: EstimateJob) -> Recordings:
-        job.deadline = self.deadline
+        job.deadline, job.gpu_is_absent = self.deadline, True
         try:
-            estimate = job.estimate()
+            estimate = job.estimate_with_fallback() if self._may_copy else job.estimate()
         except KilledForMemory as error:
             raise Obstacle(str(error)) from None
-        except (NoChild, ChildFailed, StepFailed):
-            if not self._may_copy:
-                raise
-            estimate = None
-        if estimate is None:  # on a copy, an error of the step's own has its traceback
-            job = replace(job, in_child=False, absent=True)
-            estimate = job.estimate()
         if job.tape is None:
             raise Obstacle(job.why_no_tape)
         recordings = Recordings(job)

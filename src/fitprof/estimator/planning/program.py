@@ -1,4 +1,4 @@
-"""A program: what one rank's allocator and streams are given, once a strategy has added its own."""
+"""A program: one rank's allocations, kernels and collectives under a strategy."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -17,8 +17,8 @@ from fitprof.estimator.planning.accuracy import Prediction
 from fitprof.estimator.planning.building import build
 from fitprof.estimator.planning.program import Program
 from fitprof.estimator.planning.setting import Setting
-from fitprof.estimator.planning.sharding import FlatSharded, PerParameterSharded
-from fitprof.estimator.planning.strategies import Replicated, Strategy
+from fitprof.estimator.planning.sharding import Fsdp, Fsdp2
+from fitprof.estimator.planning.strategies import Ddp, Strategy
 from fitprof.estimator.planning.timing import Timeline
 from fitprof.estimator.tape import WORKSPACES, Tape
 
@@ -35,11 +35,11 @@ def program_of(tape: Tape, setting: Setting) -> Program:
     sharding, devices = setting.sharding, setting.devices
     strategy = Strategy(tape)
     if sharding:
-        kind = FlatSharded if sharding.flat else PerParameterSharded
+        kind = Fsdp if sharding.flat else Fsdp2
         wire = sharding.reduced.itemsize if sharding.reduced else None
         strategy = kind(tape, devices, sharding.reshards, wire)
     elif setting.replicated:
-        strategy = Replicated(tape, devices, setting.bucket_views)
+        strategy = Ddp(tape, devices, setting.bucket_views)
     return build(tape, strategy, setting.accumulation, setting.precision == "16-mixed")
 
 

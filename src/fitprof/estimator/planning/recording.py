@@ -1,4 +1,4 @@
-"""Sets a trial up as a precision, a strategy and checkpointing would set the real step up."""
+"""Applies a precision, sharding and checkpointing to a trial, as they would to the real step."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -32,8 +32,8 @@ class Recipe(NamedTuple):
     as_wrapped: bool = False
 
 
-class Computing(NamedTuple):
-    """Puts a step's functions under a recipe's precision."""
+class PrecisionWrapper(NamedTuple):
+    """Runs a step's functions in a recipe's precision."""
 
     name: str  # of the precision
     gathered: torch.dtype | None
@@ -58,13 +58,13 @@ class Computing(NamedTuple):
             return function(*args, **kwargs)
 
 
-class Opened(NamedTuple):
-    """A step, as a trial has it: whole, and its own to change."""
+class TrialModel(NamedTuple):
+    """A trial's own model, unsharded, and how to start its step."""
 
     model: nn.Module
     units: list[nn.Module]  # that a running job has sharded
     blocks: list[nn.Module]  # that repeat
-    start: Callable[[Computing], Callable[[Any], None]]
+    start: Callable[[PrecisionWrapper], Callable[[Any], None]]
 
 
 @dataclass
@@ -73,7 +73,7 @@ class PlannedStep:
 
     model: nn.Module
     inputs: Any
-    opened: Callable[[Trial], Opened]
+    opened: Callable[[Trial], TrialModel]
     device: torch.device = field(default_factory=lambda: torch.device("cuda", 0))
     host_copies: dict[int, tuple[Tensor, Tensor]] | None = None
 
@@ -122,8 +122,8 @@ class PlannedStep:
         if recipe.checkpointing:
             checkpoint_blocks(model, blocks)
         if recipe.flat:
-            thaw_flat_units(trial)
-        return start(Computing(recipe.precision, gathered, self.device.type))
+            unfreeze_flat_units(trial)
+        return start(PrecisionWrapper(recipe.precision, gathered, self.device.type))
 
 
 def _move_devices(model: nn.Module, device: torch.device) -> None:
@@ -166,7 +166,7 @@ def follow_units(trial: Trial, model: nn.Module, units: list[nn.Module]) -> None
     assign(model, ROOT)
 
 
-def thaw_flat_units(trial: Trial) -> None:
+def unfreeze_flat_units(trial: Trial) -> None:
     """FSDP computes the gradient of a whole unit, frozen weights too, if any of it trains."""
     weights, unit_of = trial.sandbox.parameters, trial.recorder.unit_of
     training = {unit_of.get(id(weight), ROOT) for weight in weights if weight.requires_grad}

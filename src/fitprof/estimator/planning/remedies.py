@@ -1,4 +1,4 @@
-"""For a step that does not fit: the cheapest change that makes it fit."""
+"""Finds the least intrusive change that makes a step fit in memory."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.devices.gpu_table import Datasheet
+from fitprof.estimator.errors import Obstacle
 from fitprof.estimator.planning.planner import Planner
 from fitprof.estimator.planning.setting import Setting, usual_sharding
 from fitprof.estimator.planning.timing import NoRate
 from fitprof.estimator.routes import MODELS_ERRORS
-from fitprof.estimator.shapes.shadow import Obstacle
 
 _MOST_DEVICES = 512
 
 
-class Remedy(NamedTuple):
-    """Another way to run the step. With a `batch`, several of those make up for the given one."""
+class Fix(NamedTuple):
+    """Another way to run the step. With a smaller `batch`, accumulation makes up for it."""
 
     setting: Setting
     batch: int | None = None
@@ -41,15 +41,15 @@ class Remedies:
         return rank.largest_batch(self._gpu, self._limit, rank.fits(self._gpu, self._limit))
 
     def cheapest(self) -> str | None:
-        """In words. Of the changes that ask equally much of the user, it is the fastest."""
+        """In words. Among equally intrusive changes, it is the fastest."""
         for group in self._groups():
             fitting = [change for each in group if (change := self._fitted(*each))]
             if fitting:
-                return self._words(min(fitting, key=self._ms_a_sample))
+                return self._words(min(fitting, key=self._ms_per_sample))
         return None
 
     def _groups(self) -> Iterator[list[tuple[Setting, bool]]]:
-        """Settings, each with whether its batch may shrink. Rounding and devices come last."""
+        """Settings, each with whether its batch may shrink. Precision and devices change last."""
         now = self._now
         sharded = [self._sharded(now, now.devices)] if now.devices > 1 and self._gpu else []
         checkpointed = [each._replace(checkpointing=True) for each in (now, *sharded)]
@@ -72,22 +72,22 @@ class Remedies:
             sharding = setting.sharding._replace(reshards=True, as_wrapped=False)
         return setting._replace(devices=devices, replicated=False, sharding=sharding)
 
-    def _fitted(self, setting: Setting, shrinks: bool) -> Remedy | None:
+    def _fitted(self, setting: Setting, shrinks: bool) -> Fix | None:
         gpu, limit = self._gpu, self._limit
         with suppress(Obstacle, *MODELS_ERRORS):  # the step may refuse a size, or a precision
             rank = self._planner.rank(setting, gpu)
             if rank.fits(gpu, limit):
-                return Remedy(setting) if setting != self._now else None
+                return Fix(setting) if setting != self._now else None
             if shrinks and (given := rank.recordings.given):
                 summing = setting._replace(accumulation=max(2, setting.accumulation))
                 if most := self._planner.rank(summing, gpu).largest_batch(gpu, limit, False):
                     batch = max(size for size in range(1, most + 1) if given % size == 0)
                     batch = batch if 2 * batch >= most else -(-given // -(-given // most))
                     batches = setting.accumulation * -(-given // batch)
-                    return Remedy(setting._replace(accumulation=batches), batch)
+                    return Fix(setting._replace(accumulation=batches), batch)
         return None
 
-    def _ms_a_sample(self, change: Remedy) -> float:
+    def _ms_per_sample(self, change: Fix) -> float:
         """Where no time can be predicted, all are equal, and the first is taken."""
         rank = self._planner.rank(change.setting, self._gpu)
         with suppress(NoRate, *MODELS_ERRORS):
@@ -96,7 +96,7 @@ class Remedies:
                 return step_ms / (change.batch or rank.recordings.given or 1)
         return float("inf")
 
-    def _words(self, change: Remedy) -> str:
+    def _words(self, change: Fix) -> str:
         new, now, parts = change.setting, self._now, []
         if new.sharding != now.sharding or new.devices != now.devices:
             kind = "FSDP" if new.sharding and new.sharding.flat else "FSDP2"

@@ -1,4 +1,4 @@
-"""What a user asks of a plan: the values to try, checked before any work is done."""
+"""The arguments of a plan, checked before any work is done."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping

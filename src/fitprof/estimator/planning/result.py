@@ -1,10 +1,9 @@
-"""Works a request's options out, and ranks them."""
+"""The result of `fitprof.plan`: a row for each combination, ranked, with notes."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from fitprof.analysis.units import size
 from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.devices.gpu_table import Datasheet
 from fitprof.estimator.planning import setting
@@ -37,18 +36,18 @@ class Plan(PlanTable, kw_only=True):
         return pages.plan_fragment(self)
 
 
-def outside_allocator(gpu: Datasheet, devices: int) -> int:
+def _outside_allocator(gpu: Datasheet, devices: int) -> int:
     """What the CUDA context and NCCL's buffers take."""
     nccl = _NCCL_ON_PCIE if gpu.on_pcie else _NCCL_ON_NVLINK
     return _CONTEXT_A_MULTIPROCESSOR * gpu.multiprocessors + nccl * (devices > 1)
 
 
 class _Options:
-    """Makes the rows, and keeps what is to be said of each."""
+    """Makes the rows, and collects the notes on each."""
 
     def __init__(self, planner: Planner, request: Request) -> None:
         self._planner, self._request = planner, request
-        self.remarks: defaultdict[str, list[Option]] = defaultdict(list)
+        self.notes: defaultdict[str, list[Option]] = defaultdict(list)
         self.unchecked: defaultdict[str, list[Option]] = defaultdict(list)
 
     def option(self, choice: Choice) -> Option:
@@ -61,7 +60,7 @@ class _Options:
             ),
             gpu,
         )
-        available = sheet.memory_bytes - outside_allocator(sheet, devices)
+        available = sheet.memory_bytes - _outside_allocator(sheet, devices)
         usage, fits, parts = rank.footprint(gpu, available)
         option = Option(
             **{**choice._asdict(), "gpu": sheet.name},
@@ -73,14 +72,14 @@ class _Options:
             max_batch_size=None,
         )
         if usage.retries:
-            self.remarks[
+            self.notes[
                 "The allocator must empty its cache to fit, which slows steps and may fail"
             ].append(option)
         try:
             option.max_batch_size = rank.largest_batch(gpu, available, fits)
         except MODELS_ERRORS as error:
-            self.remarks[
-                f"The largest batch is absent, since another size gave {describe(error)}"
+            self.notes[
+                f"max_batch_size is absent, since another batch size gave {describe(error)}"
             ].append(option)
         self._time(option, rank, sheet)
         return option
@@ -89,7 +88,7 @@ class _Options:
         try:
             times, option.expected_error, unchecked = rank.predict(sheet)
         except NoRate as error:
-            self.remarks[
+            self.notes[
                 f"Times are absent, since the {sheet.name} has no known rate in {error}"
             ].append(option)
             return
@@ -121,10 +120,10 @@ def make_plan(planner: Planner, request: Request) -> Plan:
             else f" (option{'s' * (len(numbers) > 1)} {_spans(numbers)})"
         )
 
-    notes = [f"{text}{rows(chosen)}." for text, chosen in maker.remarks.items()]
+    notes = [f"{text}{rows(chosen)}." for text, chosen in maker.notes.items()]
     if maker.unchecked:
         kinds = "; ".join(f"{kind}{rows(chosen)}" for kind, chosen in maker.unchecked.items())
-        notes.append(f"The time model was not checked on: {kinds}. The expected error is widened.")
+        notes.append(f"The time model was not checked on: {kinds}. The expected error is larger.")
     recordings, estimate = next(iter(planner.estimates.items()))
     notes += _general_notes(planner, request, options)
     return Plan(inputs=estimate.inputs, batch_size=recordings.given, options=options, notes=notes)
@@ -144,7 +143,7 @@ def _general_notes(planner: Planner, request: Request, options: list[Option]) ->
     if MADE_UP in estimate.notes:
         yield MADE_UP
     if not estimate.optimizer_bytes and not any(o.optimizer_ms for o in options):
-        yield "There is no optimizer, so its state and its time are left out."
+        yield "There is no optimizer, so its memory and time are left out. Pass `optimizer`."
     if any(o.checkpointing or o.strategy not in (None, "ddp") for o in options):
         units = planner.blocks()
         yield (
@@ -157,10 +156,3 @@ def _general_notes(planner: Planner, request: Request, options: list[Option]) ->
         yield "Costs are absent: give `samples`, the number that the job trains on."
     elif request.prices and (unpriced := {o.gpu for o in options} - {*request.prices}):
         yield f"Costs are absent for {', '.join(sorted(unpriced))}: no price was given."
-    allowed = sorted({outside_allocator(choice.gpu, choice.devices) for choice in request.choices})
-    span = " to ".join(dict.fromkeys(map(size, (allowed[0], allowed[-1]))))
-    yield (
-        f"Memory allows {span} for the CUDA context and NCCL. It leaves out cuDNN's workspaces, "
-        "validation and other processes."
-    )
-    yield "Times are predicted for the eager model, with its data already on the GPU."

@@ -17,7 +17,7 @@ from fitprof.estimator.tape import (
 
 
 class Sharded(Strategy):
-    """What the two share: units that are gathered for each pass, and reduced after the second."""
+    """FSDP and FSDP2 alike: units that are gathered for each pass, and reduced after the second."""
 
     def __init__(
         self, tape: Tape, devices: int, reshards: bool = True, reduce_itemsize: int | None = None
@@ -101,7 +101,7 @@ class Sharded(Strategy):
         self._last_reduction = None
 
 
-class FlatSharded(Sharded):
+class Fsdp(Sharded):
     """FSDP, which keeps a unit's weights in one flat tensor. On one device it shards nothing."""
 
     def set_up(self) -> None:
@@ -156,7 +156,7 @@ class FlatSharded(Sharded):
         return program.start(Collective(elements * wire))
 
 
-class PerParameterSharded(Sharded):
+class Fsdp2(Sharded):
     """FSDP2, which divides each weight's rows, and copies into and out of one buffer a unit."""
 
     def set_up(self) -> None:

@@ -66,7 +66,7 @@ def whole_bytes(weight: TapedWeight) -> int:
     return weight.elements * weight.itemsize
 
 
-class Replicated(Strategy):
+class Ddp(Strategy):
     """DDP. It copies gradients into buckets, and reduces each once it is full."""
 
     def __init__(self, tape: Tape, devices: int, views: bool) -> None:

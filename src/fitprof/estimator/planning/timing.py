@@ -13,9 +13,9 @@ from fitprof.estimator.planning.program import Collective, KernelRun, Program
 from fitprof.estimator.planning.work import KernelWork
 from fitprof.estimator.tape import KernelCall, Phase
 
-_USUAL_SHARE = 0.72  # of its peak, which a large product reaches in the median row of the table
+_USUAL_SHARE = 0.72  # of its peak, which a large matmul reaches in the median row of the table
 # Whose TF32 setting each kind of arithmetic follows.
-_FAMILIES = {"product": matrix.MATRIX, "convolution": matrix.CONVOLUTION}
+_FAMILIES = {"matmul": matrix.MATRIX, "convolution": matrix.CONVOLUTION}
 _COLUMNS = {Phase.FORWARD: 0, Phase.LOSS: 0, Phase.BACKWARD: 1, Phase.UPDATE: 2}  # of `Times`
 
 
@@ -24,7 +24,7 @@ class NoRate(Exception):
 
 
 class Times(NamedTuple):
-    """The milliseconds of one batch. Communication is what compute does not hide."""
+    """The milliseconds of one batch. Communication counts only where it is exposed."""
 
     forward_ms: float
     backward_ms: float
@@ -33,7 +33,7 @@ class Times(NamedTuple):
 
 
 def _rate(gpu: Datasheet, dtype: str, tf32: bool) -> float:
-    """The FLOP/s of a large product. A power limit keeps many GPUs far below their peak."""
+    """The FLOP/s of a large matmul. A power limit keeps many GPUs far below their peak."""
     if (peak := gpu.peak(dtype, tf32)) is None:
         raise NoRate(dtype)
     plain = dtype == "float32" and not (tf32 and gpu.tf32_tflops)
@@ -57,7 +57,7 @@ class Timeline:
     ) -> None:
         self._accumulation = accumulation
         self._gpu, self._devices, self._batches = gpu, devices, program.batches
-        self.calls, self.tf32_products = calls, bool(gpu.tf32_tflops and uses_tf32(matrix.MATRIX))
+        self.calls, self.tf32_matmuls = calls, bool(gpu.tf32_tflops and uses_tf32(matrix.MATRIX))
         runs = [run for batch in program.batches for run in batch]
         self._counts = np.zeros((len(runs), len(calls)))
         for row, run in zip(self._counts, runs):
@@ -86,7 +86,7 @@ class Timeline:
         return kernel.flops and kernel.flops / _rate(self._gpu, kernel.dtype, tf32)
 
     def call_seconds(self, constants: Constants) -> np.ndarray:
-        """Each call's time on the device. Near the ridge, neither limit hides the other wholly."""
+        """Each call's time on the device. Near the roofline's ridge, both limits add to it."""
         shares = np.array(constants)
         compute = self._compute_s / shares[self._arithmetic]
         memory = self._memory_s / shares[self._access]
@@ -111,7 +111,7 @@ class Timeline:
     def _run(
         self, batch: list[KernelRun], pairs: Iterator[tuple[float, float]], constants: Constants
     ) -> list[float]:
-        """On three clocks, which start level: the host's, the compute stream's and the link's."""
+        """On three clocks that start at 0: the host's, the compute stream's and the link's."""
         host = device = link = last_wait = 0.0
         spent, ends = [0.0] * 4, {}
         for number, (run, (host_s, device_s)) in enumerate(zip(batch, pairs)):

@@ -1,6 +1,6 @@
-"""What the kernels of an operator's call must do: the bytes that they move, and their FLOPs.
+"""The GPU kernels of each operator, with the bytes that they move and their FLOPs.
 
-Products are counted as a GPU runs them, in whole tiles and on all its multiprocessors at once.
+Matmuls are counted as a GPU runs them, in whole tiles and on all its multiprocessors.
 """
 
 import re
@@ -22,7 +22,7 @@ class KernelWork(NamedTuple):
 
     access: str
     bytes: float
-    arithmetic: str = "product"
+    arithmetic: str = "matmul"
     flops: float = 0
     dtype: str = "float32"  # whose peak its FLOPs go by
 
@@ -35,18 +35,18 @@ def _moved(*tensors: Layout) -> int:
 
 
 def _tiled_flops(count: int, rows: int, columns: int, depth: int, multiprocessors: int) -> float:
-    """Of `count` products. In the last wave of tiles, half the multiprocessors are idle."""
+    """Of `count` matmuls. In the last wave of tiles, half the multiprocessors are idle."""
     rows, columns = round_up(rows, _LEAST_TILE), round_up(columns, _LEAST_TILE)
     depth = round_up(depth, _LEAST_TILE)
     tiles = count * -(-rows // _TILE) * -(-columns // _TILE) * max(1, depth / _DEPTH_OF_A_TILE)
     return 2 * count * rows * columns * depth * (1 + multiprocessors / 2 / max(1, tiles))
 
 
-def _product(call: KernelCall, multiprocessors: int) -> Iterator[KernelWork]:
+def _matmul(call: KernelCall, multiprocessors: int) -> Iterator[KernelWork]:
     left, right = call.inputs[-2:]
     *count, rows, depth = left.shape
     flops = _tiled_flops(prod(count), rows, right.shape[-1], depth, multiprocessors)
-    yield KernelWork(STREAMING, _moved(*call.inputs, *call.outputs), "product", flops, left.dtype)
+    yield KernelWork(STREAMING, _moved(*call.inputs, *call.outputs), "matmul", flops, left.dtype)
 
 
 def _is_channels_last(tensor: Layout) -> bool:
@@ -54,7 +54,7 @@ def _is_channels_last(tensor: Layout) -> bool:
 
 
 def _convolution(call: KernelCall, multiprocessors: int) -> Iterator[KernelWork]:
-    """A product for each result: of the output, or of the input's and the weight's gradients."""
+    """A matmul for each result: of the output, or of the input's and the weight's gradients."""
     backward = call.name.endswith("backward")
     y, x, weight = call.inputs[:3] if backward else (call.outputs[0], *call.inputs[:2])
     wanted, groups = call.options.get("output_mask", [1, 0, 0]), call.options["groups"]
@@ -67,9 +67,9 @@ def _convolution(call: KernelCall, multiprocessors: int) -> Iterator[KernelWork]
     forward = (positions, outputs, round_up(inputs, 4) * window)
     to_input = (positions, inputs, round_up(outputs, 4) * window)
     to_weight = (outputs, inputs * window, positions)
-    products = [s for s, on in zip((to_input, to_weight), wanted) if on] if backward else [forward]
+    matmuls = [s for s, on in zip((to_input, to_weight), wanted) if on] if backward else [forward]
     aligned = not any(channels % 8 for channels in (x.shape[1], y.shape[1]) if channels > 4)
-    for shape in products:
+    for shape in matmuls:
         if inputs == 1 and groups > 1:
             access = "depthwise_last" if last else STRIDED
             yield KernelWork(access, _moved(x, y), "depthwise", 2 * y.elements * window)
@@ -84,8 +84,8 @@ def _convolution(call: KernelCall, multiprocessors: int) -> Iterator[KernelWork]
         else:
             flops = _tiled_flops(groups, *shape, multiprocessors)
             yield KernelWork(STRIDED, _moved(x, y, weight), "convolution", flops, x.dtype)
-            plain_product = window == 1 and shape is not to_weight
-            if x.itemsize == 2 and not (aligned and (last or plain_product)):
+            plain_matmul = window == 1 and shape is not to_weight
+            if x.itemsize == 2 and not (aligned and (last or plain_matmul)):
                 # Tensor cores want channels last, in eights, so the operands are copied.
                 yield KernelWork(STRIDED, 2 * _moved(x, y))
     if wanted[2] or (not backward and len(call.inputs) > 2):  # the bias has a kernel of its own
@@ -154,12 +154,12 @@ def _elementwise(call: KernelCall, multiprocessors: int) -> Iterator[KernelWork]
 
 def _by_count(call: KernelCall, multiprocessors: int) -> Iterator[KernelWork]:
     moved = _moved(*call.inputs, *call.outputs)
-    yield KernelWork(STREAMING, moved, "product", 2 * (call.macs or 0), call.inputs[0].dtype)
+    yield KernelWork(STREAMING, moved, "matmul", 2 * (call.macs or 0), call.inputs[0].dtype)
 
 
 # The first pattern that matches the whole name gives the rule.
 _RULES: list[tuple[str, Rule]] = [
-    (r"mm|addmm|bmm|baddbmm|_addmm_activation", _product),
+    (r"mm|addmm|bmm|baddbmm|_addmm_activation", _matmul),
     (r"convolution(_backward)?", _convolution),
     (r"_scaled_dot_product_\w+", _attention),
     (r"native_batch_norm(_backward)?", _batch_norm),

@@ -1,1 +1,1 @@
-"""The run on shapes: a step on tensors that have no memory."""
+"""The run on shapes: a step on fake tensors, which have no memory."""

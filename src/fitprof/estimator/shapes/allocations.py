@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fitprof.estimator.devices.allocator import GRANULE, round_up
-from fitprof.estimator.tape import TEMPORARIES, WORKSPACES, Mark
+from fitprof.estimator.tape import TEMPORARIES, WORKSPACES, Event
 
 
 class Entry:
@@ -51,7 +51,7 @@ class AllocationLog:
         entry.origin = origin
         self._events += entry, entry
 
-    def mark(self, event: Mark, number: int = 0) -> None:
+    def mark(self, event: Event, number: int = 0) -> None:
         self._events.append((event, number))
 
     def numbered(self) -> tuple[list[tuple[int, int]], dict[Entry, int], list[Entry]]:
@@ -64,7 +64,7 @@ class AllocationLog:
                 events.append(event)
             elif event in slots:
                 if entries[slots[event]] is event:  # else a sum has taken its place
-                    events.append((Mark.FREE, slots[event]))
+                    events.append((Event.FREE, slots[event]))
             elif event.is_sum and (
                 into := _summand(event, log[position + 2 : position + 5], slots)
             ):
@@ -73,7 +73,7 @@ class AllocationLog:
             else:
                 slots[event] = len(entries)
                 entries.append(event)
-                events.append((Mark.ALLOCATE, slots[event]))
+                events.append((Event.ALLOCATE, slots[event]))
         return events, slots, entries
 
 

@@ -1,4 +1,4 @@
-"""Made-up values for a step that reads a tensor which a run on shapes has not computed.
+"""Placeholder values for a step that reads a tensor which a run on shapes has not computed.
 
 A value that is only logged or checked does not change the step's work. That is tested, not
 assumed: the step runs again with other values, and each run that completes must do the same work.
@@ -14,7 +14,7 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from fitprof.estimator.shapes.shadow import NeedsValues
+from fitprof.estimator.errors import NeedsValues
 
 _FLOATS, _INTEGERS = (0.5, -1e4, 1e4), (1, 0, 3)
 _MOST_CONDITIONS = 6
@@ -25,26 +25,26 @@ _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parent
 class Guess(Struct, frozen=True):
     """One choice of values. A condition is false unless its place is in `true_at`."""
 
-    number: int = 0  # which of the made-up numbers
+    number: int = 0  # which of the placeholder numbers
     true_at: frozenset[str] = frozenset()
 
 
-class Reads(Struct):
-    """What one run was given."""
+class ValueReads(Struct):
+    """Which values one run has read."""
 
     numbers: bool = False
     conditions: list[str] = []  # their places, the latest last
-    finite: bool = False  # a check for NaN or infinity was taken to pass
+    finite: bool = False  # a check for NaN or infinity was assumed to pass
 
     def __bool__(self) -> bool:
         return self.numbers or self.finite or bool(self.conditions)
 
 
 class Guesser:
-    """Answers one run's reads."""
+    """Gives one run its placeholder values."""
 
     def __init__(self, guess: Guess) -> None:
-        self.reads = Reads()
+        self.reads = ValueReads()
         self._guess = guess
         self._counts: Counter[str] = Counter()
 
@@ -71,8 +71,8 @@ def _place() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}:{frame.f_lasti}" if frame else ""
 
 
-def after_failure(guess: Guess, reads: Reads) -> Guess | None:
-    """What to try when a check of the step's refused the values. None when nothing is left."""
+def after_failure(guess: Guess, reads: ValueReads) -> Guess | None:
+    """What to try when a check in the step has rejected the values. None when nothing is left."""
     last = reads.conditions[-1] if reads.conditions else None
     if last and last not in guess.true_at and len(guess.true_at) < _MOST_CONDITIONS:
         return replace(guess, true_at=guess.true_at | {last})
@@ -81,7 +81,7 @@ def after_failure(guess: Guess, reads: Reads) -> Guess | None:
     return None
 
 
-def alternatives(guess: Guess, reads: Reads) -> Iterator[Guess]:
+def alternatives(guess: Guess, reads: ValueReads) -> Iterator[Guess]:
     """Each differs from `guess` in the numbers or in one condition, and is not known to fail."""
     if len(reads.conditions) > _MOST_CONDITIONS:
         raise NeedsValues("the step branches on tensors' values in many places")

@@ -1,4 +1,4 @@
-"""Works out what an operator returns, without running it."""
+"""Shape inference: what an operator returns, without running it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +10,8 @@ from fitprof.costs.operand import Rule
 from fitprof.estimator.devices import cpu_scratch, cuda_scratch, kernels
 from fitprof.estimator.devices.cpu_scratch import channels_last
 from fitprof.estimator.devices.gpu import Gpu
-from fitprof.estimator.shapes.shadow import NeedsValues, Obstacle, Shadow, Spec
+from fitprof.estimator.errors import NeedsValues, Obstacle
+from fitprof.estimator.shapes.fake_tensor import FakeTensor, TensorSpec
 from fitprof.private import dispatch_api, torch_api
 
 _LARGEST_REPLAY_BYTES = 256 << 20
@@ -32,15 +33,15 @@ _WHOLE_ON_CUDA = ("aten._fused_rms_norm", "aten.mish_backward", "aten.silu_backw
 _READS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
-class Result(NamedTuple):
+class Output(NamedTuple):
     """One tensor that an operator returns: new memory of `size` bytes, or an argument's."""
 
-    spec: Spec
+    spec: TensorSpec
     size: int
     shares_with: int | None  # which of the operator's tensors
 
 
-class Facts:
+class OperatorInfo:
     """What is the same for every call of one operator."""
 
     def __init__(
@@ -68,7 +69,7 @@ class Facts:
             and self.name not in ("aten.set_", "aten.resize_")
         )
 
-    def written(self, args: Any, kwargs: Any) -> list[Shadow]:
+    def written(self, args: Any, kwargs: Any) -> list[FakeTensor]:
         names = self.signature.names
         found = [args[i] if i < len(args) else kwargs.get(names[i]) for i in self.signature.written]
         groups = (value if isinstance(value, list | tuple) else [value] for value in found)
@@ -83,17 +84,17 @@ def _rule_by_tags(operator: dispatch_api.Operator) -> Rule | None:
     return elementwise.each_output if torch.Tag.pointwise in operator.tags else None
 
 
-def call_with(operator: Any, args: Any, kwargs: Any, convert: Callable[[Shadow], Any]) -> Any:
+def call_with(operator: Any, args: Any, kwargs: Any, convert: Callable[[FakeTensor], Any]) -> Any:
     def converted(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [converted(item) for item in value]
-        return convert(value) if isinstance(value, Shadow) else value
+        return convert(value) if isinstance(value, FakeTensor) else value
 
     return operator(*converted(args), **{name: converted(value) for name, value in kwargs.items()})
 
 
 def results(out: Any, operands: list[torch.Tensor], device: torch.device) -> Any:
-    """`out` with a Result for each tensor. Meta tensors are taken to be on `device`.
+    """`out` with a Output for each tensor. Meta tensors are taken to be on `device`.
 
     So are the host's when `device` is not the host: a modelled GPU's values are computed there.
     """
@@ -107,51 +108,51 @@ def results(out: Any, operands: list[torch.Tensor], device: torch.device) -> Any
     same = (
         i for i, operand in enumerate(operands) if dispatch_api.storage_identity(operand) == storage
     )
-    spec = Spec.of(out, device if out.is_meta or out.is_cpu else out.device)
-    return Result(spec, out.untyped_storage().nbytes(), next(same, None))
+    spec = TensorSpec.of(out, device if out.is_meta or out.is_cpu else out.device)
+    return Output(spec, out.untyped_storage().nbytes(), next(same, None))
 
 
-def infer(operator: Any, facts: Facts, args: Any, kwargs: Any, device: torch.device) -> Any:
+def infer(operator: Any, info: OperatorInfo, args: Any, kwargs: Any, device: torch.device) -> Any:
     operands: list[torch.Tensor] = []
 
-    def on_meta(tensor: Shadow) -> torch.Tensor:
+    def on_meta(tensor: FakeTensor) -> torch.Tensor:
         operands.append(tensor.on_meta())
         return operands[-1]
 
     on_meta_device = (
-        {**kwargs, "device": "meta"} if "device" in facts.signature.names[len(args) :] else kwargs
+        {**kwargs, "device": "meta"} if "device" in info.signature.names[len(args) :] else kwargs
     )
     if kwargs.get("pin_memory"):
         on_meta_device = {k: v for k, v in on_meta_device.items() if k != "pin_memory"}
     try:
-        out = call_with(kernels.RESULTS.get(facts.name, operator), args, on_meta_device, on_meta)
+        out = call_with(kernels.RESULTS.get(info.name, operator), args, on_meta_device, on_meta)
     except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
-        if facts.reads_values or isinstance(error, NotImplementedError):
-            raise NeedsValues(f"{facts.name} cannot run on shapes alone") from error
-        _raise_the_kernels_error(operator, facts, args, kwargs)
+        if info.reads_values or isinstance(error, NotImplementedError):
+            raise NeedsValues(f"{info.name} cannot run on shapes alone") from error
+        _raise_the_kernels_error(operator, info, args, kwargs)
         raise
-    if facts.name == "aten.mkldnn_rnn_layer" and args[-1] and _records_gradients(args):
+    if info.name == "aten.mkldnn_rnn_layer" and args[-1] and _records_gradients(args):
         size = cpu_scratch.lstm_workspace(args[0], hidden=args[10])
         out = (*out[:3], torch.empty(size, dtype=torch.uint8, device="meta"))
-    elif facts.name == "aten.convolution" and (layout := channels_last(*operands[:2])):
+    elif info.name == "aten.convolution" and (layout := channels_last(*operands[:2])):
         out = torch.empty_like(out, memory_format=layout)
-    elif facts.name == "aten.convolution_backward" and (layout := channels_last(*operands[1:3])):
+    elif info.name == "aten.convolution_backward" and (layout := channels_last(*operands[1:3])):
         *grads, bias_grad = out
         laid_out = [g if g is None else torch.empty_like(g, memory_format=layout) for g in grads]
         out = (*laid_out, bias_grad)
-    elif facts.name == "aten.mkldnn_rnn_layer_backward":
+    elif info.name == "aten.mkldnn_rnn_layer_backward":
         out = [torch.empty_like(tensor) for tensor in out]
     return results(out, operands, device)
 
 
-def selected(facts: Facts, args: Any, device: torch.device) -> Any:
+def selected(info: OperatorInfo, args: Any, device: torch.device) -> Any:
     """The result of selecting by masks whose values are known, or None for any other call."""
-    if facts.name not in ("aten.index", "aten.masked_select"):
+    if info.name not in ("aten.index", "aten.masked_select"):
         return None
     source, indices = args[0].on_meta(), args[1] if isinstance(args[1], list) else [args[1]]
-    if any(i is not None and i.dtype == torch.bool and i.block.values is None for i in indices):
+    if any(i is not None and i.dtype == torch.bool and i.memory.values is None for i in indices):
         return None
-    if facts.name == "aten.masked_select":
+    if info.name == "aten.masked_select":
         mask = indices[0].known().expand(torch.broadcast_shapes(source.shape, indices[0].shape))
         return results(source.new_empty(int(mask.sum())), [], device)
     positions: list[Any] = []
@@ -164,13 +165,15 @@ def selected(facts: Facts, args: Any, device: torch.device) -> Any:
 
 
 def _records_gradients(args: Any) -> bool:
-    return any(isinstance(arg, Shadow) and arg.requires_grad for arg in args)
+    return any(isinstance(arg, FakeTensor) and arg.requires_grad for arg in args)
 
 
-def _raise_the_kernels_error(operator: Any, facts: Facts, args: Any, kwargs: Any) -> None:
+def _raise_the_kernels_error(operator: Any, info: OperatorInfo, args: Any, kwargs: Any) -> None:
     """Meta kernels word their errors differently from the real ones, which users know."""
-    tensors = [leaf for leaf in torch_api.tree_leaves((args, kwargs)) if isinstance(leaf, Shadow)]
-    if not tensors or sum(tensor.block.size for tensor in tensors) > _LARGEST_REPLAY_BYTES:
+    tensors = [
+        leaf for leaf in torch_api.tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor)
+    ]
+    if not tensors or sum(tensor.memory.size for tensor in tensors) > _LARGEST_REPLAY_BYTES:
         return
     try:
         call_with(operator, args, kwargs, lambda t: torch.zeros(t.spec.shape, dtype=t.spec.dtype))
@@ -178,4 +181,4 @@ def _raise_the_kernels_error(operator: Any, facts: Facts, args: Any, kwargs: Any
         return
     except (RuntimeError, ValueError, IndexError) as error:
         raise error from None
-    raise NeedsValues(f"{facts.name} cannot run on shapes alone")
+    raise NeedsValues(f"{info.name} cannot run on shapes alone")

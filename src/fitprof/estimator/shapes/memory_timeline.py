@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from fitprof.estimator.shapes.allocations import Entry
-from fitprof.estimator.tape import Mark, Phase, Tape
+from fitprof.estimator.tape import Event, Phase, Tape
 from fitprof.record.parts import Moment
 
 _MOST_INTERVALS = 150
@@ -25,16 +25,16 @@ def timeline(tape: Tape, totals: list[int], modules: list[str]) -> list[Moment]:
     steps: list[list[Moment]] = [[]]
     now, highest, phase = next(totals_left), 0, "forward"
     for event, number in tape.events:
-        if event == Mark.ALLOCATE:
+        if event == Event.ALLOCATE:
             highest = max(highest, now := next(totals_left))
-        elif event == Mark.FREE:
+        elif event == Event.FREE:
             now = next(totals_left)
-        elif event == Mark.CALL:  # it follows its results and its scratch memory
+        elif event == Event.CALL:  # it follows its results and its scratch memory
             steps[-1].append(Moment(len(steps[-1]), max(highest, now), phase, next(modules_left)))
             highest = 0
-        elif event == Mark.PHASE:
+        elif event == Event.PHASE:
             phase = _PHASE_NAMES.get(Phase(number), "forward")
-        elif event == Mark.STEP_ENDS:
+        elif event == Event.STEP_ENDS:
             steps.append([])
             phase = "forward"
     step = max(reversed(steps), key=lambda step: max((each.bytes for each in step), default=0))

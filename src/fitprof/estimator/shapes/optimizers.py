@@ -1,4 +1,4 @@
-"""The user's optimizer, made over for shadows. It is the child's own, or a copy."""
+"""Adapts the user's optimizer to fake tensors. It is the child's own, or a copy."""
 
 import inspect
 from collections.abc import Callable
@@ -19,7 +19,7 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 
 def adopt(optimizer: Optimizer, sandbox: Sandbox) -> Optimizer:
-    """Puts shadows in place of its weights and its state, and takes its hooks off."""
+    """Puts fake tensors in place of its weights and its state, and takes its hooks off."""
     as_state = partial(sandbox.adopt, kind=OPTIMIZER_STATE)
     for group in optimizer.param_groups:
         group["params"] = [sandbox.adopt(weight) for weight in group["params"]]

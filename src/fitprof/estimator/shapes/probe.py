@@ -1,12 +1,12 @@
-"""Holds the estimator to a step whose cost is known, on whichever torch is installed."""
+"""Checks the estimator against the installed torch, with a step whose cost is known."""
 
 from functools import partial
 
 import torch
 
 from fitprof.estimator.devices.gpu import Gpu
+from fitprof.estimator.errors import Obstacle
 from fitprof.estimator.shapes.guesses import Guess
-from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.estimator.shapes.trial import Trial
 from fitprof.private import dispatch_api
 from fitprof.record.redact import describe

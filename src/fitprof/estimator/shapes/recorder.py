@@ -9,14 +9,14 @@ import torch
 from fitprof.costs.operand import Work
 from fitprof.estimator.call_tree import CallTree, ModuleCall
 from fitprof.estimator.shapes.allocations import AllocationLog, Entry
-from fitprof.estimator.shapes.inference import Facts
-from fitprof.estimator.shapes.shadow import Shadow
+from fitprof.estimator.shapes.fake_tensor import FakeTensor
+from fitprof.estimator.shapes.inference import OperatorInfo
 from fitprof.estimator.tape import (
     GRADIENTS,
     ROOT,
+    Event,
     KernelCall,
     Layout,
-    Mark,
     Phase,
     Tape,
     TapedWeight,
@@ -41,10 +41,10 @@ class Recorder:
         self._enclosing: dict[ModuleCall, tuple[int, ...]] = {}
         self._calls = [KernelCall("on the host")]
         self._known: dict[Any, int] = {}
-        self._weights: list[Shadow] = []
+        self._weights: list[FakeTensor] = []
         self._gradients: dict[int, Entry] = {}
 
-    def follow(self, weights: list[Shadow]) -> None:
+    def follow(self, weights: list[FakeTensor]) -> None:
         """Has the weights that it has not seen yet tell when their gradients are complete."""
         for weight in weights[len(self._weights) :]:
             if self.for_plan and weight.requires_grad:
@@ -52,19 +52,19 @@ class Recorder:
                 weight.register_post_accumulate_grad_hook(done)  # type: ignore[no-untyped-call]
             self._weights.append(weight)
 
-    def _gradient_is_complete(self, index: int, weight: Shadow) -> None:
-        if self.for_plan and isinstance(weight.grad, Shadow):
-            self._gradients[index] = weight.grad.block.entry
-            self._log.mark(Mark.GRADIENT, index)
+    def _gradient_is_complete(self, index: int, weight: FakeTensor) -> None:
+        if self.for_plan and isinstance(weight.grad, FakeTensor):
+            self._gradients[index] = weight.grad.memory.entry
+            self._log.mark(Event.GRADIENT, index)
 
     def begin(self, phase: Phase) -> None:
         self._enter(())
         self._phase, self._in_node = phase, False
-        self._log.mark(Mark.PHASE, phase)
+        self._log.mark(Event.PHASE, phase)
 
     def step_ends(self) -> None:
         self._enter(())
-        self._log.mark(Mark.STEP_ENDS)
+        self._log.mark(Event.STEP_ENDS)
         self._phase, self.for_plan = Phase.FORWARD, False
 
     def before(self, node: Any) -> None:
@@ -88,47 +88,49 @@ class Recorder:
     def _enter(self, units: tuple[int, ...]) -> None:
         if units != self._open:
             for unit in reversed([unit for unit in self._open if unit not in units]):
-                self._log.mark(Mark.UNIT_ENDS, unit)
+                self._log.mark(Event.UNIT_ENDS, unit)
             for unit in [unit for unit in units if unit not in self._open]:
-                self._log.mark(Mark.UNIT_BEGINS, unit)
+                self._log.mark(Event.UNIT_BEGINS, unit)
             self._open = units
 
     def called(self, module: str, number: int = 0, waits: bool = False) -> None:
         """Follows the allocations of the call. `number` is from `describe`."""
         self.modules.append(module)
-        self._log.mark(Mark.CALL, number)
+        self._log.mark(Event.CALL, number)
         if waits and number:
-            self._log.mark(Mark.WAIT)
+            self._log.mark(Event.WAIT)
 
     def describe(
-        self, facts: Facts, key: Any, call: tuple[Any, Any, Any], work: Work | None
+        self, info: OperatorInfo, key: Any, call: tuple[Any, Any, Any], work: Work | None
     ) -> int:
         """The number on the tape of a call, which is its arguments, its keywords and its result."""
         if key not in self._known:
-            kernel = self._kernel_call(facts, *call, macs=work[0] if work else None)
+            kernel = self._kernel_call(info, *call, macs=work[0] if work else None)
             self._known[key] = len(self._calls) if kernel else 0
             self._calls += [kernel] if kernel else []
         return self._known[key]
 
     def _kernel_call(
-        self, facts: Facts, args: Any, kwargs: Any, out: Any, macs: int | None
+        self, info: OperatorInfo, args: Any, kwargs: Any, out: Any, macs: int | None
     ) -> KernelCall | None:
-        if not facts.launches:
+        if not info.launches:
             return None
         inputs = self._layouts((args, kwargs))
-        outputs = self._layouts(facts.written(args, kwargs) if facts.in_place else out)
+        outputs = self._layouts(info.written(args, kwargs) if info.in_place else out)
         if not (inputs or outputs):
             return None
-        named = {**dict(zip(facts.signature.names, args)), **kwargs}
+        named = {**dict(zip(info.signature.names, args)), **kwargs}
         options = {
             name: [*map(int, value)] if isinstance(value, list) else int(value)
             for name, value in named.items()
             if all(isinstance(v, int) for v in (value if isinstance(value, list) else [value]))
         }
-        return KernelCall(facts.name, inputs, outputs, options, macs)
+        return KernelCall(info.name, inputs, outputs, options, macs)
 
     def _layouts(self, values: Any) -> list[Layout]:
-        specs = (leaf.spec for leaf in torch_api.tree_leaves(values) if isinstance(leaf, Shadow))
+        specs = (
+            leaf.spec for leaf in torch_api.tree_leaves(values) if isinstance(leaf, FakeTensor)
+        )
         return [
             Layout(s.shape, s.strides, str(s.dtype).removeprefix("torch."), s.dtype.itemsize)
             for s in specs

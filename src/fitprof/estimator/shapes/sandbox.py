@@ -1,6 +1,6 @@
-"""Puts shadows in place of a model's tensors, and follows the modules that run.
+"""Puts fake tensors in place of a model's tensors, and follows the modules that run.
 
-The model is a child process's own, or a copy.
+The model is the child process's own, or a copy.
 """
 
 import random
@@ -21,16 +21,17 @@ from torch.overrides import TorchFunctionMode
 from fitprof.costs.table import USERS_RULES
 from fitprof.estimator.devices.gpu import call_on_meta
 from fitprof.estimator.devices.kernels import as_on_cuda
+from fitprof.estimator.errors import NeedsValues, Obstacle
+from fitprof.estimator.shapes.fake_tensor import FakeStorage, FakeTensor, TensorSpec, fake_tensor
 from fitprof.estimator.shapes.interpreter import Interpreter
-from fitprof.estimator.shapes.shadow import Block, NeedsValues, Obstacle, Shadow, Spec, shadow
 from fitprof.estimator.shapes.substitutes import Substitutes
 from fitprof.estimator.tape import BUFFERS, INPUTS, PARAMETERS
 from fitprof.private import autograd_api, dispatch_api, torch_api
 
 Resize = Callable[[Tensor], Tensor]
 
-_ONLY_LOOKS = (Tensor.size, Tensor.__len__, Tensor.dim)  # as at the length of a data set
-_WHERE_IT_IS = tuple(getattr(Tensor, name).__get__ for name in ("device", "is_cuda", "is_meta"))
+_READS_SIZE = (Tensor.size, Tensor.__len__, Tensor.dim)  # as at the length of a data set
+_READS_DEVICE = tuple(getattr(Tensor, name).__get__ for name in ("device", "is_cuda", "is_meta"))
 _WHEN_FINITE = {
     getattr(owner, name): name == "isfinite"
     for owner in (torch, Tensor)
@@ -69,7 +70,7 @@ def is_constant(tensor: Tensor, is_buffer: bool) -> bool:
 
 
 class Sandbox(TorchFunctionMode):
-    """Swaps shadows in. As a function mode, it also catches tensors that belong to no module."""
+    """Swaps fake tensors in. As a function mode, it also catches those outside any module."""
 
     def __init__(
         self, interpreter: Callable[..., Interpreter], on_backward: Callable[[], None]
@@ -77,15 +78,15 @@ class Sandbox(TorchFunctionMode):
         super().__init__()
         self.interpreter, self._on_backward = interpreter(self.adopt, self._in_pass), on_backward
         self.names: dict[nn.Module, str] = {}
-        self.parameters: list[Shadow] = []
-        self.buffers: list[Shadow] = []
+        self.parameters: list[FakeTensor] = []
+        self.buffers: list[FakeTensor] = []
         self.resize: Resize | None = None
         self.substitutes = Substitutes()
         # For a plan: every tensor that it meets is on the device, and has the type that this gives.
         self.placed_as: Callable[[Tensor, str], torch.dtype] | None = None
         self.host_copies: dict[int, tuple[Tensor, Tensor]] = {}  # of tensors on a modelled GPU
-        self._shadows: dict[int, tuple[Tensor, Shadow]] = {}
-        self._blocks: dict[int, Block] = {}
+        self._fakes: dict[int, tuple[Tensor, FakeTensor]] = {}
+        self._storages: dict[int, FakeStorage] = {}
         self._undo = ExitStack()
         self._thread = threading.get_ident()
         self._inputs: list[Any] = []
@@ -123,31 +124,31 @@ class Sandbox(TorchFunctionMode):
     def _close(self) -> None:
         self.interpreter.closed = True
         torch.clear_autocast_cache()
-        for real, _ in self._shadows.values():  # a custom Function can reach a real leaf
-            if real.is_leaf and isinstance(real.grad, Shadow):
+        for real, _ in self._fakes.values():  # a custom Function can reach a real leaf
+            if real.is_leaf and isinstance(real.grad, FakeTensor):
                 real.grad = None
 
-    def adopt(self, real: Tensor, kind: str | None = None) -> Shadow:
-        if isinstance(real, Shadow):
+    def adopt(self, real: Tensor, kind: str | None = None) -> FakeTensor:
+        if isinstance(real, FakeTensor):
             return real
-        if id(real) not in self._shadows:
+        if id(real) not in self._fakes:
             with dispatch_api.no_torch_function(), dispatch_api.no_dispatch_modes():
-                self._shadows[id(real)] = (real, self._shadow(real, kind))
-        return self._shadows[id(real)][1]
+                self._fakes[id(real)] = (real, self._make_fake(real, kind))
+        return self._fakes[id(real)][1]
 
     def renewable(self, real: Tensor) -> Callable[[], None]:
         """For an input. Returns what undoes a step's changes to it: the next gets a new batch."""
         first = self.adopt(real)
-        spec, block, values = first.spec, first.block, first.block.values
+        spec, memory, values = first.spec, first.memory, first.memory.values
 
         def renew() -> None:
-            block.values, block.borrowed = values, values is not None
+            memory.values, memory.borrowed = values, values is not None
             if not real.requires_grad:
-                self._shadows[id(real)] = (real, shadow(spec, block))
+                self._fakes[id(real)] = (real, fake_tensor(spec, memory))
 
         return renew
 
-    def _shadow(self, real: Tensor, kind: str | None) -> Shadow:
+    def _make_fake(self, real: Tensor, kind: str | None) -> FakeTensor:
         interpreter = self.interpreter
         if nn.parameter.is_lazy(real):
             interpreter.stop(Obstacle("the model has lazy parameters that its first call creates"))
@@ -171,19 +172,19 @@ class Sandbox(TorchFunctionMode):
                     else torch.empty_like(source, dtype=dtype, device="meta")
                 )
         identity, storage = dispatch_api.storage_identity(source), source.untyped_storage()
-        block = self._blocks.get(identity) if source is real else None
-        if block is None:
+        memory = self._storages.get(identity) if source is real else None
+        if memory is None:
             # A batch that is a slice of a data set in memory costs its own size, not the set's.
             size = min(storage.nbytes(), source.nbytes) if kind == INPUTS else storage.nbytes()
-            block = interpreter.block(size, device, kind)
-            block.size = storage.nbytes()
+            memory = interpreter.allocate(size, device, kind)
+            memory.size = storage.nbytes()
             readable = not (unreadable or source.is_meta)
             if readable and (interpreter.compute or is_constant(source, kind == BUFFERS)):
-                block.values, block.borrowed = storage, True
-            if source is real and size == block.size:
-                self._blocks[identity] = block
+                memory.values, memory.borrowed = storage, True
+            if source is real and size == memory.size:
+                self._storages[identity] = memory
         with torch.inference_mode(False):
-            made: Any = shadow(Spec.of(source, device), block)
+            made: Any = fake_tensor(TensorSpec.of(source, device), memory)
             if is_parameter:
                 made = nn.Parameter(made, real.requires_grad)
                 self.parameters.append(made)
@@ -191,7 +192,7 @@ class Sandbox(TorchFunctionMode):
                 made.requires_grad_()
                 if not real.is_leaf:  # only such a tensor may be changed in place
                     with torch.enable_grad():
-                        made = _Relay.apply(made)
+                        made = _NonLeaf.apply(made)
         if kind == BUFFERS:
             self.buffers.append(made)
         vars(made).update({k: v for k, v in vars(real).items() if k not in vars(made)})
@@ -212,7 +213,7 @@ class Sandbox(TorchFunctionMode):
         """They are put back, since a copy's code may also call a module that was not copied."""
 
         def swapped(value: Any) -> Any:
-            return self._shadows[id(value)][1] if id(value) in self._shadows else value
+            return self._fakes[id(value)][1] if id(value) in self._fakes else value
 
         attributes = vars(module)
         self._undo.callback(attributes.update, dict(attributes))
@@ -271,7 +272,7 @@ class Sandbox(TorchFunctionMode):
             with dispatch_api.no_torch_function(), dispatch_api.no_dispatch_modes():
                 self.add_model(module, name)
         self.interpreter.counter.tree.enter(self.names[module])
-        self._inputs.append([tuple(arg.spec.shape) for arg in args if isinstance(arg, Shadow)])
+        self._inputs.append([tuple(arg.spec.shape) for arg in args if isinstance(arg, FakeTensor)])
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if threading.get_ident() != self._thread or not self._inputs:
@@ -285,25 +286,27 @@ class Sandbox(TorchFunctionMode):
         self.interpreter.counter.tree.leave()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _ONLY_LOOKS and id(args[0]) not in self._shadows:
+        if func in _READS_SIZE and id(args[0]) not in self._fakes:
             return func(*args, **kwargs or {})
-        if func in _WHERE_IT_IS and self.interpreter.gpu is not None and not self.placed_as:
-            return func(*args)  # of a real tensor; a shadow answers for itself
+        if func in _READS_DEVICE and self.interpreter.gpu is not None and not self.placed_as:
+            return func(*args)  # of a real tensor; a fake tensor answers for itself
         if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple):
-            args = (torch_api.tree_map_only(Shadow, Shadow.item, args[0]), *args[1:])
+            args = (torch_api.tree_map_only(FakeTensor, FakeTensor.item, args[0]), *args[1:])
         args = self._swap(args)
         kwargs = dict(zip(kwargs, self._swap(tuple(kwargs.values())))) if kwargs else {}
         if func is Tensor.backward or func is torch.autograd.backward:
             return self._backward(func, types, args, kwargs)
         if func is Tensor.data_ptr:
-            self.interpreter.stop(NeedsValues("the step hands a tensor's address to other code"))
+            self.interpreter.stop(
+                NeedsValues("the step passes a tensor's data_ptr() to other code")
+            )
         if func in self._counted_whole and self.interpreter.counter.counting:
             return self._count_whole(func, args, kwargs)
         func, args, kwargs = self.substitutes(func, args, kwargs)
         self.interpreter.plain_integers = func is dispatch_api.pad_packed_sequence.value
         out = call_on_meta(func, args, kwargs) if self.interpreter.gpu else func(*args, **kwargs)
-        if func in _WHEN_FINITE and isinstance(out, Shadow):
-            out.block.expected = _WHEN_FINITE[func]
+        if func in _WHEN_FINITE and isinstance(out, FakeTensor):
+            out.memory.expected = _WHEN_FINITE[func]
         return out
 
     def _count_whole(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -347,7 +350,11 @@ class Sandbox(TorchFunctionMode):
     def _swap(self, value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)([self._swap(item) for item in value])
-        if type(value) is Shadow or not isinstance(value, Tensor) or autograd_api.is_mapped(value):
+        if (
+            type(value) is FakeTensor
+            or not isinstance(value, Tensor)
+            or autograd_api.is_mapped(value)
+        ):
             return value
         return (
             value if any(value is plain for plain in self.interpreter.plain) else self.adopt(value)
@@ -358,12 +365,12 @@ def _edges(tensors: Any) -> list[Any]:
     return [get_gradient_edge(t) if isinstance(t, Tensor) else t for t in tensors]
 
 
-class _Relay(torch.autograd.Function):
-    """Makes a leaf shadow into one that is no leaf."""
+class _NonLeaf(torch.autograd.Function):
+    """Turns a leaf fake tensor into a non-leaf one."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Shadow) -> Shadow:
-        return shadow(tensor.spec, tensor.block)
+    def forward(ctx: Any, tensor: FakeTensor) -> FakeTensor:
+        return fake_tensor(tensor.spec, tensor.memory)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> None:

@@ -1,4 +1,4 @@
-"""Functions that cannot run on shadows, and what does the same work in their place."""
+"""Functions that cannot run on fake tensors, and their replacements, which do the same work."""
 
 from collections import Counter
 from collections.abc import Callable

@@ -12,13 +12,14 @@ from torch.optim import Optimizer
 from fitprof.estimator import memory
 from fitprof.estimator.copying import Copier
 from fitprof.estimator.devices.gpu import Gpu
+from fitprof.estimator.errors import NeedsValues
 from fitprof.estimator.shapes import memory_timeline, optimizers
 from fitprof.estimator.shapes.allocations import Entry
+from fitprof.estimator.shapes.fake_tensor import FakeTensor
 from fitprof.estimator.shapes.guesses import Guess
 from fitprof.estimator.shapes.inputs import describe_inputs, tensors_in
 from fitprof.estimator.shapes.interpreter import Interpreter
 from fitprof.estimator.shapes.sandbox import Resize, Sandbox
-from fitprof.estimator.shapes.shadow import NeedsValues, Shadow
 from fitprof.estimator.tape import (
     ACTIVATIONS,
     GRADIENTS,
@@ -35,12 +36,12 @@ _NO_ADDRESS = ("data pointer", "not allocated yet", "tensor subclasses")
 
 
 class Trial:
-    """Runs a step in a sandbox, and reads its cost off."""
+    """Runs a step in a sandbox, and gives its cost."""
 
     def __init__(
         self, device: torch.device, gpu: Gpu | None, compute: bool, guess: Guess, on_copy: bool
     ) -> None:
-        self._copier = Copier(lambda tensor: tensor)  # shadows keep these from being written
+        self._copier = Copier(lambda tensor: tensor)  # fake tensors keep these from being written
         self._on_copy = on_copy
         self.sandbox = Sandbox(
             partial(Interpreter, device, gpu, compute, guess), self._backward_begins
@@ -65,7 +66,7 @@ class Trial:
                 yield
         except RuntimeError as error:
             if any(words in str(error) for words in _NO_ADDRESS):
-                raise NeedsValues("the step hands a tensor's memory to other code") from error
+                raise NeedsValues("the step passes a tensor's memory to other code") from error
             raise
         finally:
             if self.interpreter.obstacle:
@@ -128,8 +129,8 @@ class Trial:
             self.optimizer_problem = "fitprof has no model of the memory of sparse gradients"
         with dispatch_api.no_torch_function():
             for weight in self.sandbox.parameters:
-                if isinstance(weight.grad, Shadow):
-                    weight.grad.block.entry.kind = GRADIENTS
+                if isinstance(weight.grad, FakeTensor):
+                    weight.grad.memory.entry.kind = GRADIENTS
                     self._gradients[id(weight)] = sparse.get(id(weight), weight.grad.nbytes)
 
     def drop_gradients(self) -> None:
@@ -139,7 +140,7 @@ class Trial:
 
     @contextmanager
     def optimizing(self) -> Iterator[None]:
-        """An optimizer that cannot be followed costs the estimate its memory, not its counts."""
+        """If the optimizer fails on fake tensors, the estimate has counts but no peak."""
         interpreter = self.interpreter
         earlier, interpreter.optimizing = interpreter.obstacle, True
         try:
@@ -153,9 +154,7 @@ class Trial:
     def step(self, optimizer: Optimizer) -> None:
         self._note_gradients()
         if optimizers.needs_closure(optimizer):
-            self.optimizer_problem = (
-                f"{type(optimizer).__name__} decides by values how often to run"
-            )
+            self.optimizer_problem = f"{type(optimizer).__name__} may repeat the step many times"
         if self.optimizer_problem is None:
             self._stepped += [optimizer] * (optimizer not in self._stepped)
             with self.optimizing():
@@ -179,10 +178,10 @@ class Trial:
                     rows[name], module.parameters(), self._calls.get(name, 0)
                 )
         state = {
-            tensor.block.entry
+            tensor.memory.entry
             for optimizer in self._stepped
             for tensor in tensors_in(list(optimizer.state.values()))
-            if isinstance(tensor, Shadow)
+            if isinstance(tensor, FakeTensor)
         }
         for entry in state:
             entry.kind = OPTIMIZER_STATE
@@ -232,8 +231,8 @@ class Trial:
             weights = list(module.parameters(recurse=False))
             states = [each.state.get(weight) for each in self._stepped for weight in weights]
             for tensor in tensors_in([weights, list(module.buffers(recurse=False)), states]):
-                if isinstance(tensor, Shadow):
-                    owners[tensor.block.entry] = name
+                if isinstance(tensor, FakeTensor):
+                    owners[tensor.memory.entry] = name
         return owners
 
     def _with_weights(self, row: Cost, weights: Iterable[Tensor], calls: int) -> Cost:
@@ -256,6 +255,6 @@ class Trial:
             yield f"The estimate has no optimizer state and no peak: {self.optimizer_problem}."
         if self.sandbox.substitutes.flex_attention:
             yield (
-                "flex_attention is counted as fused attention, with the blocks that its mask "
+                "flex_attention is counted as full attention, including the blocks that its mask "
                 "skips. Unless it is compiled, it takes more memory than estimated."
             )

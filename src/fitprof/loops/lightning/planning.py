@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from fitprof.estimator.planning import blocks
-from fitprof.estimator.planning.recording import Computing, Opened, PlannedStep
+from fitprof.estimator.planning.recording import PlannedStep, PrecisionWrapper, TrialModel
 from fitprof.estimator.planning.setting import Setting, Sharding
 from fitprof.estimator.shapes.trial import Trial
 from fitprof.loops.lightning.side_steps import TrialStep
@@ -18,16 +18,16 @@ _NEGLIGIBLE = 0.01  # of the weights
 def planned_step(trainer: Any, batch: Any, batch_index: int, block: Any = None) -> PlannedStep:
     model, wrapper = trainer.lightning_module, trainer.strategy.model
 
-    def opened(trial: Trial) -> Opened:
+    def opened(trial: Trial) -> TrialModel:
         _, *units = [*fsdp_api.units(wrapper)] or [model]
         if trainer_shards(trainer):
             fsdp_api.unshard(wrapper, trainer.optimizers)
 
-        def start(computing: Computing) -> TrialStep:
-            own = computing.name == trainer.precision and not computing.gathered
-            return TrialStep(trainer, trial, batch_index, None if own else computing.forward)
+        def start(precision: PrecisionWrapper) -> TrialStep:
+            own = precision.name == trainer.precision and not precision.gathered
+            return TrialStep(trainer, trial, batch_index, None if own else precision.forward)
 
-        return Opened(model, units, blocks.find(model, block), start)
+        return TrialModel(model, units, blocks.find(model, block), start)
 
     return PlannedStep(model, batch, opened, trainer.strategy.root_device)
 
@@ -59,7 +59,7 @@ def setting_of(trainer: Any) -> Setting:
     irregular = (
         "FSDP offloads weights to the CPU"
         if usual.offloads
-        else "no one FSDP unit holds the whole model"
+        else "no single FSDP unit holds the whole model"
         if sizes[root] < (1 - _NEGLIGIBLE) * total
         else "FSDP's units differ in their settings"
         if others > _NEGLIGIBLE * total

@@ -1,7 +1,7 @@
-"""A tensor that stands in for a real one: its shape, type and device, without its memory.
+"""The estimator's fake tensor: a real one's shape, dtype and device, without its memory.
 
-Meta tensors would ignore autocast and pick other kernels than the real device. Fake tensors do
-both right, but are many times slower. For a modelled GPU, see `devices/gpu.py`.
+Meta tensors would ignore autocast and pick other kernels than the real device. torch's own
+FakeTensor does both right, but is many times slower. For a modelled GPU, see `devices/gpu.py`.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 
+from fitprof.estimator.errors import Obstacle
 from fitprof.estimator.shapes.allocations import AllocationLog, Entry
 from fitprof.private import dispatch_api, torch_api
 
@@ -17,15 +18,7 @@ _ALWAYS_COPIED_BYTES = 1 << 20
 _META = torch.device("meta")
 
 
-class Obstacle(RuntimeError):
-    """The step does something that an estimate cannot follow."""
-
-
-class NeedsValues(Obstacle):
-    """The step depends on values, which a run on shapes does not have."""
-
-
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor's shape, layout, type and device."""
 
     shape: tuple[int, ...]
@@ -35,7 +28,7 @@ class Spec(NamedTuple):
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, device: torch.device) -> "Spec":
+    def of(cls, tensor: torch.Tensor, device: torch.device) -> "TensorSpec":
         offset = int(tensor.storage_offset())
         return cls(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, device)
 
@@ -45,19 +38,19 @@ class Spec(NamedTuple):
 
 
 class Owner(Protocol):
-    """What runs the operators of a shadow, which is the interpreter."""
+    """What runs the operators of a fake tensor, which is the interpreter."""
 
     allocations: AllocationLog
     gpu: Any
 
     def dispatch(self, func: Any, args: Any, kwargs: Any) -> Any: ...
 
-    def read(self, tensor: "Shadow", reader: Callable[[torch.Tensor], Any]) -> Any: ...
+    def read(self, tensor: "FakeTensor", reader: Callable[[torch.Tensor], Any]) -> Any: ...
 
     def stop(self, obstacle: Obstacle) -> NoReturn: ...
 
 
-class Block:
+class FakeStorage:
     """The memory that a tensor and its views share. It is freed when the last of them is."""
 
     __slots__ = ("borrowed", "entry", "expected", "owner", "size", "values")
@@ -72,16 +65,16 @@ class Block:
         self.owner.allocations.free(self.entry)
 
 
-class Shadow(torch.Tensor):
-    """A tensor without memory, whose operators go to its block's owner."""
+class FakeTensor(torch.Tensor):
+    """A tensor without memory, whose operators go to its storage's owner."""
 
-    spec: Spec
-    block: Block
+    spec: TensorSpec
+    memory: FakeStorage
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         leaves = torch_api.tree_leaves((args, kwargs))
-        owner = next(leaf for leaf in leaves if isinstance(leaf, Shadow)).block.owner
+        owner = next(leaf for leaf in leaves if isinstance(leaf, FakeTensor)).memory.owner
         return owner.dispatch(func, args, kwargs or {})
 
     # On a modelled GPU, torch's C++ takes it for a meta tensor.
@@ -93,21 +86,21 @@ class Shadow(torch.Tensor):
         return -1 if self.spec.device.type == "cpu" else self.spec.device.index or 0
 
     def on_meta(self) -> torch.Tensor:
-        return self.spec.view(torch.UntypedStorage(self.block.size, device="meta"))
+        return self.spec.view(torch.UntypedStorage(self.memory.size, device="meta"))
 
     def known(self, to_write: bool = False) -> torch.Tensor:
         """Its values. The user's memory is copied before anything can write to it."""
-        block = self.block
-        assert block.values is not None
-        if block.borrowed and (to_write or block.size <= _ALWAYS_COPIED_BYTES):
-            block.values, block.borrowed = block.values.clone(), False
-        return self.spec.view(block.values)
+        memory = self.memory
+        assert memory.values is not None
+        if memory.borrowed and (to_write or memory.size <= _ALWAYS_COPIED_BYTES):
+            memory.values, memory.borrowed = memory.values.clone(), False
+        return self.spec.view(memory.values)
 
     def tolist(self) -> Any:
-        return self.block.owner.read(self, torch.Tensor.tolist)
+        return self.memory.owner.read(self, torch.Tensor.tolist)
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.block.owner.read(self, lambda real: real.numpy(force=force))
+        return self.memory.owner.read(self, lambda real: real.numpy(force=force))
 
     def __format__(self, format_spec: str) -> str:
         return format(0.0, format_spec) if format_spec and not self.spec.shape else repr(self)
@@ -119,11 +112,13 @@ class Shadow(torch.Tensor):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        self.block.owner.stop(Obstacle("the step saves or sends a tensor"))
+        self.memory.owner.stop(Obstacle("the step saves or sends a tensor"))
 
 
-def shadow(spec: Spec, block: Block) -> Shadow:
-    modelled = block.owner.gpu is not None and spec.device.type == "cuda"
-    tensor = dispatch_api.tensor_without_memory(Shadow, spec, _META if modelled else spec.device)
-    tensor.spec, tensor.block = spec, block
+def fake_tensor(spec: TensorSpec, memory: FakeStorage) -> FakeTensor:
+    modelled = memory.owner.gpu is not None and spec.device.type == "cuda"
+    tensor = dispatch_api.tensor_without_memory(
+        FakeTensor, spec, _META if modelled else spec.device
+    )
+    tensor.spec, tensor.memory = spec, memory
     return tensor

@@ -22,9 +22,9 @@ from fitprof.app.first_batch import ALONE, ONE_STEP, at_first_batch
 from fitprof.app.plan import plan_job, request_of
 from fitprof.app.schema import Task
 from fitprof.collect.estimate import estimate_step
+from fitprof.estimator.errors import Obstacle
 from fitprof.estimator.isolation.child import ChildFailed, NoChild
 from fitprof.estimator.planning.result import Plan
-from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.loops.lightning.description import describe
 from fitprof.record.redact import hide_keys, redact_override, redact_text, without_user
 from fitprof.render import pages, terminal

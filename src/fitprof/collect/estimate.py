@@ -17,6 +17,7 @@ from fitprof.estimator.batch_mapping import NotPlain, map_batch
 from fitprof.estimator.batches import Recordings
 from fitprof.estimator.devices import gpu_table
 from fitprof.estimator.devices.gpu import Gpu, copy_to_host
+from fitprof.estimator.errors import Obstacle
 from fitprof.estimator.isolation.child import ChildFailed, NoChild, OutOfTime
 from fitprof.estimator.planning.planner import Planner
 from fitprof.estimator.planning.rank import PlannedRank
@@ -25,7 +26,6 @@ from fitprof.estimator.planning.remedies import Remedies
 from fitprof.estimator.planning.timing import NoRate
 from fitprof.estimator.result import Estimate
 from fitprof.estimator.routes import MODELS_ERRORS, EstimateJob
-from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.estimator.tape import GRADIENT_BUCKETS, PARAMETERS
 from fitprof.private import torch_api
 from fitprof.record.parts import PredictedStep, StepCost

@@ -12,7 +12,7 @@ from torch import nn
 from fitprof.collect.benchmark.loader import first_batch, time_loader
 from fitprof.collect.benchmark.model import ModelBench
 from fitprof.collect.benchmark.result import ITERATIONS, WARMUP, BenchmarkResult, combine, progress
-from fitprof.estimator.shapes.shadow import Obstacle
+from fitprof.estimator.errors import Obstacle
 from fitprof.loops.lightning.side_steps import Loss, copied_step
 from fitprof.settings import whole_number
 

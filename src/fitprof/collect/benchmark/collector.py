@@ -8,7 +8,7 @@ from fitprof.collect.benchmark.result import ITERATIONS, WARMUP, combine, progre
 from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.run import SHARDED
 from fitprof.collect.steps.batches import flatten_loaders
-from fitprof.estimator.shapes.shadow import Obstacle
+from fitprof.estimator.errors import Obstacle
 from fitprof.record.parts import Benchmark, Record
 from fitprof.render import terminal
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fitprof.estimator.copying import Copier
+from fitprof.estimator.errors import Obstacle
 from fitprof.estimator.shapes.sandbox import unnoticed
-from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.private import dispatch_api, torch_api
 
 Forward = Callable[[Any], Any]  # from a batch to its loss

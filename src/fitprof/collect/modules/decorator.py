@@ -15,10 +15,10 @@ from fitprof.collect.modules.timer import ModuleTimer, visible_modules, wrap_mod
 from fitprof.collect.steps.clock import clock_for
 from fitprof.estimator.api import model_job
 from fitprof.estimator.batch_mapping import NotPlain, map_batch
+from fitprof.estimator.errors import Obstacle
 from fitprof.estimator.isolation.child import ChildFailed, NoChild
 from fitprof.estimator.shapes.inputs import tensors_in
 from fitprof.estimator.shapes.sandbox import TRIAL_THREADS, is_constant
-from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.estimator.shapes.trial import Trial
 from fitprof.private import autograd_api, torch_api
 from fitprof.private.distributed_api import WholeWeights

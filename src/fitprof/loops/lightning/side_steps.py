@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fitprof.collect.benchmark.model import Forward
 from fitprof.estimator.copying import Copier
+from fitprof.estimator.errors import Obstacle
 from fitprof.estimator.isolation.muting import Sink
 from fitprof.estimator.shapes import optimizers
 from fitprof.estimator.shapes.inputs import tensors_in
-from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.estimator.shapes.trial import Trial
 from fitprof.loops.lightning.detached import DetachedTrainer, Stepper, training_step
 from fitprof.private import lightning_api, torch_api

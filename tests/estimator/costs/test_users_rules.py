@@ -34,9 +34,17 @@ gram.register_autograd(
     lambda ctx, grad: (gram_backward(grad, *ctx.saved_tensors), None),
     setup_context=lambda ctx, inputs, keyword_only_inputs, output: ctx.save_for_backward(inputs[0]),
 )
+
+
+def composite(x):
+    DEVICES.add(x.device.type)
+    return x @ x.T
+
+
+DEVICES = set()
 LIBRARY = torch.library.Library("fitprof_rules", "FRAGMENT")
 LIBRARY.define("composite(Tensor x) -> Tensor")
-LIBRARY.impl("composite", lambda x: x @ x.T, "CompositeImplicitAutograd")
+LIBRARY.impl("composite", composite, "CompositeImplicitAutograd")
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +92,7 @@ def test_rules_count_the_same_on_shapes_and_in_a_trace():
     assert counts(profile.estimate)[:2] == (forward, backward)
     assert [counts(step)[:3] for step in trace.work] == 3 * [counts(profile.estimate)[:3]]
     assert profile.estimate.macs_error == 0
+    assert {"cpu"} == DEVICES  # a kernel in C++ could crash on a meta tensor
     (rate,) = (rate for rate in trace.rates if rate.name == "fitprof_rules::gram")
     assert rate.flops == 3 * (2 * 4 * BATCH**2 * WIDTH + BATCH**2)
 

@@ -64,6 +64,18 @@ def test_the_allocator_is_torchs_and_a_step_too_large_names_a_batch_that_fits(
                 (size,) = re.findall(r"fits is (\\d+)", ours(caught)[0])
         torch.cuda.empty_cache()
         fit(Wide(), loader(2, int(0.9 * int(size))), options=options, trace=False)
+
+        import fitprof
+        from torch import nn
+
+        model = nn.Sequential(*(nn.Linear(n, n + 900) for n in (100, 1000, 1900, 2800))).cuda()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        cost = fitprof.estimate(model, torch.empty(8, 100, device="cuda"))
+        x = torch.empty(cost.max_batch_size(torch.cuda.mem_get_info()[0]), 100, device="cuda")
+        for _ in range(3):  # the allocator's cache must fit too
+            model(x).sum().backward()
+        assert torch.cuda.max_memory_reserved() > 800 << 20
         print("fits", size)
     """
     monkeypatch.setenv("DRYGPU_MIB", "1000")

@@ -118,11 +118,12 @@ def broken(*_, **__):
         "collect.steps.batches.BatchReader.read",
         "collect.memory.MemoryCollector._sample",
         "collect.estimate.estimate_step",
-        "collect.steps.statistics.StepStatistics.add",
+        "session.timing.statistics.StepStatistics.add",
         "collect.sections.worker_files.Inbox.__init__",
         "loops.lightning.description.describe",
         "loops.lightning.description.planned_length",
-        "session.collectors.Collectors.notes",
+        "analysis.derive.work.work_of",
+        "session.session.Session._deliver",
     ],
 )
 def test_a_part_that_fails_gives_one_warning_and_training_goes_on(part, monkeypatch, recwarn):

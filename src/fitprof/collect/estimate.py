@@ -18,10 +18,11 @@ from fitprof.collect.steps.slots import EPOCH_HOOK
 from fitprof.collect.steps.step import Step
 from fitprof.estimator.api import constants_of
 from fitprof.estimator.batch_mapping import NotPlain, map_batch
+from fitprof.estimator.batches import Recordings
 from fitprof.estimator.devices import gpu_table
 from fitprof.estimator.devices.gpu import Gpu, copy_to_host
+from fitprof.estimator.errors import Obstacle
 from fitprof.estimator.isolation.child import ChildFailed, NoChild, OutOfTime
-from fitprof.estimator.planning.batches import Recordings
 from fitprof.estimator.planning.planner import Planner
 from fitprof.estimator.planning.rank import PlannedRank
 from fitprof.estimator.planning.recording import PlannedStep
@@ -29,7 +30,6 @@ from fitprof.estimator.planning.remedies import Remedies
 from fitprof.estimator.planning.timing import NoRate
 from fitprof.estimator.result import Estimate
 from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP, MODELS_ERRORS, EstimateJob
-from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.estimator.tape import GRADIENT_BUCKETS, PARAMETERS
 from fitprof.private import torch_api
 from fitprof.record.parts import PredictedStep, StepCost

@@ -9,7 +9,7 @@ from fitprof import host
 from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.steps.step import Step
-from fitprof.estimator.costs.matrix import MATRIX
+from fitprof.costs.matrix import MATRIX
 from fitprof.estimator.devices import limits
 from fitprof.estimator.devices.tf32 import uses_tf32
 from fitprof.record.parts import Limits

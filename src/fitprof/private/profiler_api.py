@@ -142,6 +142,23 @@ def discard_recording(profile: torch.profiler.profile, rest: bool = True) -> Non
     abandon_profiler(profile)
 
 
+def show_custom_ops() -> Callable[[], None]:
+    """Has a trace record each Python `custom_op`, until the result is called.
+
+    Torch 2.14 calls those by a shortcut past the C++ dispatcher, which a profiler does not see.
+    """
+    defined = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
+    operators = (getattr(each, "_opoverload", None) for each in list(defined.values()))
+    hidden: list[Any] = [o for o in operators if getattr(o, "_pyobj_dispatcher", None)]
+
+    def shortcut(on: bool) -> None:
+        for operator in hidden:
+            operator._enable_pyobj_dispatch(on)
+
+    shortcut(False)
+    return lambda: shortcut(True)
+
+
 def hush_allocator() -> Callable[[], None]:
     """Stops torch's C++ warnings until the result is called, unless the user has set their level.
 

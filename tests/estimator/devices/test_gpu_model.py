@@ -64,6 +64,18 @@ def test_the_allocator_is_torchs_and_a_step_too_large_names_a_batch_that_fits(
                 (size,) = re.findall(r"fits is (\\d+)", ours(caught)[0])
         torch.cuda.empty_cache()
         fit(Wide(), loader(2, int(0.9 * int(size))), options=options, trace=False)
+
+        import fitprof
+        from torch import nn
+
+        model = nn.Sequential(*(nn.Linear(n, n + 900) for n in (100, 1000, 1900, 2800))).cuda()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        cost = fitprof.estimate(model, torch.empty(8, 100, device="cuda"))
+        x = torch.empty(cost.max_batch_size(torch.cuda.mem_get_info()[0]), 100, device="cuda")
+        for _ in range(3):  # the allocator's cache must fit too
+            model(x).sum().backward()
+        assert torch.cuda.max_memory_reserved() > 800 << 20
         print("fits", size)
     """
     monkeypatch.setenv("DRYGPU_MIB", "1000")
@@ -73,17 +85,19 @@ def test_the_allocator_is_torchs_and_a_step_too_large_names_a_batch_that_fits(
 
 def test_torch_lists_what_cuda_autocasts():
     assert {"linear", "softmax.int", "layer_norm"} <= dispatch_api.cuda_autocast_operators()
-    assert dispatch_api.has_cuda_kernel(torch.ops.aten.mm.default) == torch.backends.cuda.is_built()
+    assert (
+        dispatch_api.has_kernel(torch.ops.aten.mm.default, "CUDA") == torch.backends.cuda.is_built()
+    )
 
 
 @given(st.lists(st.integers(1, 40 * MIB), max_size=30), st.randoms())
 def test_the_allocator_gets_all_its_memory_back(sizes, order):
     allocator = CachingAllocator()
-    chunks = [allocator.allocate(size) for size in sizes]
+    blocks = [allocator.allocate(size) for size in sizes]
     assert sum(sizes) <= allocator.allocated <= allocator.reserved
     reserved = allocator.reserved
-    for chunk in order.sample(chunks, len(chunks)):
-        allocator.free(chunk)
+    for block in order.sample(blocks, len(blocks)):
+        allocator.free(block)
     assert allocator.allocated == 0
     allocator.free(allocator.allocate(max(sizes, default=0))) if sizes else None
     assert allocator.reserved == reserved

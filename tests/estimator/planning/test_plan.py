@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fitprof
-from fitprof.estimator.costs.matrix import CONVOLUTION, MATRIX
+from fitprof.costs.matrix import CONVOLUTION, MATRIX
 from fitprof.estimator.devices import gpu_table, limits
-from fitprof.estimator.devices.peak_flops import weighted_peak
 from fitprof.estimator.planning import blocks
 from tests.decoder import Decoder
 
@@ -232,9 +231,7 @@ def test_amds_convolutions_do_not_run_in_tf32(monkeypatch):
 
     assert forward_ms("MI300X", False) == forward_ms("MI300X", True)
     assert forward_ms("H100-SXM-80GB", False) > 2 * forward_ms("H100-SXM-80GB", True)
-    kinds, name = {"convolution float32": 1}, "AMD Instinct MI300X"
-    assert weighted_peak(name, kinds, lambda _: True) == pytest.approx(163.4e12)
-    rates = limits.of_gpu(name, lambda _: True).flops_per_s
+    rates = limits.of_gpu("AMD Instinct MI300X", lambda _: True).flops_per_s
     assert [rates[f"{kind} float32"] / 1e12 for kind in (CONVOLUTION, MATRIX)] == pytest.approx(
         [163.4, 653.7]
     )

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from fitprof.analysis.derive.counts import CLOSE_FIT, LOOSE_FIT, fitted, flops, macs
 from fitprof.analysis.derive.measurements import CountedStep, Measurements, Workload, with_notes
 from fitprof.analysis.derive.work import TRACE_ROUTE, work_of
+from fitprof.costs.matrix import MATRIX, RECURRENT
 from fitprof.record.notes import RoutineNote
 from fitprof.record.parts import Limits, Record, StepCost, StepWork
 from fitprof.settings import Settings
@@ -111,8 +112,8 @@ def _macs_by_kind(counted: list[CountedStep], recurrent_modules: list[str]) -> C
         kinds.update(work.macs_by_kind)
         rows = work.modules if isinstance(work, StepCost) else {}
         inside = sum(macs(rows[name]) for name in recurrent_modules if name in rows)
-        moved = min(inside, work.macs_by_kind.get("matrix float32", 0))
-        kinds.update({"matrix float32": -moved, "recurrent float32": moved})
+        moved = min(inside, work.macs_by_kind.get(f"{MATRIX} float32", 0))
+        kinds.update({f"{MATRIX} float32": -moved, f"{RECURRENT} float32": moved})
     return +kinds
 
 

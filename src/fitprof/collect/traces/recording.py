@@ -6,7 +6,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
@@ -81,14 +81,15 @@ class Recording:
         )
         self._most_events = settings.max_trace_events
         self._profilers = 0
-        self._unhush: Callable[[], None] = lambda: None
+        self._undo = ExitStack()
         self._counted_at, self._heap_bytes = 0.0, 0
 
     def start(self) -> None:
         profiler_api.start_recording(self.profile)
         self.state, _this_thread.recording = "running", self
         if self.profile.profile_memory:
-            self._unhush = profiler_api.hush_allocator()
+            self._undo.callback(profiler_api.hush_allocator())
+        self._undo.callback(profiler_api.show_custom_ops())
         profiler_api.mark_recording()
         self._profilers = profiler_api.profiler_count()
         self._counted_at, self._heap_bytes = time.monotonic(), host.heap_bytes() or 0
@@ -128,12 +129,12 @@ class Recording:
             else:
                 self._end(keep and self.events <= self._most_events, before)
         finally:  # whatever has failed, no recording may stay on
-            self._unhush()
             if self.state == "running":
                 self.state = "dropped"
                 if profiler_api.profiler_on_this_thread():
                     profiler_api.discard_recording(self.profile, rest=not self._blocks())
                 profiler_api.abandon_profiler(self.profile)
+            self._undo.close()
 
     def _blocks(self) -> bool:
         """Whether a stop would wait for the device: ROCm's tracer synchronises."""

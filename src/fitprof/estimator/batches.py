@@ -3,27 +3,31 @@
 from fitprof.estimator.routes import EstimateJob
 from fitprof.estimator.tape import Tape
 
-_REACH = 4  # sizes are carried no further than this factor from a recording
+_REACH = 4  # sizes are extrapolated no further than this factor from a recording
 _MOST_ADDED_EVENTS = 100_000  # some seconds of recording
 
 
 class Recordings:
-    """The tapes of one job, which has made its estimate.
+    """The tapes of one job at several batch sizes. The job has made its estimate.
 
-    Where two tapes have the same events, each allocation's size between and near them follows from
-    its two sizes. Otherwise, as for a loop over the samples, each batch size is recorded.
+    Where two tapes have the same events, the allocations' sizes are interpolated between and
+    near them. Otherwise, as for a loop over the samples, each batch size is recorded.
     """
 
-    def __init__(self, job: EstimateJob) -> None:
-        assert job.tape is not None
-        self.given, self.first, self._job = job.batch_size(), job.tape, job
-        self._tapes = {self.given or 0: job.tape}
+    def __init__(self, job: EstimateJob, dim: int = 0) -> None:
+        self.given, self._job, self._dim = job.batch_size(dim), job, dim
+        self._tapes = {self.given or 0: job.tape} if job.tape else {}
+
+    @property
+    def first(self) -> Tape:
+        """At the given batch size."""
+        return self.exact(self.given or 0)
 
     def exact(self, batch: int) -> Tape:
         """Raises what the step raises at that size."""
         if batch not in self._tapes:
             self._refuse_endless(batch)
-            tape = self._job.tape_at(batch)
+            tape = self._job.tape_at(batch, self._dim)
             for other in self._tapes.values():
                 tape.events = other.events if other.events == tape.events else tape.events
             self._tapes[batch] = tape

@@ -1,0 +1,1 @@
+"""What each operator costs, for runs on shapes and for traces. Only `users` needs torch."""

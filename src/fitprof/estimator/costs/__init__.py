@@ -1,1 +1,0 @@
-"""What each operator costs. Only `registry` needs torch."""

@@ -11,6 +11,8 @@ import grimp
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from fitprof.session.collectors import COLLECTORS
+
 SOURCE = Path(__file__).parents[1] / "src"
 TREES = {file.relative_to(SOURCE): ast.parse(file.read_text()) for file in SOURCE.rglob("*.py")}
 
@@ -45,3 +47,16 @@ def test_all_that_is_imported_is_declared():
     declared = {canonicalize_name(Requirement(line).name) for line in metadata.requires("fitprof")}
     owners = metadata.packages_distributions()
     assert [p for p in packages if not declared & set(map(canonicalize_name, owners[p]))] == []
+
+
+def test_no_collector_knows_another():
+    graph = grimp.build_graph("fitprof", cache_dir=None)
+    homes = {kind.__module__ for kind in COLLECTORS}
+    assert {(a, b) for a in homes for b in homes - {a} if graph.chain_exists(a, b)} == set()
+
+
+def test_only_the_scheduler_decides_a_steps_kind():
+    written = (n for n in nodes(ast.Attribute) if isinstance(n[1].ctx, ast.Store))
+    of_step = ((file, node) for file, node in written if ast.unparse(node.value) == "step")
+    files = {str(file) for file, node in of_step if node.attr in ("kind", "owner", "window")}
+    assert files == {str(Path("fitprof/session/scheduler.py"))}

@@ -1,7 +1,8 @@
 """`fitprof.HuggingFaceCallback`: the adapter for `transformers.Trainer`.
 
 That Trainer tells its callbacks of no fetch, batch, backward pass or exception. So for the length
-of a run, a few of its methods have wrappers.
+of a run, a few of its methods have wrappers. They miss an exception from another callback's first
+`on_epoch_begin`, and from loading the best model at the end.
 """
 
 import atexit

@@ -15,7 +15,7 @@ from fitprof.analysis.findings import too_short
 from fitprof.collect.protocol import Context
 from fitprof.collect.run import RunInfo
 from fitprof.collect.steps.clock import DeviceClock, clock_for, short_waits
-from fitprof.collect.steps.slots import IDLE, PROFILER, SETUP
+from fitprof.collect.steps.slots import PROFILER, SETUP
 from fitprof.guard import Guard
 from fitprof.notifier import Notifier
 from fitprof.profile import Profile
@@ -223,7 +223,7 @@ class Session:
         self._collectors.tell(lambda each: each.finish(error))
         self._linking(self._recorder.recheck)
         self.undo.close()
-        self._recorder.timer.switch(IDLE)
+        self._recorder.timer.switch(PROFILER)
         self._collectors.refresh()
         times = self._recorder.times()
         if self._rank:

@@ -1,7 +1,8 @@
 """Samples one thread's stack from another thread, and weighs each sample by the time it stands for.
 
 A profile hook, as pyinstrument's, would displace the user's own, slow each call, and give a loop's
-time to the next line that calls something.
+time to the next line that calls something. Sampling keeps a little of that bias, between calls
+that take only microseconds.
 """
 
 import math

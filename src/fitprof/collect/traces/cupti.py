@@ -1,7 +1,8 @@
 """Has Kineto detach CUPTI, NVIDIA's tracing library, which slows each launch while attached.
 
 Kineto does that when a recording stops under TEARDOWN_CUPTI=1. A thread of its own prepares it, and
-the next CUDA call of any thread carries it out. docs/gpus.md says where that is safe.
+the next CUDA call of any thread carries it out. A trace that follows at once loses its kernels
+(Kineto's report 1554).
 """
 
 import os
@@ -21,7 +22,10 @@ _SETTLES_IN_S = 1.0
 
 
 def obstacle(world_size: int) -> str | None:
-    """Why detaching is not known to be safe in this process."""
+    """Why detaching is not known to be safe in this process.
+
+    Kineto's authors call it reliable from CUDA 12.6, and only torch 2.14's Kineto has been read.
+    """
     cuda, threads = torch.version.cuda or "0", threading.enumerate()
     if TorchVersion(cuda) < "12.6" or TorchVersion(torch.__version__) < "2.14.0a0":
         return "detaching it needs CUDA 12.6 and torch 2.14, or later ones"

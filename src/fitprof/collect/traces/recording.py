@@ -98,7 +98,10 @@ class Recording:
         """Roughly, those since the last count. torch tells no count, so it goes by their memory.
 
         `others_bytes` is how much else the heap may have gained meanwhile. `at_least` holds when
-        the heap tells too little: other memory was freed, or the allocator is not glibc's.
+        the heap tells too little: other memory was freed, or the allocator is not glibc's. Work
+        without gradients then goes uncounted. With `with_stack=True` or `record_shapes=False`,
+        events are smaller, and a trace can hold about twice its limit. A step that proves too large
+        holds about 400 bytes an event until it ends.
         """
         now, heap_bytes = time.monotonic(), host.heap_bytes() or 0
         by_memory = (heap_bytes - self._heap_bytes - others_bytes) / _RECORDED_BYTES

@@ -3,6 +3,9 @@
 import logging
 import os
 import warnings
+from statistics import fmean
+
+from scipy import stats
 
 from fitprof.render import terminal
 from fitprof.render.views import Table
@@ -23,3 +26,9 @@ def show(title, headers, rows):
 
 def judge(target, met):
     print(f"{'met' if met else 'MISSED'}: {target}", flush=True)
+
+
+def mean_with_interval(values, digits=2):
+    """With its 95% confidence interval."""
+    half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return f"{fmean(values):.{digits}f} ± {half:.{digits}f}"

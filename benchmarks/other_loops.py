@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import fitprof
-from benchmarks.common import judge, show
+from benchmarks.common import judge, mean_with_interval, show
 
 PLANTED_MS = {"loader": 10, "forward": 7, "backward": 13, "optimizer": 5}
 TURN = 25
@@ -142,9 +142,9 @@ def side_by_side(loop, quiet):
         thread.start()
     for thread in threads:
         thread.join()
-    bare, control, profiled = (np.median(times[kind][50:]) for kind in kinds)
-    ratios = (f"{control / bare:.3f}", f"{profiled / bare:.3f}")
-    return [loop.__name__, f"{bare:.0f}", f"{profiled - bare:+.0f}", *ratios]
+    settled = {kind: np.array(us[2 * TURN :]).reshape(-1, TURN) for kind, us in times.items()}
+    bare, control, profiled = (np.median(settled[kind], 1) for kind in kinds)
+    return bare.mean(), control - bare, profiled - bare
 
 
 if __name__ == "__main__":
@@ -152,5 +152,15 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"output_dir": scratch, "mlflow": False, "verbose": False, "strict": True}
         accuracy(settings)
-        costs = [side_by_side(loop, settings) for loop in (plain_loop, hugging_face)]
-        show("The median step", ["", "bare µs", "added µs", "control", "fitprof"], costs)
+        costs = {loop.__name__: side_by_side(loop, settings) for loop in (plain_loop, hugging_face)}
+    rows = [
+        [
+            name,
+            f"{bare:.0f}",
+            *(mean_with_interval(us, 0) for us in (control, added)),
+            f"{1 + added.mean() / bare:.3f}",
+        ]
+        for name, (bare, control, added) in costs.items()
+    ]
+    show("The median step, in µs", ["", "bare", "the control adds", "fitprof adds", "ratio"], rows)
+    judge("a plain loop's clean step costs at most 0.1 ms", costs["plain_loop"][2].mean() <= 100)

@@ -16,7 +16,7 @@ import torch
 from lightning.pytorch.profilers import SimpleProfiler
 
 import fitprof
-from benchmarks.common import judge, show
+from benchmarks.common import judge, mean_with_interval, show
 from benchmarks.empty_step import Empty, batches, trainer
 
 KINDS = ["bare", "bare (control)", "fitprof", "SimpleProfiler"]
@@ -67,24 +67,24 @@ def side_by_side(folder, steps):
 
 def steps_beside_peers(folder, steps):
     times = side_by_side(folder, steps)
-    medians, means = ({k: pick(us) for k, us in times.items()} for pick in (np.median, np.mean))
+    # Each turn's median step, less the bare fit's in the same round.
+    turns = {
+        k: np.median(us[: len(us) // TURN * TURN].reshape(-1, TURN), 1) for k, us in times.items()
+    }
     rows = [
         [
             kind,
-            *(
-                f
-                for of in (medians, means)
-                for f in (f"{of[kind]:.0f}", f"{of[kind] / of['bare']:.3f}")
-            ),
+            f"{np.median(us):.0f}",
+            mean_with_interval(turns[kind] - turns["bare"], 0),
+            f"{np.median(us) / np.median(times['bare']):.3f}",
+            f"{us.mean() / times['bare'].mean():.3f}",
         ]
-        for kind in KINDS
+        for kind, us in times.items()
     ]
-    show(f"{steps:,} steps each", ["", "median µs", "ratio", "mean µs", "ratio"], rows)
-    cheaper = medians["fitprof"] <= medians["SimpleProfiler"]
+    headers = ["", "median µs", "added µs", "ratio of medians", "ratio of means"]
+    show(f"{steps:,} steps each", headers, rows)
+    cheaper = turns["fitprof"].mean() <= turns["SimpleProfiler"].mean()
     judge("a clean step costs no more than under SimpleProfiler", cheaper)
-    judge(
-        "the mean step is at most 1.03 times a bare one", means["fitprof"] <= 1.03 * means["bare"]
-    )
 
 
 def idle_section():

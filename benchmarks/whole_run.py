@@ -1,16 +1,17 @@
 """What a profiler adds to a whole process: its import, its work, and its wait for MLflow."""
 
 import os
+import random
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
-from benchmarks.common import show
+from benchmarks.common import judge, mean_with_interval, show
 
-ROUNDS, EPOCHS = 3, "6"
+ROUNDS, EPOCHS = 12, "6"
 EXAMPLE = Path(__file__).parents[1] / "examples/slow_loader.py"
 # Each one's FITPROF, and the Trainer's `profiler`.
 WAYS = {
@@ -39,12 +40,22 @@ def process_s(variable, profiler):
         return time.perf_counter() - began
 
 
+def one_round(chance):
+    """In a new order each time. Ratios are taken within a round, since the machine drifts."""
+    return {way: process_s(*WAYS[way]) for way in chance.sample(list(WAYS), len(WAYS))}
+
+
 if __name__ == "__main__":
-    rounds = [[process_s(*way) for way in WAYS.values()] for _ in range(ROUNDS)]
-    times = dict(zip(WAYS, zip(*rounds)))
-    bare_s = median(times["no profiler"])
+    chance, count = random.Random(0), int(sys.argv[1]) if sys.argv[1:] else ROUNDS
+    rounds = [one_round(chance) for _ in range(count)]
+    ratios = {way: [each[way] / each["no profiler"] for each in rounds] for way in WAYS}
     rows = [
-        [way, f"{median(s):.1f}", f"{min(s):.1f} to {max(s):.1f}", f"{median(s) / bare_s:.2f}"]
-        for way, s in times.items()
+        [
+            way,
+            mean_with_interval([each[way] for each in rounds]),
+            mean_with_interval(ratios[way], 3),
+        ]
+        for way in WAYS
     ]
-    show(f"The whole process, the median of {ROUNDS}", ["", "s", "range", "ratio"], rows)
+    show(f"The whole process, over {count} rounds", ["", "s", "ratio"], rows)
+    judge("fitprof takes at most 1.05 times as long", fmean(ratios["fitprof"]) <= 1.05)

@@ -5,8 +5,6 @@ import os
 import warnings
 from statistics import fmean
 
-from scipy import stats
-
 from fitprof.render import terminal
 from fitprof.render.views import Table
 
@@ -30,5 +28,7 @@ def judge(target, met):
 
 def mean_with_interval(values, digits=2):
     """With its 95% confidence interval."""
+    from scipy import stats  # which `make gpu-check` does without
+
     half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
     return f"{fmean(values):.{digits}f} ± {half:.{digits}f}"

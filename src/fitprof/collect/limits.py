@@ -3,6 +3,7 @@
 import functools
 import time
 
+import numpy as np
 import torch
 
 from fitprof import host
@@ -29,9 +30,8 @@ def _flops_per_s(dtype: torch.dtype, threads: int) -> float:
 
 @functools.cache
 def _bytes_per_s(threads: int) -> float:
-    return limits.measure_bandwidth(
-        lambda count: torch.ones(count, dtype=torch.float32, device="cpu").neg_
-    )
+    # NumPy asks for huge pages, which halves the time that it takes to get the memory.
+    return limits.measure_bandwidth(lambda count: torch.from_numpy(np.ones(count, np.float32)).neg_)
 
 
 class LimitsCollector(Collector):

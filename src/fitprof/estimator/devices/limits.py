@@ -10,7 +10,7 @@ from fitprof.costs.matrix import CONVOLUTION, MATRIX, RECURRENT
 from fitprof.estimator.devices import gpu_table
 from fitprof.record.parts import Limits
 
-_LONG_ENOUGH_S, _LARGEST_SIDE = 0.003, 2048
+_LONG_ENOUGH_S, _TOO_LONG_S, _LARGEST_SIDE = 0.001, 0.05, 2048
 _BUFFER_FLOATS = 1 << 24  # 64 MiB, which is past most caches
 
 
@@ -37,11 +37,13 @@ def _best_s(work: Callable[[], object], times: int) -> float:
 
 def measure_flops(matmul: Callable[[int], Callable[[], object]]) -> float:
     """`matmul` makes one of square matrices with that side. An emulated type stays small."""
-    side, best = 64, 0.0
+    side, best, took_s = 64, 0.0, _TOO_LONG_S
     while True:
-        took_s = _best_s(matmul(side), 3)
+        earlier_s, took_s = took_s, _best_s(matmul(side), 3)
         best = max(best, 2 * side**3 / took_s)
-        if took_s > _LONG_ENOUGH_S or side >= _LARGEST_SIDE:
+        # On busy cores, threads wait for each other, and every small size takes equally long.
+        shows_work = took_s > max(_LONG_ENOUGH_S, 3 * earlier_s)
+        if shows_work or took_s > _TOO_LONG_S or side >= _LARGEST_SIDE:
             return best
         side *= 2
 

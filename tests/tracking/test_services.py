@@ -5,6 +5,7 @@ import os
 import sqlite3
 import uuid
 from contextlib import closing
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.request import Request, urlopen
@@ -17,7 +18,7 @@ from fitprof.record import storage
 from fitprof.render import links
 from fitprof.tracking import destination, lookup
 from fitprof.tracking.destination import Destination
-from fitprof.tracking.experiments import open_store
+from fitprof.tracking.store import Store
 from fitprof.tracking.writer import RunWriter
 from tests.records import simulated
 from tests.servers import Gateway
@@ -55,8 +56,8 @@ def test_a_server_that_takes_only_presigned_uploads(server):
 
     with Gateway(server) as gateway:
         gateway.rule = rule
-        _, writer = opened(gateway.uri)
-        writer.send_files(Path("run"), lambda *_: None)
+        run, writer = opened(gateway.uri)
+        writer.send_files(run, Path("run"), lambda *_: None)
     assert fitprof.load(writer.tracking.run_id, server).totals.steps == 200
 
 
@@ -75,7 +76,7 @@ def test_a_store_that_refuses_to_overwrite_still_gets_the_last_version(server):
         for steps in (201, 2002, 20003, 200004):
             run.totals.steps = steps
             storage.write(run, Path("run/profile.json"))
-            send = writer.send_files if steps == 200004 else writer.refresh_files
+            send = partial(writer.send_files, run) if steps == 200004 else writer.refresh_files
             send(Path("run"), lambda *_: None)
     loaded = fitprof.load(writer.tracking.run_id, server)
     assert (loaded.totals.steps, len(written)) == (200004, 2)
@@ -136,7 +137,9 @@ def test_more_runs_than_a_page_holds(store, server):
             " artifact_uri, experiment_id) values (?, ?, '', '', 'FINISHED', 'active', '', 0)",
             rows,
         )
-    assert [run.id for run in open_store(store).search_runs("0", "")] == [i for i, _ in rows[::-1]]
+    assert [run.info.run_id for run in Store(store).search_runs("0", "")] == [
+        i for i, _ in rows[::-1]
+    ]
     client = MlflowClient(server)
     experiment = client.create_experiment("paged")
     ids = {client.create_run(experiment).info.run_id for _ in range(5)}
@@ -148,7 +151,7 @@ def test_more_runs_than_a_page_holds(store, server):
 
     with Gateway(server) as gateway:
         gateway.rule = two_a_page
-        assert {run.id for run in open_store(gateway.uri).search_runs(experiment, "")} == ids
+        assert {run.info.run_id for run in Store(gateway.uri).search_runs(experiment, "")} == ids
 
 
 def test_the_last_value_of_a_series_is_the_runs_own_figure(store, clock):

@@ -22,8 +22,9 @@ from fitprof.analysis.units import size
 from fitprof.record.redact import describe
 from fitprof.tracking import messages, plugins
 from fitprof.tracking.destination import sqlite_file
+from fitprof.tracking.errors import StoreError
 from fitprof.tracking.messages import STALL_S, Request, Status
-from fitprof.tracking.store import Metric, StoreError, upload_allowance_s
+from fitprof.tracking.store import Metric, upload_allowance_s
 from fitprof.tracking.writer import MAX_BATCH, RunWriter
 
 _FLUSH_S = 3.0  # one large batch costs the store less than many small ones
@@ -72,8 +73,9 @@ class Delivery:
                 self._jobs.append(lambda: writer.send_params(record))
                 self._jobs.append(lambda: writer.send_summary(record))
                 if whole is not None:
-                    self._jobs.append(lambda: writer.send_files(Path(whole), self._uploading))
-                    self._jobs.append(lambda: writer.follow_files(record))
+                    self._jobs.append(
+                        lambda: writer.send_files(record, Path(whole), self._uploading)
+                    )
                 if isinstance(request, messages.Close):
                     self._jobs.append(lambda: writer.end(record))
                     self._progress_at, self._closing = time.monotonic(), True
@@ -115,7 +117,7 @@ class Delivery:
                 self._failed(error)
                 stalled = time.monotonic() - self._progress_at > _RETRY_AT_END_S
                 never_answered = last and self._writer.run is None
-                if not error.passing or never_answered or self._orphaned():
+                if not error.transient or never_answered or self._orphaned():
                     break
                 if self._closing and stalled:
                     break
@@ -149,7 +151,7 @@ class Delivery:
             job()
         except Exception as error:  # noqa: BLE001  # the training process reports it
             fault = error if isinstance(error, StoreError) else StoreError(describe(error))
-            if fault.passing or self._writer.run is None:
+            if fault.transient or self._writer.run is None:
                 raise fault from None
             self._refused = True
             self._failed(fault)

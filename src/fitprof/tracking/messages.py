@@ -5,7 +5,7 @@ from msgspec import Struct
 from fitprof.record.parts import Record, Tracking
 from fitprof.record.storage import encode
 from fitprof.tracking.destination import Destination
-from fitprof.tracking.server_store import TIMEOUT_S
+from fitprof.tracking.store import TIMEOUT_S
 
 STALL_S = 2 * TIMEOUT_S + 2.0
 MOST_QUEUED_VALUES = 100_000

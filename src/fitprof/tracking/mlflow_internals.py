@@ -2,20 +2,46 @@
 
 import os
 import sys
-from contextlib import suppress
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_overrides: ContextVar[dict[str, object] | None] = ContextVar("overrides", default=None)
+_patching = threading.Lock()
 
 
-def request_once(uri: str, method: str, path: str, **options: Any) -> Any:
-    """One HTTP request, with the credentials, certificates and headers that MLflow would use."""
-    from mlflow.utils.credentials import get_default_host_creds
-    from mlflow.utils.rest_utils import http_request
+@contextmanager
+def variables_in_this_thread(values: dict[str, object]) -> Iterator[None]:
+    """Overrides MLflow's variables. Setting them in the environment would change the user's own
+    calls, and those of another run."""
+    for name in values:
+        _allow_override(name)
+    token = _overrides.set(values)
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
 
-    credentials = get_default_host_creds(uri)
-    return http_request(credentials, path, method, max_retries=0, raise_on_status=False, **options)
+
+@cache
+def _allow_override(name: str) -> None:
+    from mlflow import environment_variables
+
+    def get(original: Callable[[], object]) -> object:
+        values = _overrides.get() or {}
+        return values[name] if name in values else original()
+
+    variable = getattr(environment_variables, name)
+    variable.get = partial(get, variable.get)
 
 
-def client(uri: str) -> Any:
+def client(uri: str) -> "MlflowClient":
     """MLflow's client. Older versions would make an empty ./mlruns for a database, which then
     keeps their default store from being set up there."""
     from unittest.mock import patch
@@ -24,17 +50,41 @@ def client(uri: str) -> Any:
 
     if not uri.startswith(("sqlite", "postgresql", "mysql", "mssql")):
         return MlflowClient(uri)
-    with patch("mlflow.store.tracking.sqlalchemy_store.mkdir", create=True):
+    with _patching, patch("mlflow.store.tracking.sqlalchemy_store.mkdir", create=True):
         return MlflowClient(uri)
 
 
 def artifacts(artifact_uri: str, uri: str) -> Any:
-    """A server's own artifacts. An older client would look for them at the global tracking URI."""
+    """A run's artifact repository. An older client would look at the global tracking URI."""
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+    from mlflow.utils.uri import add_databricks_profile_info_to_artifact_uri as with_profile
 
-    return get_artifact_repository(artifact_uri, uri)
+    return get_artifact_repository(with_profile(artifact_uri, uri), uri)
 
 
+def close_databases() -> None:
+    """Closes the idle connections that MLflow keeps. A store that is in use connects again."""
+    for engine in list(_engines().values()):
+        engine.dispose()
+
+
+def forget_stores() -> None:
+    """Empties MLflow's caches of stores, none of which may be in use."""
+    from mlflow.tracking._tracking_service.utils import _tracking_store_registry as registry
+
+    registry._get_store_with_resolved_uri.cache_clear()
+    _engines().clear()
+
+
+def _engines() -> Any:
+    module = sys.modules.get("mlflow.store.tracking.sqlalchemy_store")
+    if (store := getattr(module, "SqlAlchemyStore", None)) is None:
+        return {}
+    older = "_db_uri_sql_alchemy_engine_map"
+    return getattr(store, older if hasattr(store, older) else "_engine_map")
+
+
+@cache
 def latest_schema_revision() -> str:
     """The revision that a store has when all its migrations have run."""
     from mlflow.store.db.utils import _get_latest_schema_revision

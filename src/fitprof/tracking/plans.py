@@ -7,8 +7,7 @@ from msgspec.structs import asdict
 from fitprof.record.parts import Tracking
 from fitprof.record.plan import PlanTable
 from fitprof.render import markdown, plans
-from fitprof.tracking.experiments import open_experiment, open_store, tracking_of
-from fitprof.tracking.store import Metric
+from fitprof.tracking.store import Metric, Store
 from fitprof.tracking.writer import DESCRIPTION, now_ms
 
 _SETTINGS = ("gpu", "devices", "strategy", "precision", "checkpointing", "accumulation")
@@ -16,15 +15,15 @@ _SETTINGS = ("gpu", "devices", "strategy", "precision", "checkpointing", "accumu
 
 def log_plan(plan: PlanTable, files: list[Path], uri: str, experiment: str, name: str) -> Tracking:
     """Its params and metrics are the recommended option's, or else the first's."""
-    store, now = open_store(uri), now_ms()
-    run = store.create_run(open_experiment(store, uri, experiment).id, name, now, {})
+    store, now = Store(uri), now_ms()
+    run = store.create_run(store.open_experiment(experiment).experiment_id, name, now, {})
     figures = asdict(plan.recommended or plan.options[0])
     params = {f"plan.{key}": str(figures.pop(key)) for key in _SETTINGS}
     numbers = {key: value for key, value in figures.items() if isinstance(value, int | float)}
     metrics = [Metric(f"plan/{key}", float(value), now, 0) for key, value in numbers.items()]
     description = f"{markdown.text(plans.recommendation(plan))}\n\nThe plan is `plan/plan.html`."
-    store.log(run.id, metrics, params, {DESCRIPTION: description})
+    store.log(run, metrics, params, {DESCRIPTION: description})
     for file in files:
-        store.upload(run, file, f"plan/{file.name}", lambda _: None)
-    store.end_run(run.id, "FINISHED", now_ms())
-    return tracking_of(uri, run, "plan")
+        store.upload(run, file, "plan")
+    store.end_run(run, "FINISHED", now_ms())
+    return store.location(run, "plan")

@@ -14,7 +14,7 @@ import msgspec
 
 from fitprof.helpers import ConnectedHelper
 from fitprof.record.parts import Record
-from fitprof.tracking import messages, mlflow_internals, sqlite_store
+from fitprof.tracking import messages, mlflow_internals
 from fitprof.tracking.destination import Destination
 from fitprof.tracking.messages import Request, Status
 from fitprof.tracking.writer import first_tracking, now_ms
@@ -137,4 +137,3 @@ class Sender:
             self._process.disconnect()
             if kill:
                 self._process.kill()
-                sqlite_store.remove_scratch(self._process.pid)

@@ -6,8 +6,7 @@ from fitprof.record.parts import Tracking
 from fitprof.record.tuning import Changes, Tuning, spelled
 from fitprof.render import markdown
 from fitprof.render import tuning as words
-from fitprof.tracking.experiments import open_experiment, open_store, tracking_of
-from fitprof.tracking.store import Metric
+from fitprof.tracking.store import Metric, Store
 from fitprof.tracking.writer import DESCRIPTION, now_ms
 
 _PARENT = "mlflow.parentRunId"
@@ -24,8 +23,8 @@ def _metrics(**figures: float | None) -> list[Metric]:
 
 
 def log_tuning(tuning: Tuning, files: list[Path], uri: str, experiment: str) -> Tracking:
-    store, began = open_store(uri), int(1000 * tuning.started_at)
-    experiment = open_experiment(store, uri, experiment).id
+    store, began = Store(uri), int(1000 * tuning.started_at)
+    experiment = store.open_experiment(experiment).experiment_id
     parent = store.create_run(experiment, f"tune {tuning.command}"[:200], began, {})
     low, high = tuning.interval or (None, None)
     metrics = _metrics(
@@ -41,12 +40,12 @@ def log_tuning(tuning: Tuning, files: list[Path], uri: str, experiment: str) -> 
     text = "\n\n".join([*map(markdown.text, lines), "The page is `tune/tune.html`."])
     params = _params(tuning.changes) | {"tune.command": tuning.command[:_MOST_TEXT]}
     store.log(
-        parent.id, metrics, params, {DESCRIPTION: text[:_MOST_TEXT], "tune.status": tuning.status}
+        parent, metrics, params, {DESCRIPTION: text[:_MOST_TEXT], "tune.status": tuning.status}
     )
     for file in files:
-        store.upload(parent, file, f"tune/{file.name}", lambda _: None)
+        store.upload(parent, file, "tune")
     for row in tuning.trials:
-        tags = {_PARENT: parent.id, "tune.purpose": row.purpose, "tune.status": row.status}
+        tags = {_PARENT: parent.info.run_id, "tune.purpose": row.purpose, "tune.status": row.status}
         tags |= {"tune.reason": row.reason} if row.reason else {}
         start = int(1000 * row.started_at)
         child = store.create_run(experiment, f"{row.number}. {spelled(row.changes)}", start, tags)
@@ -56,9 +55,9 @@ def log_tuning(tuning: Tuning, files: list[Path], uri: str, experiment: str) -> 
             step_ms=row.step_ms,
             samples_per_s=row.samples_per_s,
         )
-        store.log(child.id, figures, _params(row.changes), {})
+        store.log(child, figures, _params(row.changes), {})
         status = {"measured": "FINISHED", "cut short": "KILLED"}.get(row.status, "FAILED")
-        store.end_run(child.id, status, start + int(1000 * row.wall_s))
+        store.end_run(child, status, start + int(1000 * row.wall_s))
     ended = began + int(1000 * tuning.wall_s)
-    store.end_run(parent.id, "KILLED" if tuning.interrupted else "FINISHED", ended)
-    return tracking_of(uri, parent, "tune")
+    store.end_run(parent, "KILLED" if tuning.interrupted else "FINISHED", ended)
+    return store.location(parent, "tune")

@@ -9,7 +9,8 @@ from fitprof.record.redact import without_user
 from fitprof.record.storage import PROFILE_FILE, InputError
 from fitprof.render.folder import write_derived
 from fitprof.tracking.destination import DEFAULT_EXPERIMENT, Destination, resolve_uri
-from fitprof.tracking.store import Metric, StoreError
+from fitprof.tracking.errors import StoreError
+from fitprof.tracking.store import Metric, latest_metrics
 from fitprof.tracking.writer import Progress, RunWriter
 
 
@@ -59,8 +60,7 @@ def _send(writer: RunWriter, record: Record, folder: Path, progress: Progress) -
     writer.send_params(record)
     writer.send_metrics(_missing_series(writer, record))
     writer.send_summary(record)
-    writer.send_files(folder, progress)
-    writer.follow_files(record)
+    writer.send_files(record, folder, progress)
     writer.end(record)
 
 
@@ -68,10 +68,8 @@ def _missing_series(writer: RunWriter, record: Record) -> list[Metric]:
     """The stored series, from where the live one broke off."""
     assert writer.run is not None
     start_ms = int(1000 * record.started_at)
-    logged = [
-        m for key, m in writer.run.metrics.items() if key.startswith(f"{prefix(record)}live/")
-    ]
-    last = max((metric.step for metric in logged), default=-1)
+    logged, live = latest_metrics(writer.run).values(), f"{prefix(record)}live/"
+    last = max((metric.step for metric in logged if metric.key.startswith(live)), default=-1)
     points = {point.global_step: point for point in record.series if point.global_step > last}
     ms_a_step = 1000 * record.totals.wall_s / max(1, record.totals.steps)
     return [

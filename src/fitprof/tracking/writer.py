@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fitprof.analysis.findings import verdict
 from fitprof.analysis.metrics import live_means, metrics, valid_key
@@ -16,8 +17,11 @@ from fitprof.render import markdown
 from fitprof.render.folder import REPORT_FILE
 from fitprof.tracking import mlflow_internals
 from fitprof.tracking.destination import DEFAULT_EXPERIMENT, Destination, absolute
-from fitprof.tracking.experiments import open_experiment, open_store
-from fitprof.tracking.store import Metric, Run, Store, StoreError
+from fitprof.tracking.errors import StoreError
+from fitprof.tracking.store import Metric, Store, latest_metrics
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
 
 FOLDER_TAG = "profile.folder."  # and a record's id: the artifact folder that it has claimed
 UPDATE_TAG = "profile.update."  # and a record's id: the folder of its latest files, if another
@@ -27,7 +31,7 @@ _MAX_VALUE = 6000
 DESCRIPTION = "mlflow.note.content"
 _STATUS = {"finished": "FINISHED", "failed": "FAILED"}
 
-Progress = Callable[[int, int, int], None]  # of the bytes sent, in all, and of the present file
+Progress = Callable[[int, int, int], None]  # bytes: sent, in all, and of the file that is next
 
 
 def now_ms() -> int:
@@ -58,33 +62,32 @@ class RunWriter:
         self._sent_files: dict[Path, tuple[int, int]] = {}
         self._summary: tuple[Record, int] | None = None  # the last one, and its timestamp
 
-    def _opened(self) -> tuple[Store, Run]:
+    def _opened(self) -> tuple[Store, "Run"]:
         assert self._store is not None and self.run is not None
         return self._store, self.run
 
     def connect(self) -> Store:
-        self._store = self._store or open_store(self.destination.uri)
+        self._store = self._store or Store(self.destination.uri)
         return self._store
 
     def open(self) -> None:
         store, run_id = self.connect(), self.tracking.run_id
         run = store.get_run(run_id) if run_id else self._own_run(store)
-        if run.deleted:
-            raise StoreError(f"run {run.id} is deleted", code="RESOURCE_DOES_NOT_EXIST")
-        self.tracking.run_id, self.tracking.experiment_id = run.id, run.experiment_id
+        if run.info.lifecycle_stage == "deleted":
+            raise StoreError(f"run {run_id} is deleted", code="RESOURCE_DOES_NOT_EXIST")
+        self.tracking.run_id, self.tracking.experiment_id = run.info.run_id, run.info.experiment_id
         claim = FOLDER_TAG + self._record.id
-        folder = run.tags.get(claim) or self._free_folder(run)
-        store.log(run.id, [], {}, {claim: folder})
+        folder = run.data.tags.get(claim) or self._free_folder(run)
+        store.log(run, [], {}, {claim: folder})
         self.tracking.workspace = mlflow_internals.databricks_workspace(self.destination.uri)
-        self.tracking.update_path = run.tags.get(UPDATE_TAG + self._record.id)
+        self.tracking.update_path = run.data.tags.get(UPDATE_TAG + self._record.id)
         self.tracking.artifact_path, self.run = folder, run
 
-    def _own_run(self, store: Store) -> Run:
+    def _own_run(self, store: Store) -> "Run":
         record, name = self._record, self.destination.experiment or DEFAULT_EXPERIMENT
         if (experiment := self.destination.experiment_id) is None:
-            experiment, self.tracking.experiment, _ = open_experiment(
-                store, self.destination.uri, name
-            )
+            opened = store.open_experiment(name)
+            experiment, self.tracking.experiment = opened.experiment_id, opened.name
         # An earlier attempt may have created it, and lost the answer.
         earlier = store.search_runs(experiment, f"tags.`profile.id` = '{_plain(record.id)}'")
         if earlier:
@@ -92,8 +95,8 @@ class RunWriter:
         start_ms, tags = int(1000 * record.started_at), {"profile.id": _plain(record.id)}
         return store.create_run(experiment, record.name, start_ms, tags)
 
-    def _free_folder(self, run: Run) -> str:
-        taken = {value for key, value in run.tags.items() if key.startswith(FOLDER_TAG)}
+    def _free_folder(self, run: "Run") -> str:
+        taken = {value for key, value in run.data.tags.items() if key.startswith(FOLDER_TAG)}
         stage = self._record.stage
         first = "profile" if stage == "fit" else f"{self._below}/{stage}"
         names = (first if n == 1 else f"{self._below}/{stage}-{n}" for n in count(1))
@@ -106,43 +109,43 @@ class RunWriter:
         new = {}
         for name, text in params(record).items():
             key, value = valid_key(name), text[:_MAX_VALUE]
-            if run.params.get(key, value) != value:
+            if run.data.params.get(key, value) != value:
                 key = valid_key(f"{name}.{suffix}")
-            if key not in run.params:
+            if key not in run.data.params:
                 new[key] = value
         keys = list(new)
         for start in range(0, len(keys), _MAX_PARAMS):
             batch = {key: new[key] for key in keys[start : start + _MAX_PARAMS]}
-            store.log(run.id, [], batch, {})
-            run.params.update(batch)
+            store.log(run, [], batch, {})
+            run.data.params.update(batch)
 
     def send_metrics(self, values: list[Metric]) -> None:
         store, run = self._opened()
         for start in range(0, len(values), MAX_BATCH):
-            store.log(run.id, values[start : start + MAX_BATCH], {}, {})
+            store.log(run, values[start : start + MAX_BATCH], {}, {})
 
     def send_summary(self, record: Record) -> None:
         store, run = self._opened()
-        run = store.get_run(run.id)
+        run = store.get_run(run.info.run_id)
         # A store drops a metric that it has already, timestamp and all.
         if self._summary is None or self._summary[0] is not record:
             self._summary = (record, now_ms())
         end_ms = self._summary[1]
-        logged = {key: metric.value for key, metric in run.metrics.items()}
+        logged = run.data.metrics
         changed = {key: v for key, v in metrics(record).items() if logged.get(key) != v}
         self.send_metrics([Metric(key, value, end_ms, 0) for key, value in changed.items()])
         # MLflow's tables show a series by its last value, which should be the run's own figure.
         means = live_means(record) if record.status != "running" else {}
-        series = [last for key, last in run.metrics.items() if key in means]
+        series = [last for key, last in latest_metrics(run).items() if key in means]
         if any(last.value != means[last.key] for last in series):
             after = max(last.step for last in series) + 1
             self.send_metrics([Metric(last.key, means[last.key], end_ms, after) for last in series])
         stage = "" if record.stage == "fit" else f"{record.stage}."
         tags = {f"profile.{stage}verdict": verdict(record)}
-        described = run.tags.get(DESCRIPTION, "")
+        described = run.data.tags.get(DESCRIPTION, "")
         if not described or (not stage and described.startswith(markdown.VERDICT)):
             tags[DESCRIPTION] = markdown.description(record, self._files_path())
-        store.log(run.id, [], {}, tags)
+        store.log(run, [], {}, tags)
 
     def _files_path(self) -> str:
         return self.tracking.update_path or self.tracking.artifact_path or ""
@@ -152,7 +155,7 @@ class RunWriter:
         if self._overwrites:
             self._send_changed(folder, progress)
 
-    def send_files(self, folder: Path, progress: Progress) -> None:
+    def send_files(self, record: Record, folder: Path, progress: Progress) -> None:
         """If the store refuses to overwrite one, all go to a new folder, which a tag names."""
         store, run = self._opened()
         if not self._send_changed(folder, progress):
@@ -162,23 +165,19 @@ class RunWriter:
             self._sent_files.clear()
             self._send_changed(folder, progress)
         if self.tracking.update_path:
-            store.log(run.id, [], {}, {UPDATE_TAG + self._record.id: self.tracking.update_path})
+            store.log(run, [], {}, {UPDATE_TAG + self._record.id: self.tracking.update_path})
+            self.send_summary(record)  # its description names the report, which has moved
         earlier = folder.parent / REPORT_FILE  # the fit's, which now leads to this evaluation's
         if self._follows_fit and self._overwrites and earlier.exists():
-            self._upload(earlier, f"{self._below}/{REPORT_FILE}", lambda _: None)
+            self._upload(earlier, self._below)
 
-    def follow_files(self, record: Record) -> None:
-        """The description names the report, which may have moved."""
-        if self.tracking.update_path:
-            self.send_summary(record)
-
-    def _upload(self, file: Path, path: str, progress: Callable[[int], None]) -> bool:
+    def _upload(self, file: Path, folder: str) -> bool:
         """Returns False if the store keeps an earlier file of that name."""
         store, run = self._opened()
         try:
-            store.upload(run, file, path, progress)
+            store.upload(run, file, folder)
         except StoreError as error:
-            if error.passing or path not in store.files(run, path.rpartition("/")[0]):
+            if error.transient or f"{folder}/{file.name}" not in store.files(run, folder):
                 raise
             self._overwrites = False
             return False
@@ -192,19 +191,20 @@ class RunWriter:
         # The smallest first: a server that hangs on uploads is then found out soonest.
         for file in sorted(changed, key=versions.__getitem__):
             size = stats[file].st_size
-            path = f"{self._files_path()}/{file.relative_to(folder).as_posix()}"
             progress(sent, total, size)
-            if not self._upload(file, path, lambda done: progress(sent + done, total, size)):  # noqa: B023
+            below = Path(self._files_path(), file.parent.relative_to(folder))
+            if not self._upload(file, below.as_posix()):
                 return False
             self._sent_files[file] = versions[file]
             sent += size
+            progress(sent, total, 0)
         return True
 
     def end(self, record: Record) -> None:
         store, run = self._opened()
         if self.tracking.owned:
             end_ms = int(1000 * (record.started_at + record.totals.wall_s))
-            store.end_run(run.id, _STATUS.get(record.status, "KILLED"), end_ms)
+            store.end_run(run, _STATUS.get(record.status, "KILLED"), end_ms)
 
 
 def _plain(record_id: str) -> str:

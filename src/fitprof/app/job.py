@@ -30,9 +30,9 @@ from fitprof.record.redact import hide_keys, redact_override, redact_text, witho
 from fitprof.render import pages, terminal
 from fitprof.settings import Settings, SettingsError, unless_none
 from fitprof.tracking.destination import DEFAULT_EXPERIMENT, resolve_uri
-from fitprof.tracking.experiments import open_experiment, open_store
+from fitprof.tracking.errors import StoreError
 from fitprof.tracking.plans import log_plan
-from fitprof.tracking.store import StoreError
+from fitprof.tracking.store import Store
 from fitprof.tune.protocol import trial_folder
 
 
@@ -128,7 +128,7 @@ def _logger(uri: str, experiment: str, run_name: str) -> MLFlowLogger | bool:
         return False
     try:
         if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
-            experiment = open_experiment(open_store(uri), uri, experiment).name
+            experiment = Store(uri).open_experiment(experiment).name
     except StoreError as error:
         warnings.warn(
             f"Training without a logger. MLflow at {without_user(uri)}: {error}", stacklevel=1

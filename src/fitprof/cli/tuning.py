@@ -20,7 +20,7 @@ from fitprof.record.tuning import TrialRow, Tuning, spelled
 from fitprof.render import pages, terminal
 from fitprof.render import tuning as words
 from fitprof.tracking.destination import DEFAULT_EXPERIMENT, resolve_uri
-from fitprof.tracking.store import StoreError
+from fitprof.tracking.errors import StoreError
 from fitprof.tracking.tunings import log_tuning
 from fitprof.tune.tuner import CommandFailed, tune
 

@@ -32,6 +32,13 @@ def wait_for(condition, seconds=120):
     raise TimeoutError(f"still waiting after {seconds} s")
 
 
+def mlflow_helpers(pid=None):
+    """The MLflow helpers of a process, the newest first."""
+    ours = ["fitprof.tracking.helper", str(pid or os.getpid())]
+    found = [p for p in psutil.process_iter(["cmdline"]) if (p.info["cmdline"] or [])[-2:] == ours]
+    return sorted(found, key=psutil.Process.create_time, reverse=True)
+
+
 def get(url):
     with urllib.request.urlopen(url, timeout=30) as response:
         return response.read()

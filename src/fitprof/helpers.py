@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,8 @@ def _library_path() -> list[str]:
     return [str(e) for e in entries if e.name in _SITES or any(e.glob("*.dist-info"))]
 
 
-def _environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
+    """The variables that a helper gets. `FITPROF_HELPER_PATH` is where it imports from."""
     kept = {
         name: value
         for name, value in os.environ.items()
@@ -63,7 +65,7 @@ class Helper:
                 undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             self._starter = subprocess.Popen(
                 [*command, *map(str, arguments)],
-                env=_environment() | (variables or {}),
+                env=environment() | (variables or {}),
                 stderr=subprocess.PIPE,
                 **{"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, **more},
             )
@@ -107,28 +109,79 @@ class Helper:
         return 0.0
 
 
-class ConnectedHelper(Helper):
-    """A helper with a connection that never blocks, which on Windows a pipe cannot be."""
+class Channel:
+    """This process's end of a socket to a helper. It never blocks, which on Windows a pipe must."""
+
+    def __init__(self) -> None:
+        # Holding the helper's end too keeps a send from raising SIGPIPE when the helper is gone.
+        self.socket, self.far_end = socket.socketpair()
+        self.socket.setblocking(False)
+        _channels.add(self)
+
+    @property
+    def open(self) -> bool:
+        return self.socket.fileno() >= 0
+
+    def close(self) -> None:
+        for end in (self.socket, self.far_end):
+            with suppress(OSError):
+                end.close()
+
+
+def _close_inherited_channels() -> None:
+    """A forked child must neither write to its parent's helper nor keep it alive."""
+    for channel in list(_channels):
+        channel.close()
+
+
+_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_channels)
+
+
+class ListeningHelper(Helper):
+    """A helper that accepts connections from this process, through its `Listener`."""
 
     def __init__(self, module: str, *arguments: object, variables: dict[str, str]) -> None:
-        with ExitStack() as undo:
-            # Holding its end too keeps a send from raising SIGPIPE when the helper is gone.
-            self.connection, its = map(undo.enter_context, socket.socketpair())
-            self.connection.setblocking(False)
+        self.control = Channel()
+        if sys.platform == "win32":
+            super().__init__(module, *arguments, variables=variables, stdin=subprocess.PIPE)
+            self._starter.stdin.write(self.control.far_end.share(self.pid))
+            self._starter.stdin.close()
+        else:
+            super().__init__(module, *arguments, variables=variables, stdin=self.control.far_end)
+
+    def connect(self) -> Channel:
+        channel = Channel()
+        if sys.platform == "win32":
+            self.control.socket.sendall(channel.far_end.share(self.pid))
+        else:
+            socket.send_fds(self.control.socket, [b"."], [channel.far_end.fileno()])
+        return channel
+
+
+class Listener:
+    """In a `ListeningHelper`, the source of its connections."""
+
+    def __init__(self, timeout_s: float) -> None:
+        if sys.platform == "win32":
+            shared = sys.stdin.buffer.read()
+            self._control, self._shared_bytes = socket.fromshare(shared), len(shared)
+        else:
+            self._control = socket.socket(fileno=os.dup(0))
+        self._control.settimeout(timeout_s)
+
+    def accept(self) -> socket.socket | None:
+        """None if none comes in time. Raises an OSError once the other process has let go."""
+        with suppress(TimeoutError):
             if sys.platform == "win32":
-                super().__init__(module, *arguments, variables=variables, stdin=subprocess.PIPE)
-                self._starter.stdin.write(its.share(self.pid))
-                self._starter.stdin.close()
+                shared = self._control.recv(self._shared_bytes)
+                connection = socket.fromshare(shared) if shared else None
             else:
-                super().__init__(module, *arguments, variables=variables, stdin=its)
-            self.disconnect = undo.pop_all().close
-
-
-def connection_to_training() -> socket.socket:
-    """In a `ConnectedHelper`, its end."""
-    if sys.platform == "win32":
-        connection = socket.fromshare(sys.stdin.buffer.read())
-    else:
-        connection = socket.socket(fileno=os.dup(0))
-    connection.setblocking(True)
-    return connection
+                descriptors = socket.recv_fds(self._control, 1, 1)[1]
+                connection = socket.socket(fileno=descriptors[0]) if descriptors else None
+            if connection is None:
+                raise ConnectionResetError
+            connection.setblocking(True)
+            return connection
+        return None

@@ -4,12 +4,11 @@ import random
 import signal
 import time
 
-import psutil
 import pytest
 from mlflow import MlflowClient
 
 import fitprof
-from tests.servers import Gateway, free_port, wait_for
+from tests.servers import Gateway, free_port, mlflow_helpers, wait_for
 from tests.training import At, Tiny, fit, loader, ours, profiler, run, trainer
 
 LIVE = "profile/live/process_memory_bytes"
@@ -24,11 +23,6 @@ def runs_of(server, experiment):
     return client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
 
 
-def senders():
-    ours = ["fitprof.tracking.delivery", str(os.getpid())]
-    return [p for p in psutil.process_iter(["cmdline"]) if (p.info["cmdline"] or [])[-2:] == ours]
-
-
 def opened(callback):
     """Waits in the third batch until the run exists. Reading its id does that."""
     return At(2, lambda: callback.run_id)
@@ -40,7 +34,7 @@ def test_a_server_that_never_works_costs_one_warning(server, fault, recwarn, cap
     with Gateway(server, fault) as gateway:
         uri = f"http://127.0.0.1:{free_port()}" if fault == "refusing" else gateway.uri
         callback = fit(tracking_uri=uri, verbose=True, options={"log_every_n_steps": 1})
-        assert not senders()
+        assert not mlflow_helpers()
     assert len(ours(recwarn)) == 1
     assert random.getstate() == state
     assert callback.run_id is None
@@ -113,11 +107,11 @@ def test_credentials_reach_the_server_and_nothing_else(server, fault, recwarn, c
     assert "hunter2" not in " ".join(texts)
 
 
-def test_a_sender_that_is_killed_costs_one_warning_even_when_sigpipe_is_fatal(store, recwarn):
+def test_a_helper_that_is_killed_costs_one_warning_even_when_sigpipe_is_fatal(store, recwarn):
     earlier = signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
         callback = profiler(tracking_uri=store)
-        kill = At(3, lambda: senders()[0].kill())
+        kill = At(3, lambda: mlflow_helpers()[0].kill())
         trainer(callback, opened(callback), kill, log_every_n_steps=1).fit(Tiny(), loader())
     finally:
         signal.signal(signal.SIGPIPE, earlier)
@@ -125,10 +119,12 @@ def test_a_sender_that_is_killed_costs_one_warning_even_when_sigpipe_is_fatal(st
     assert ["ended early" in warning for warning in ours(recwarn)] == [True]
 
 
-def test_a_sender_that_gets_no_core_holds_up_no_step_and_is_started_again(store, recwarn):
-    stop = At(0, lambda: senders()[0].suspend())
+def test_a_helper_that_gets_no_core_holds_up_no_step_and_is_started_again(store, recwarn):
+    os.environ["MLFLOW_TRACKING_TOKEN"] = "new"  # so that a helper has to start
+    stopped = []
+    stop = At(0, lambda: stopped.append(mlflow_helpers()[0]) or stopped[0].suspend())
     options = {"log_every_n_steps": 1}
     callback = fit(data=loader(600), tracking_uri=store, others=[stop], options=options)
     assert not ours(recwarn)
     assert sorted(history(store, callback.run_id, LIVE)) == list(range(600))
-    assert not senders()
+    assert stopped[0] not in mlflow_helpers()

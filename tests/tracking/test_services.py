@@ -5,7 +5,6 @@ import os
 import sqlite3
 import uuid
 from contextlib import closing
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.request import Request, urlopen
@@ -76,8 +75,10 @@ def test_a_store_that_refuses_to_overwrite_still_gets_the_last_version(server):
         for steps in (201, 2002, 20003, 200004):
             run.totals.steps = steps
             storage.write(run, Path("run/profile.json"))
-            send = partial(writer.send_files, run) if steps == 200004 else writer.refresh_files
-            send(Path("run"), lambda *_: None)
+            if steps == 200004:
+                writer.send_files(run, Path("run"), lambda *_: None)
+            else:
+                writer.refresh_files(Path("run"), "*", lambda *_: None)
     loaded = fitprof.load(writer.tracking.run_id, server)
     assert (loaded.totals.steps, len(written)) == (200004, 2)
     assert "/profile/update-1/report.html" in links.run_link(loaded.tracking, "report.html")

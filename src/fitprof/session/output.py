@@ -1,4 +1,4 @@
-"""Rank 0's side of a run: its folder, and its MLflow run."""
+"""Where rank 0 puts a run's results: its folder, its MLflow run and the loop's loggers."""
 
 import os
 import tempfile
@@ -177,7 +177,7 @@ class Output:
             guard(logger.log_metrics, dict(values), step)
 
     def save_due(self, traces: int) -> bool:
-        """Also hands the MLflow process what has been logged, and hears how it is doing."""
+        """Also sends the helper what has been logged, and reads its status."""
         now = time.monotonic()
         if self._sender is not None and now >= self._exchanged_at + _EXCHANGE_EVERY_S:
             self._exchanged_at = now
@@ -198,6 +198,8 @@ class Output:
 
     def _save(self, record: Record) -> None:
         self._start_held_run(not too_short(record) or record.hang is not None)
+        if self._sender is not None:
+            self._mlflow(self._sender.exchange)  # a report without its run is written again
         record.tracking = self._sender.status.tracking if self._sender else None
         self._write(_write_profile, record)
 
@@ -210,9 +212,12 @@ class Output:
             self._synced_at = time.monotonic()
             self.write_all(record)
             if self._sender is not None:
-                self._mlflow(self._sender.send_files, self.folder)
+                self._mlflow(self._sender.send_files, self.folder, "*")
         else:
             self._save(record)
+            if self._sender is not None and self.folder and len(record.traces) > self._traces_saved:
+                # They are large and never change, so the end of the run need not wait for them.
+                self._mlflow(self._sender.send_files, self.folder, "traces/*")
         # Often at first, since a job that dies mostly dies early.
         self._save_interval_s = min(2 * self._save_interval_s, self._settings.save_every_s)
         self._saved_at, self._traces_saved = time.monotonic(), len(record.traces)
@@ -243,18 +248,21 @@ class Output:
             self._warn_of_mlflow()
             if record.tracking != sender.status.tracking:
                 self._save(record)
-            asked, used = sender.destination.experiment, sender.status.tracking.experiment
-            if used != asked:
-                lines.append(terminal.inert(f"The run is in the experiment {used}, for {asked}."))
-            missing = terminal.inert(
-                f"Not all is in MLflow. Send it with: fitprof upload {self.folder}"
+            missing = (
+                f"The MLflow run is incomplete. Complete it with: fitprof upload {self.folder}"
             )
-            lines.append(terminal.location(sender.status.tracking) if arrived else missing)
+            lines.append(_location(sender) if arrived else terminal.inert(missing))
         self._notifier.say("\n".join(["", *lines]))
 
     def close(self) -> None:
         if self._sender is not None:
             self._sender.end()
+
+
+def _location(sender: Sender) -> str:
+    run, asked = sender.status.tracking, sender.destination.experiment
+    moved = f"In the experiment {run.experiment}, not {asked}: " if run.experiment != asked else ""
+    return terminal.inert(moved) + terminal.location(run)
 
 
 def _write_profile(record: Record, folder: Path) -> None:

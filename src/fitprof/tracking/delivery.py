@@ -1,11 +1,5 @@
-"""The process that talks to MLflow. It takes requests, and answers with its status.
+"""Delivers one run in the helper process: it takes requests, and answers with its status."""
 
-It ends when it has delivered a closed run, or soon after the training process has gone.
-"""
-
-import gc
-import os
-import sys
 import threading
 import time
 from collections import deque
@@ -14,36 +8,31 @@ from contextlib import suppress
 from pathlib import Path
 from socket import socket
 
-import msgspec
 import psutil
 
-from fitprof import helpers, processes
+from fitprof import helpers
 from fitprof.analysis.units import size
 from fitprof.record.redact import describe
-from fitprof.tracking import messages, plugins
-from fitprof.tracking.destination import sqlite_file
+from fitprof.tracking import messages
 from fitprof.tracking.errors import StoreError
-from fitprof.tracking.messages import STALL_S, Request, Status
+from fitprof.tracking.messages import STALL_S, Open, Request, Status
 from fitprof.tracking.store import Metric, upload_allowance_s
 from fitprof.tracking.writer import MAX_BATCH, RunWriter
 
+_MOST_QUEUED_VALUES = 100_000
 _FLUSH_S = 3.0  # one large batch costs the store less than many small ones
 _LONGEST_RETRY_S = 30.0
 _RETRY_AT_END_S = 5.0
-_REPORT_UPLOAD_EVERY_S = 0.25
-_NICEST = 19
 
 
 class Delivery:
     """A bounded queue of what is to be sent, and the retrying of it."""
 
-    def __init__(
-        self, writer: RunWriter, report: Callable[[Status], None], training: psutil.Process
-    ) -> None:
-        self._writer, self._report = writer, report
-        self._status = Status(writer.tracking)
-        self._jobs: deque[Callable[[], object]] = deque([writer.connect, self._open])
-        self._metrics: deque[Metric] = deque(maxlen=messages.MOST_QUEUED_VALUES)
+    def __init__(self, opening: Open, connection: socket, training: psutil.Process) -> None:
+        self._writer = RunWriter(opening.destination, opening.record, opening.below)
+        self._report, self._status = _reporter(connection), Status(self._writer.tracking)
+        self._jobs: deque[Callable[[], object]] = deque([self._open])
+        self._metrics: deque[Metric] = deque(maxlen=_MOST_QUEUED_VALUES)
         self._batch: list[Metric] = []
         self._wake = threading.Event()
         self._closing = self._refused = self._input_ended = False
@@ -67,8 +56,10 @@ class Delivery:
             case messages.SendParams(record):
                 self._jobs.append(lambda: writer.send_params(record))
                 self._wake.set()
-            case messages.SendFiles(folder) if not self._jobs:  # they must not pile up
-                self._jobs.append(lambda: writer.refresh_files(Path(folder), self._uploading))
+            case messages.SendFiles(folder, pattern) if not self._jobs:  # they must not pile up
+                self._jobs.append(
+                    lambda: writer.refresh_files(Path(folder), pattern, self._uploading)
+                )
             case messages.Update(record, whole) | messages.Close(record, whole):
                 self._jobs.append(lambda: writer.send_params(record))
                 self._jobs.append(lambda: writer.send_summary(record))
@@ -81,22 +72,8 @@ class Delivery:
                     self._progress_at, self._closing = time.monotonic(), True
                 self._wake.set()
 
-    def connect_gently(self) -> None:
-        """Spends the seconds of importing MLflow at the lowest priority, so no step is slowed.
-
-        It takes a thread of its own: a starved one must not later hold a lock on the store.
-        """
-        processes.give_way(threading.get_native_id(), _NICEST)
-        with suppress(Exception):  # the first job meets the same fault, and reports it
-            import mlflow  # noqa: F401
-
-            # This thread may be killed, so it must not start a migration in the store itself.
-            database = sqlite_file(self._writer.destination.uri)
-            if database is not None and (not database.exists() or database.stat().st_size):
-                self._writer.connect()
-
     def _orphaned(self) -> bool:
-        """The training's forked workers may keep the connection open."""
+        """A process that native code has forked from the training may keep the socket open."""
         return not self._closing and (self._input_ended or not helpers.is_alive(self._training))
 
     def _open(self) -> None:
@@ -106,7 +83,6 @@ class Delivery:
         self._status.tried = True
 
     def run(self) -> None:
-        self._status.connected = True
         self._report(self._status)
         pause_s = _FLUSH_S
         while True:
@@ -128,6 +104,13 @@ class Delivery:
                 pause_s = _FLUSH_S
             if self._wake.wait(pause_s):
                 self._wake.clear()
+
+    def is_stuck(self, since: float) -> bool:
+        """Never while the store is being opened, since a migration must not be cut short."""
+        silent_s = time.monotonic() - max(since, self._progress_at)
+        return self._writer.run is not None and silent_s > self._status.timeout_s
+
+    def report_end(self) -> None:
         self._status.all_arrived = self._closing and not (self._jobs or self._refused)
         self._report(self._status)
 
@@ -164,9 +147,7 @@ class Delivery:
 
     def _uploading(self, sent: int, total: int, file_size: int) -> None:
         timeout_s = max(STALL_S, upload_allowance_s(file_size) + 1)
-        due = time.monotonic() - self._progress_at > _REPORT_UPLOAD_EVERY_S
-        if due or timeout_s != self._status.timeout_s or not self._status.uploading:
-            self._progressed(f"uploading to MLflow: {size(sent)} of {size(total)}", timeout_s)
+        self._progressed(f"uploading to MLflow: {size(sent)} of {size(total)}", timeout_s)
 
     def _progressed(self, uploading: str, timeout_s: float) -> None:
         self._progress_at = time.monotonic()
@@ -188,7 +169,7 @@ def _reporter(connection: socket) -> Callable[[Status], None]:
                     text, is_last = latest.pop()
                     connection.sendall(text)
 
-    thread = threading.Thread(target=send_latest, daemon=True)
+    thread = threading.Thread(target=send_latest)
     thread.start()
 
     def report(status: Status) -> None:
@@ -198,22 +179,3 @@ def _reporter(connection: socket) -> Callable[[Status], None]:
             thread.join(STALL_S)
 
     return report
-
-
-def main(training_pid: str) -> None:
-    gc.set_threshold(100_000)  # the collector would take a quarter of the time to import MLflow
-    connection, training = helpers.connection_to_training(), psutil.Process(int(training_pid))
-    decoder = msgspec.json.Decoder(Request)
-    requests = (decoder.decode(text) for text in connection.makefile("rb") if text.endswith(b"\n"))
-    first = next(requests, None)
-    if isinstance(first, messages.Open):
-        plugins.make_importable()
-        writer = RunWriter(first.destination, first.record, first.below)
-        delivery = Delivery(writer, _reporter(connection), training)
-        threading.Thread(target=delivery.receive, args=(requests,), daemon=True).start()
-        if first.gently and sys.platform == "linux":
-            starter = threading.Thread(target=delivery.connect_gently)
-            starter.start()
-            starter.join()
-        delivery.run()
-    os._exit(0)  # no library's exit handler may keep it alive

@@ -5,6 +5,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from fitprof.record.parts import Tracking
+from fitprof.record.redact import without_user
 from fitprof.tracking import mlflow_internals
 
 DEFAULT_EXPERIMENT = "fitprof"
@@ -20,6 +22,16 @@ class Destination:
     experiment: str | None = None
     experiment_id: str | None = None
     named: bool = True  # by the user; else both the store and the experiment are defaults
+
+
+def first_tracking(destination: Destination) -> Tracking:
+    """What is known of a run before its store has been asked."""
+    return Tracking(
+        uri=without_user(absolute(destination.uri)),
+        experiment=destination.experiment,
+        run_id=destination.run_id,
+        owned=destination.run_id is None,
+    )
 
 
 def sqlite_file(uri: str, base: str = "") -> Path | None:

@@ -1,4 +1,4 @@
-"""What the training process and its MLflow process tell each other, as one line of JSON each."""
+"""What the training process and its MLflow helper tell each other about a run, in lines of JSON."""
 
 from msgspec import Struct
 
@@ -8,7 +8,6 @@ from fitprof.tracking.destination import Destination
 from fitprof.tracking.store import TIMEOUT_S
 
 STALL_S = 2 * TIMEOUT_S + 2.0
-MOST_QUEUED_VALUES = 100_000
 
 
 class Open(Struct, tag=True):
@@ -17,7 +16,9 @@ class Open(Struct, tag=True):
     destination: Destination
     record: Record
     below: str | None  # the artifact folder of the fit that this evaluation follows
-    gently: bool = True  # import MLflow at the lowest priority
+    variables: list[tuple[bytes, bytes]]
+    folder: bytes  # the working folder
+    low_priority: bool  # for importing MLflow, if this is the helper's first run
 
 
 class Log(Struct, tag=True):
@@ -35,9 +36,10 @@ class SendParams(Struct, tag=True):
 
 
 class SendFiles(Struct, tag=True):
-    """Asks for a folder to be uploaded midway."""
+    """Asks for those of a folder's files that match a pattern to be uploaded midway."""
 
     folder: str
+    pattern: str
 
 
 class Update(Struct, tag=True):
@@ -58,10 +60,9 @@ Request = Open | Log | SendParams | SendFiles | Update | Close
 
 
 class Status(Struct):
-    """The answer. Each one that comes is a sign of progress."""
+    """The helper's answer, which is a sign of progress. The first says that it has started."""
 
     tracking: Tracking
-    connected: bool = False  # MLflow is imported, and a new store has been created
     tried: bool = False  # to open the run
     problem: str | None = None  # the first thing that went wrong
     uploading: str = ""

@@ -7,8 +7,8 @@ from msgspec.structs import asdict
 from fitprof.record.parts import Tracking
 from fitprof.record.plan import PlanTable
 from fitprof.render import markdown, plans
-from fitprof.tracking.store import Metric, Store
-from fitprof.tracking.writer import DESCRIPTION, now_ms
+from fitprof.tracking.store import Metric, Store, now_ms
+from fitprof.tracking.writer import DESCRIPTION
 
 _SETTINGS = ("gpu", "devices", "strategy", "precision", "checkpointing", "accumulation")
 

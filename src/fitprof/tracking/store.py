@@ -2,6 +2,7 @@
 
 import io
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from itertools import count
@@ -30,6 +31,10 @@ class Metric(NamedTuple):
     value: float
     timestamp: int
     step: int
+
+
+def now_ms() -> int:
+    return int(1000 * time.time())
 
 
 def latest_metrics(run: "Run") -> dict[str, Metric]:

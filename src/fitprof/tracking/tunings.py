@@ -6,8 +6,8 @@ from fitprof.record.parts import Tracking
 from fitprof.record.tuning import Changes, Tuning, spelled
 from fitprof.render import markdown
 from fitprof.render import tuning as words
-from fitprof.tracking.store import Metric, Store
-from fitprof.tracking.writer import DESCRIPTION, now_ms
+from fitprof.tracking.store import Metric, Store, now_ms
+from fitprof.tracking.writer import DESCRIPTION
 
 _PARENT = "mlflow.parentRunId"
 _MOST_TEXT = 5000

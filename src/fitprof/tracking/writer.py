@@ -1,7 +1,6 @@
 """Writes one record into one run. Every call may be repeated after a failure, and adds nothing."""
 
 import re
-import time
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
@@ -10,15 +9,14 @@ from typing import TYPE_CHECKING
 from fitprof.analysis.findings import verdict
 from fitprof.analysis.metrics import live_means, metrics, valid_key
 from fitprof.analysis.params import params
-from fitprof.record.parts import Record, Tracking
-from fitprof.record.redact import without_user
+from fitprof.record.parts import Record
 from fitprof.record.storage import PROFILE_FILE
 from fitprof.render import markdown
 from fitprof.render.folder import REPORT_FILE
 from fitprof.tracking import mlflow_internals
-from fitprof.tracking.destination import DEFAULT_EXPERIMENT, Destination, absolute
+from fitprof.tracking.destination import DEFAULT_EXPERIMENT, Destination, first_tracking
 from fitprof.tracking.errors import StoreError
-from fitprof.tracking.store import Metric, Store, latest_metrics
+from fitprof.tracking.store import Metric, Store, latest_metrics, now_ms
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -32,20 +30,6 @@ DESCRIPTION = "mlflow.note.content"
 _STATUS = {"finished": "FINISHED", "failed": "FAILED"}
 
 Progress = Callable[[int, int, int], None]  # bytes: sent, in all, and of the file that is next
-
-
-def now_ms() -> int:
-    return int(1000 * time.time())
-
-
-def first_tracking(destination: Destination) -> Tracking:
-    """What is known of a run before its store has been asked."""
-    return Tracking(
-        uri=without_user(absolute(destination.uri)),
-        experiment=destination.experiment,
-        run_id=destination.run_id,
-        owned=destination.run_id is None,
-    )
 
 
 class RunWriter:
@@ -66,12 +50,9 @@ class RunWriter:
         assert self._store is not None and self.run is not None
         return self._store, self.run
 
-    def connect(self) -> Store:
-        self._store = self._store or Store(self.destination.uri)
-        return self._store
-
     def open(self) -> None:
-        store, run_id = self.connect(), self.tracking.run_id
+        self._store = store = self._store or Store(self.destination.uri)
+        run_id = self.tracking.run_id
         run = store.get_run(run_id) if run_id else self._own_run(store)
         if run.info.lifecycle_stage == "deleted":
             raise StoreError(f"run {run_id} is deleted", code="RESOURCE_DOES_NOT_EXIST")
@@ -150,10 +131,10 @@ class RunWriter:
     def _files_path(self) -> str:
         return self.tracking.update_path or self.tracking.artifact_path or ""
 
-    def refresh_files(self, folder: Path, progress: Progress) -> None:
+    def refresh_files(self, folder: Path, pattern: str, progress: Progress) -> None:
         """Midway, and only in a store that can take the later versions too."""
         if self._overwrites:
-            self._send_changed(folder, progress)
+            self._send_changed(folder, progress, pattern)
 
     def send_files(self, record: Record, folder: Path, progress: Progress) -> None:
         """If the store refuses to overwrite one, all go to a new folder, which a tag names."""
@@ -183,8 +164,8 @@ class RunWriter:
             return False
         return True
 
-    def _send_changed(self, folder: Path, progress: Progress) -> bool:
-        stats = {file: file.stat() for file in _own_files(folder)}
+    def _send_changed(self, folder: Path, progress: Progress, pattern: str = "*") -> bool:
+        stats = {file: file.stat() for file in _own_files(folder) if file.match(pattern)}
         versions = {file: (stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()}
         changed = [file for file in versions if self._sent_files.get(file) != versions[file]]
         sent, total = 0, sum(stats[file].st_size for file in changed)

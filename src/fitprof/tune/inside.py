@@ -14,7 +14,8 @@ import psutil
 from msgspec import Struct
 
 from fitprof.imports import after_import
-from fitprof.tune import protocol, trackers
+from fitprof.muting import mute_trackers
+from fitprof.tune import protocol
 from fitprof.tune.files import Overlay
 
 _BEAT_S = 0.5
@@ -35,7 +36,7 @@ class RunningTrial:
         after_import("torch", partial(self.overlay.divert_saves, "save", "f"))
         saves = partial(self.overlay.divert_saves, "save_file", "filename")
         after_import("safetensors.torch", saves)
-        trackers.silence(self.scratch)
+        mute_trackers(str(self.scratch))
         (self.folder / protocol.ATTACHED).write_bytes(b"")
 
     def age_s(self) -> float:

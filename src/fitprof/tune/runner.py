@@ -15,12 +15,12 @@ from typing import NamedTuple
 import msgspec
 import psutil
 
-from fitprof import host
+from fitprof import host, muting
 from fitprof.analysis.units import seconds
 from fitprof.record.redact import redact_text
 from fitprof.record.storage import InputError
 from fitprof.record.tuning import Ending
-from fitprof.tune import process_tree, protocol, trackers
+from fitprof.tune import process_tree, protocol
 from fitprof.tune.protocol import Failure, Measurement, Order
 
 LOG = "output.log"
@@ -89,7 +89,7 @@ class Runner:
             try:
                 return subprocess.Popen(
                     [*self._command, *overrides.arguments],
-                    env=os.environ | trackers.VARIABLES | dict(overrides.variables) | ours,
+                    env=os.environ | muting.OFFLINE_VARIABLES | dict(overrides.variables) | ours,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

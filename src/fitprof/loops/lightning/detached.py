@@ -1,4 +1,4 @@
-"""Lets a LightningModule's `training_step` run without its Trainer hearing of it."""
+"""Lets a LightningModule's `training_step` run without affecting its Trainer."""
 
 import inspect
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fitprof.estimator.isolation.muting import Sink
+from fitprof.muting import NullLogger, NullObject
 from fitprof.private import dispatch_api
 
 
@@ -21,10 +21,10 @@ class _ReadOnly:
     def __getattr__(self, name: str) -> Any:
         with dispatch_api.no_torch_function(), dispatch_api.no_dispatch_modes():
             value = getattr(self._real, name)
-        return Sink() if inspect.ismethod(value) else self._protect(value)
+        return NullObject() if inspect.ismethod(value) else self._protect(value)
 
 
-class Stepper:
+class DetachedOptimizer:
     """A stand-in for a LightningOptimizer."""
 
     def __init__(self, optimizer: Any, step: Callable[[Any], None]) -> None:
@@ -49,15 +49,15 @@ class DetachedTrainer:
         self,
         trainer: Any,
         protect: Callable[[Any], Any],
-        steppers: list[Stepper],
+        wrapped: list[DetachedOptimizer],
         backward: Callable[..., None],
     ) -> None:
         self.stand_ins: dict[int, Any] = {}  # by the id of what they stand for
-        self._trainer, self._steppers, self._backward = trainer, steppers, backward
+        self._trainer, self._wrapped, self._backward = trainer, wrapped, backward
         if trainer is None:
             return
         ranks = trainer.world_size
-        optimizers = [stepper.optimizer for stepper in steppers]
+        optimizers = [each.optimizer for each in wrapped]
 
         def gather(tensor: Tensor, *_: Any, **__: Any) -> Tensor:
             return tensor if ranks == 1 else torch.stack([tensor] * ranks)
@@ -66,8 +66,8 @@ class DetachedTrainer:
         strategy = _ReadOnly(
             trainer.strategy, protect, optimizers=optimizers, all_gather=gather, **local
         )
-        loggers = [Sink() for _ in trainer.loggers]
-        self.stand_ins |= {id(real): sink for real, sink in zip(trainer.loggers, loggers)}
+        loggers = [NullLogger() for _ in trainer.loggers]
+        self.stand_ins |= dict(zip(map(id, trainer.loggers), loggers))
         self.stand_ins[id(trainer)] = _ReadOnly(
             trainer,
             protect,
@@ -75,10 +75,10 @@ class DetachedTrainer:
             optimizers=optimizers,
             loggers=loggers,
             logger=next(iter(loggers), None),
-            profiler=Sink(),
+            profiler=NullObject(),
             log_dir=trainer.default_root_dir,  # reading the real one is a collective
         )
-        self.stand_ins |= {id(real): twin for real, twin in zip(trainer.optimizers, optimizers)}
+        self.stand_ins |= dict(zip(map(id, trainer.optimizers), optimizers))
 
     def attach(self, model: nn.Module) -> None:
         """For a copy of the model, or a child's own: nothing takes this off again."""
@@ -89,11 +89,11 @@ class DetachedTrainer:
                     silenced += ["toggle_optimizer", "untoggle_optimizer"]
                 else:
                     module.trainer = self.stand_ins[id(self._trainer)]
-                vars(module).update(dict.fromkeys(silenced, Sink()))
+                vars(module).update(dict.fromkeys(silenced, NullObject()))
                 vars(module).update(optimizers=self._optimizers, manual_backward=self._backward)
 
     def _optimizers(self, use_pl_optimizer: bool = True) -> Any:
-        return self._steppers[0] if len(self._steppers) == 1 else list(self._steppers)
+        return self._wrapped[0] if len(self._wrapped) == 1 else list(self._wrapped)
 
     def training_step(self, model: Any, batch: Any, batch_index: int) -> Tensor | None:
         precision = self._trainer and self._trainer.precision_plugin

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from fitprof.collect.benchmark.model import Forward
 from fitprof.estimator.copying import Copier
-from fitprof.estimator.isolation.muting import Sink
 from fitprof.estimator.shapes import optimizers
 from fitprof.estimator.shapes.inputs import tensors_in
 from fitprof.estimator.shapes.shadow import Obstacle
 from fitprof.estimator.shapes.trial import Trial
-from fitprof.loops.lightning.detached import DetachedTrainer, Stepper, training_step
+from fitprof.loops.lightning.detached import DetachedOptimizer, DetachedTrainer, training_step
+from fitprof.muting import NullObject
 from fitprof.private import lightning_api, torch_api
 
 Loss = Callable[[Any, Any], Any]
@@ -37,8 +37,10 @@ class TrialStep:
         self._model = trainer.lightning_module
         self._accumulates = trainer.accumulate_grad_batches > 1
         trial.sandbox.add_model(self._model)
-        self._steppers = [Stepper(self._adopt(real), trial.step) for real in trainer.optimizers]
-        detached = DetachedTrainer(trainer, lambda v: v, self._steppers, Tensor.backward)
+        self._optimizers = [
+            DetachedOptimizer(self._adopt(real), trial.step) for real in trainer.optimizers
+        ]
+        detached = DetachedTrainer(trainer, lambda v: v, self._optimizers, Tensor.backward)
         detached.attach(self._model)
         self._forward = precision(training_step) if precision else detached.training_step
 
@@ -57,8 +59,8 @@ class TrialStep:
         if not self._accumulates:
             self._trial.drop_gradients()
         loss.backward()
-        for stepper in self._steppers:
-            stepper.step()
+        for optimizer in self._optimizers:
+            optimizer.step()
 
 
 def copied_step(
@@ -71,8 +73,8 @@ def copied_step(
 ) -> tuple[nn.Module, Forward]:
     """A copy of any module and its forward pass, for the benchmark. It needs no Trainer."""
     real = trainer.optimizers if trainer else []
-    steppers = [Stepper(optimizers.idle(each, copy_weight), Sink()) for each in real]
-    detached = DetachedTrainer(trainer, copy, steppers, backward)
+    wrapped = [DetachedOptimizer(optimizers.idle(each, copy_weight), NullObject()) for each in real]
+    detached = DetachedTrainer(trainer, copy, wrapped, backward)
     copy.replaced |= detached.stand_ins
     if trainer is None and (earlier := lightning_api.trainer_of(original)):
         copy.replaced[id(earlier)] = None
@@ -80,11 +82,13 @@ def copied_step(
     if trainer is None and loss is None and not getattr(model, "automatic_optimization", True):
         leaves = torch_api.tree_leaves(model.configure_optimizers())
         own = [leaf for leaf in leaves if isinstance(leaf, torch.optim.Optimizer)]
-        steppers += [Stepper(optimizers.idle(each, lambda w: w), Sink()) for each in own]
+        wrapped += [
+            DetachedOptimizer(optimizers.idle(each, lambda w: w), NullObject()) for each in own
+        ]
     detached.attach(model)
     if hasattr(model, "lr_schedulers"):  # some refuse to be stepped this often
         count = len(trainer.lr_scheduler_configs) if trainer else 0
-        vars(model)["lr_schedulers"] = lambda: [Sink()] * count if count > 1 else Sink()
+        vars(model)["lr_schedulers"] = lambda: [NullObject()] * count if count > 1 else NullObject()
     if trainer is None and not model.training:
         model.train()
     if loss is not None:

@@ -8,7 +8,7 @@ from functools import partial, wraps
 from typing import Any
 
 from fitprof.imports import after_import
-from fitprof.loops.lightning.trial.muting import mute_loggers
+from fitprof.muting import mute_loggers
 from fitprof.record.redact import describe
 from fitprof.tune import protocol
 from fitprof.tune.inside import running_trial

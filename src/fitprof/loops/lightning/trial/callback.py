@@ -12,14 +12,15 @@ import torch
 
 from fitprof.collect.steps.batches import batch_size_of, flatten_loaders
 from fitprof.loops.lightning.callback import ProfilingCallback
-from fitprof.loops.lightning.trial import changes, muting, workload
+from fitprof.loops.lightning.trial import changes, workload
+from fitprof.muting import mute
 from fitprof.private import lightning_api
 from fitprof.tune import protocol
 from fitprof.tune.inside import running_trial
 from fitprof.tune.stopwatch import Stopwatch
 
 _LEAST_MEASURE_S = 2.0
-_OF_THE_SET_UP = 0.25  # a trial that is dear to start may as well measure longer
+_OF_THE_SET_UP = 0.25  # a trial that is slow to start may as well measure longer
 _COMPARED_UPDATES = 4
 _OPEN_VALIDATION = "A validation loader has no length, so only its first batches are counted."
 
@@ -58,7 +59,8 @@ class TrialCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # 
         for callback in list(trainer.callbacks):
             if isinstance(callback, ProfilingCallback) and callback is not self._profiler:
                 trainer.callbacks.remove(callback)
-        muting.mute_checkpoint_callbacks(trainer)
+        for callback in trainer.checkpoint_callbacks:
+            mute(callback, "on_*")
         self._found["threads"] = torch.get_num_threads()
         changes.change_process(self._order.changes)
         lightning_api.before_loader_starts(trainer, "fit", partial(self._training_loads, trainer))
@@ -93,7 +95,8 @@ class TrialCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         trial = running_trial()
         trial.overlay.training = True
-        muting.mute_saving(trainer)
+        for saver in (trainer, trainer.strategy):
+            mute(saver, "save_checkpoint", "remove_checkpoint")
         self._begin()
         if self._order.changes.get("gc"):
             gc.freeze()

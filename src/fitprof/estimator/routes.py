@@ -15,7 +15,6 @@ from torch import Tensor
 from fitprof.estimator.devices import cpu_convolution
 from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.isolation.child import ChildFailed, OutOfTime, run_in_child
-from fitprof.estimator.isolation.muting import mute_trackers
 from fitprof.estimator.result import Estimate, with_rerun
 from fitprof.estimator.shapes import guesses
 from fitprof.estimator.shapes.guesses import Guess, Reads
@@ -25,6 +24,7 @@ from fitprof.estimator.shapes.sandbox import FAILED_IN, Resize
 from fitprof.estimator.shapes.shadow import NeedsValues, Obstacle
 from fitprof.estimator.shapes.trial import Trial
 from fitprof.estimator.tape import Tape
+from fitprof.muting import mute_trackers
 from fitprof.private import dispatch_api
 from fitprof.record.parts import StepCost
 from fitprof.record.redact import describe

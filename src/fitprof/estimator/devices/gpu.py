@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import DefaultDeviceType
 
-from fitprof.estimator.isolation.muting import Sink
+from fitprof.muting import NullObject
 
 META = torch.device("meta")
 _MOST_COPIED_ELEMENTS = 1 << 22
@@ -77,7 +77,7 @@ class Gpu(NamedTuple):
             "mem_get_info": (self.memory_bytes, self.memory_bytes),
             "get_rng_state": torch.get_rng_state(),
             "stream": nullcontext(),
-            **dict.fromkeys(("current_stream", "default_stream", "Stream", "Event"), Sink()),
+            **dict.fromkeys(("current_stream", "default_stream", "Stream", "Event"), NullObject()),
             **dict.fromkeys(("synchronize", "empty_cache", "set_rng_state", "_lazy_init")),
         }
         replacements: list[tuple[Any, dict[str, Any]]] = [

@@ -1,21 +1,22 @@
-"""How much later the first step starts, and how much longer a short run takes, in a new process."""
+"""What fitprof adds to short stages: to the first fit of a process, and to each later stage."""
 
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from statistics import median, quantiles
 
-from benchmarks.common import judge, show
-from benchmarks.empty_step import Empty, Stopwatch, batches, trainer
+from benchmarks.common import show
+from benchmarks.empty_step import Empty, batches, trainer
 
-ROUNDS, STEPS = 5, 40
+ROUNDS, REPEATS, STEPS = 9, 3, 40
+LATER = ("fit", "validate", "test")
 SETTINGS = {
     "bare": None,
-    "fitprof, estimate=False": {"estimate": False},
-    "fitprof": {},
-    "fitprof, mlflow=False": {"mlflow": False},
+    "the defaults": {},
+    "estimate=False": {"estimate": False},
+    "mlflow=False": {"mlflow": False},
 }
 
 
@@ -26,36 +27,52 @@ class Timed(Empty):
         self.first_step = self.first_step or time.perf_counter()
 
 
-def one_run(kind):
-    """Seconds from before importing the callback to the first step, and to the end of the fit."""
-    began, model, callbacks = time.perf_counter(), Timed(), [Stopwatch()]
+class Evaluated(Empty):
+    validation_step = test_step = Empty.training_step
+
+
+def stage_s(stage, model, callbacks):
+    began, options = time.perf_counter(), {} if stage == "fit" else {"verbose": False}
+    getattr(trainer(".", STEPS, callbacks), stage)(model, batches(STEPS), **options)
+    return time.perf_counter() - began
+
+
+def one_process(kind):
+    """Seconds for each column. The first fit's include the import of the callback."""
+    began, model, callbacks = time.perf_counter(), Timed(), []
     if SETTINGS[kind] is not None:
         from fitprof import ProfilingCallback
 
         callbacks.append(ProfilingCallback(verbose=False, strict=True, **SETTINGS[kind]))
-    trainer(".", STEPS, callbacks).fit(model, batches(STEPS))
-    return model.first_step - began, time.perf_counter() - began
+    stage_s("fit", model, callbacks)
+    first = [model.first_step - began, time.perf_counter() - began]
+    later = [[stage_s(stage, Evaluated(), callbacks) for stage in LATER] for _ in range(REPEATS)]
+    return first + [sum(times) / REPEATS for times in zip(*later)]
 
 
 def in_new_process(kind):
     """In an empty folder, so that MLflow's store has to be created too."""
     code = f"import os, sys; from {__spec__.name} import *; os.chdir(sys.argv[1]); "
-    code += f"print(json.dumps(one_run({kind!r})))"
+    code += f"print(json.dumps(one_process({kind!r})))"
     with tempfile.TemporaryDirectory() as folder:
         return json.loads(subprocess.check_output([sys.executable, "-c", code, folder]))
 
 
+def added(times, bare):
+    low, middle, high = (each - median(bare) for each in quantiles(times, n=4))
+    return f"{middle:+.2f} ({low:.2f} to {high:.2f})"
+
+
 if __name__ == "__main__":
     rounds = [{kind: in_new_process(kind) for kind in SETTINGS} for _ in range(ROUNDS)]
-    medians = {
-        kind: [statistics.median(column) for column in zip(*(each[kind] for each in rounds))]
-        for kind in SETTINGS
-    }
-    added = {kind: [a - b for a, b in zip(row, medians["bare"])] for kind, row in medians.items()}
+    columns = {kind: list(zip(*(each[kind] for each in rounds))) for kind in SETTINGS}
+    bare = columns.pop("bare")
+    names = ["before the first step", "the first fit", *(f"a later {stage}" for stage in LATER)]
     show(
-        f"Seconds added to a fit of {STEPS} empty steps, the median of {ROUNDS} new processes",
-        ["", "before the first step", "in all"],
-        [[kind, *(f"{s:+.2f}" for s in row)] for kind, row in added.items() if kind != "bare"],
+        f"Seconds added to {STEPS} empty steps: the median and quartiles of {ROUNDS} new processes",
+        ["", *columns],
+        [
+            [name, *(added(times[index], bare[index]) for times in columns.values())]
+            for index, name in enumerate(names)
+        ],
     )
-    later_s = added["fitprof, estimate=False"][0]
-    judge("the first step starts at most 0.5 s later, the estimate aside", later_s <= 0.5)

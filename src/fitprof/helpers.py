@@ -39,9 +39,10 @@ def environment() -> dict[str, str]:
     return kept | threads | {"FITPROF_HELPER_PATH": os.pathsep.join(_library_path())}
 
 
-def is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process | int) -> bool:
     """A container may have no process that reaps orphans, so one that has ended can remain."""
     with suppress(psutil.Error):
+        process = psutil.Process(process) if isinstance(process, int) else process
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 

@@ -1,4 +1,4 @@
-"""Lets a process finish its files before it ends, or give way to the training."""
+"""Defers SIGTERM until a process has written its files, and lowers a process's priority."""
 
 import os
 import signal

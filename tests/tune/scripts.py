@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from fitprof.tune.protocol import Order
+from fitprof.tune.protocol import TrialConfig
 from fitprof.tune.runner import Overrides, Runner
 
 OURS = ("tuning", "fitprof_logs")
@@ -59,7 +59,9 @@ def line_of(text):
 
 def run_trials(command, *orders):
     run = Runner(command, Path("tuning").resolve(), threading.Event())
-    return [run(n, order, Overrides(), 200, 200) for n, order in enumerate(orders or [Order()])]
+    return [
+        run(n, order, Overrides(), 200, 200) for n, order in enumerate(orders or [TrialConfig()])
+    ]
 
 
 def files_here():

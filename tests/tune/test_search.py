@@ -10,7 +10,7 @@ from fitprof.record.parts import Setup
 from fitprof.record.tuning import Tuning
 from fitprof.render import terminal
 from fitprof.tune.protocol import FitFacts, Measurement
-from fitprof.tune.runner import Execution
+from fitprof.tune.runner import TrialResult
 from fitprof.tune.tuner import explore
 
 SETTINGS = {"num_workers": 0, "persistent_workers": False, "prefetch_factor": None}
@@ -61,7 +61,7 @@ class Machine:
         script = self.script | self.overridden(overrides)
         s, wall_s = script | order.changes, min(10.0, left_s)
         self.now += wall_s
-        if failure := Execution("cut short", "late") if left_s < 10 else self.failure(s):
+        if failure := TrialResult("cut short", "late") if left_s < 10 else self.failure(s):
             failure.wall_s = wall_s
             return failure
         step, wait, once = self.times(s)
@@ -89,7 +89,7 @@ class Machine:
             length="200 epochs",
             losses=self.losses(s, order.draws),
         )
-        return Execution("measured", None, figures, wall_s)
+        return TrialResult("measured", None, figures, wall_s)
 
     def tune(self, *allowed, budget_s=600):
         tuning = Tuning(command="python a.py", budget_s=budget_s, started_at=0)
@@ -181,7 +181,7 @@ def test_an_interruption_keeps_what_was_learned():
         def failure(self, s):
             if len(self.orders) == 4:
                 self.stop.set()
-                return Execution("cut short", "it was interrupted")
+                return TrialResult("cut short", "it was interrupted")
             return None
 
     tuning = Interrupting().tune()
@@ -195,7 +195,7 @@ def test_batches_grow_while_samples_a_second_do_and_a_failure_is_a_result():
             return 0.01 * (s["batch_size"] / 32) ** 0.5, 0, 0
 
         def failure(self, s):
-            return Execution("out of memory", "CUDA") if s["batch_size"] > 128 else None
+            return TrialResult("out of memory", "CUDA") if s["batch_size"] > 128 else None
 
     tuning = Small(script=TUNED).tune("batch")
     assert tuning.changes == {"batch_size": 128}

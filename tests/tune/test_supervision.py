@@ -14,7 +14,7 @@ import pytest
 
 from fitprof.record.storage import InputError
 from fitprof.tune import runner
-from fitprof.tune.protocol import Order
+from fitprof.tune.protocol import TrialConfig
 from fitprof.tune.runner import Overrides, Runner
 from tests.tune.scripts import files_here, survivors
 
@@ -22,7 +22,7 @@ from tests.tune.scripts import files_here, survivors
 def trial(code, limit_s=60, times=1, flags=()):
     command = [sys.executable, *flags, "-c", textwrap.dedent(code)]
     run = Runner(command, Path("tuning").resolve(), threading.Event())
-    return [run(number, Order(), Overrides(), limit_s, 100) for number in range(times)][-1]
+    return [run(number, TrialConfig(), Overrides(), limit_s, 100) for number in range(times)][-1]
 
 
 def test_no_file_that_was_there_changes_and_the_script_sees_its_own_writes():

@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 
 import fitprof
 from fitprof.tune import edits
-from fitprof.tune.protocol import Order
+from fitprof.tune.protocol import TrialConfig
 from tests.tune.scripts import files_here, line_of, run_trials, script, survivors
 
 MESSY = """
@@ -58,7 +58,7 @@ def test_a_trial_leaves_no_trace_and_projects_the_whole_fit(store, tmp_path):
     for name in ("config.json", "best.pt", "last.ckpt"):
         Path(name).write_text("mine")
     before = files_here()
-    [attempt] = run_trials([*command, store], Order(profile=True))
+    [attempt] = run_trials([*command, store], TrialConfig(profile=True))
     assert attempt.status == "measured", attempt.last_lines
     assert files_here() == before and survivors(tmp_path) == []
     figures = attempt.measurement
@@ -91,7 +91,9 @@ def test_each_change_takes_effect_in_the_older_package_too():
     changes = {"num_workers": 1, "prefetch_factor": 8, "persistent_workers": True, "threads": 2}
     changes |= {"gc": "freeze", "precision": "bf16-mixed", "fused_optimizer": True}
     changes |= {"matmul_precision": "high", "channels_last": True, "batch_size": 4}
-    [attempt] = run_trials(script(WITNESS, "pytorch_lightning"), Order(changes=changes, draws=0))
+    [attempt] = run_trials(
+        script(WITNESS, "pytorch_lightning"), TrialConfig(changes=changes, draws=0)
+    )
     assert "saw 4 1 8 True 2 True bf16-mixed True high True 2" in attempt.last_lines
     assert (attempt.measurement.samples, len(attempt.measurement.losses)) == (120, 4)
 
@@ -105,7 +107,9 @@ class Limited(Model):
 L.Trainer(max_steps=8, logger=False).fit(Limited(), loader(shuffle=True))
 """
     changes = [{}, {"fused_optimizer": True}, {"batch_size": 4}]
-    plain, fused, large = run_trials(script(main), *(Order(changes=c, draws=0) for c in changes))
+    plain, fused, large = run_trials(
+        script(main), *(TrialConfig(changes=c, draws=0) for c in changes)
+    )
     assert fused.measurement.losses == pytest.approx(plain.measurement.losses, rel=1e-4)
     assert large.status == "out of memory" and "allocate" in large.reason
 
@@ -118,7 +122,11 @@ if __name__ == "__main__":
     trainer.fit(Model(), loader(), loader())
     open("after_fit", "w")
 """
-    order = Order(changes={"num_workers": 1}, profile=True) if strategy == "ddp" else Order()
+    order = (
+        TrialConfig(changes={"num_workers": 1}, profile=True)
+        if strategy == "ddp"
+        else TrialConfig()
+    )
     [attempt] = run_trials(script(main), order)
     assert attempt.status == "measured", attempt.last_lines
     assert (attempt.measurement.length, attempt.measurement.samples) == (
@@ -205,5 +213,7 @@ def test_a_trial_attaches_in_an_environment_that_borrows_its_packages():
     (own / "a.pth").write_text(str(Path(fitprof.__file__).parents[1]))
     (own / "z.pth").write_text(sysconfig.get_path("purelib"))
     Path("mine").write_text("kept")
-    [execution] = run_trials(["layer/bin/python", "-c", "open('mine', 'w'); print('ran')"], Order())
+    [execution] = run_trials(
+        ["layer/bin/python", "-c", "open('mine', 'w'); print('ran')"], TrialConfig()
+    )
     assert (execution.last_lines, Path("mine").read_text()) == (["ran"], "kept")

@@ -1,4 +1,4 @@
-"""What the launching process knows and a spawned one does not: Hydra's job and MLflow's run."""
+"""Hydra's job and MLflow's active run, which a spawned rank must get from its launcher."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""What a callback knows after its runs, also when they took place in a child process."""
+"""A callback's results, which reach it also from a rank that it spawned or forked."""
 
 import os
 import tempfile

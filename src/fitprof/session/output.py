@@ -31,7 +31,7 @@ from fitprof.tracking.sender import Sender
 
 T = TypeVar("T")
 _EXCHANGE_EVERY_S, _SYNC_EVERY_S = 0.5, 300.0
-_MOST_HELD = 100
+_MOST_PENDING = 100
 _DERIVED_SIZE = 3  # the report and the tables, in profiles
 
 
@@ -50,7 +50,7 @@ class Output:
         self.show_soon = False  # what `show_now` has shown no longer holds
         self._settings, self._notifier, self._head, self._fit = settings, notifier, head, fit
         self._sender: Sender | None = None
-        self._held: tuple[Destination, deque[Point]] | None = None  # until there is enough to judge
+        self._pending: tuple[Destination, deque[Point]] | None = None  # while it is too short
         self._mlflow = Guard("logging to MLflow", notifier)
         self._files = Guard("writing the report", notifier)
         self._loggers: list[tuple[Guard, Any]] = []
@@ -141,11 +141,11 @@ class Output:
         if destination.named or self._head.stage == "fit":
             self._sender = Sender(destination, self._head, below)
         else:
-            self._held = (destination, deque(maxlen=_MOST_HELD))
+            self._pending = (destination, deque(maxlen=_MOST_PENDING))
 
-    def _start_held_run(self, wanted: bool) -> None:
-        if wanted and self._held is not None:
-            (destination, points), self._held = self._held, None
+    def _start_pending_run(self, wanted: bool) -> None:
+        if wanted and self._pending is not None:
+            (destination, points), self._pending = self._pending, None
             self._sender = self._mlflow(Sender, destination, self._head, None)
             for point in points:
                 self._send(point)
@@ -156,9 +156,9 @@ class Output:
 
     def log(self, point: Point) -> None:
         self._send(point)
-        if self._held is not None:
-            self._held[1].append(point)
-            self._start_held_run(sum(each.clean for each in self._held[1]) >= LEAST_STEPS)
+        if self._pending is not None:
+            self._pending[1].append(point)
+            self._start_pending_run(sum(each.clean for each in self._pending[1]) >= LEAST_STEPS)
         if self._loggers:
             self._tell_loggers(live_metrics(self._head, point), point.global_step)
 
@@ -197,7 +197,7 @@ class Output:
             )
 
     def _save(self, record: Record) -> None:
-        self._start_held_run(not too_short(record) or record.hang is not None)
+        self._start_pending_run(not too_short(record) or record.hang is not None)
         if self._sender is not None:
             self._mlflow(self._sender.exchange)  # a report without its run is written again
         record.tracking = self._sender.status.tracking if self._sender else None
@@ -231,7 +231,7 @@ class Output:
     def write_all(self, record: Record) -> None:
         self._save(record)
         self._files(self._write, _write_derived, record)
-        if (fit := self._fit) and fit.profile and fit.run_dir:  # its report leads to this one
+        if (fit := self._fit) and fit.profile and fit.run_dir:  # its report links to this one
             path = Path(fit.run_dir, REPORT_FILE)
             self._files(self._write, lambda profile, _: write_report(profile, path), fit.profile)
 

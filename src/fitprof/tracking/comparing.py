@@ -1,4 +1,4 @@
-"""`fitprof.compare`: finds the runs, and holds them against each other."""
+"""`fitprof.compare`: finds the runs, and compares them."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _MOST_SWEEP_METRICS = 2
 
 
 class RunComparison(Compared, kw_only=True):
-    """Runs held against a baseline. Get one from `fitprof.compare`; print it, or show it."""
+    """Runs compared with a baseline. Get one from `fitprof.compare`; print it, or show it."""
 
     @property
     def headline(self) -> str:
@@ -95,7 +95,7 @@ def compare_sweep(folders: list[Path]) -> RunComparison:
 
 
 def baseline_first(sides: list[Side]) -> list[Side]:
-    """Among runs that the user has not put in order, the baseline is the first sound one."""
-    sound = (side for side in sides if all(r.steps and r.status == "finished" for r in side))
-    baseline = next(sound, None)
+    """For runs in no given order: the baseline is the first that finished with figures."""
+    complete = (side for side in sides if all(r.steps and r.status == "finished" for r in side))
+    baseline = next(complete, None)
     return sorted(sides, key=lambda side: side is not baseline)

@@ -148,7 +148,7 @@ class RunWriter:
         if self.tracking.update_path:
             store.log(run, [], {}, {UPDATE_TAG + self._record.id: self.tracking.update_path})
             self.send_summary(record)  # its description names the report, which has moved
-        earlier = folder.parent / REPORT_FILE  # the fit's, which now leads to this evaluation's
+        earlier = folder.parent / REPORT_FILE  # the fit's, which now links to this evaluation's
         if self._follows_fit and self._overwrites and earlier.exists():
             self._upload(earlier, self._below)
 

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from fitprof.record.tuning import Changes, Loser, Tuning, Winner
 from fitprof.tune import edits, losses
 from fitprof.tune.confirmation import Confirmation
-from fitprof.tune.ledger import TrialLedger
+from fitprof.tune.history import TrialHistory
 from fitprof.tune.search import Search
 
 _WARNINGS = {
@@ -25,13 +25,13 @@ _WARNINGS = {
 
 
 def conclude(
-    tuning: Tuning, ledger: TrialLedger, search: Search, confirmation: Confirmation | None
+    tuning: Tuning, history: TrialHistory, search: Search, confirmation: Confirmation | None
 ) -> None:
-    baseline = ledger.baseline
+    baseline = history.baseline
     tuning.length, tuning.lead, tuning.losers = baseline.length, search.best, list(search.losers)
-    tuning.baseline_s = geometric_mean(each.row.training_s or 0 for each in ledger.baselines())
+    tuning.baseline_s = geometric_mean(each.row.training_s or 0 for each in history.baselines())
     tuning.untried, tuning.notes = search.waiting(), list(baseline.notes)
-    _compiling(tuning, ledger)
+    _compiling(tuning, history)
     result = confirmation.result() if confirmation else None
     if confirmation and confirmation.failure:
         row = confirmation.failure.row
@@ -41,7 +41,7 @@ def conclude(
         speedup, low, high = map(math.exp, result)
         if result.wins:
             tuning.speedup, tuning.interval = speedup, (low, high)
-            _won(tuning, ledger, search, confirmation)
+            _won(tuning, history, search, confirmation)
         elif not tuning.interrupted:
             pairs = f"{tuning.pairs} fresh pairs gave {low:.2f}× to {high:.2f}×"
             _lost(tuning, speedup, f"not confirmed: {pairs}")
@@ -51,7 +51,7 @@ def conclude(
     tuning.warnings = [text for names, text in _WARNINGS.items() if kept.keys() & names]
     tuning.notes += [text for change, text in search.caveats if change.items() <= kept.items()]
     if tuning.status == "unconfirmed":
-        tuning.winners = _winners(ledger, search, tuning.lead)
+        tuning.winners = _winners(history, search, tuning.lead)
 
 
 def _no_gain(tuning: Tuning) -> None:
@@ -63,13 +63,13 @@ def _lost(tuning: Tuning, speedup: float | None, reason: str) -> None:
     _no_gain(tuning)
 
 
-def _won(tuning: Tuning, ledger: TrialLedger, search: Search, confirmation: Confirmation) -> None:
+def _won(tuning: Tuning, history: TrialHistory, search: Search, confirmation: Confirmation) -> None:
     tuning.status, tuning.changes = "faster", search.best
     tuning.baseline_s, tuning.tuned_s = (
         geometric_mean(each.row.training_s or 0 for each in side)
         for side in zip(*confirmation.pairs)
     )
-    tuning.winners = _winners(ledger, search, search.best)
+    tuning.winners = _winners(history, search, search.best)
     if len(tuning.winners) == 1:
         tuning.winners[0].speedup, tuning.winners[0].share = tuning.speedup, 1.0
     for winner in tuning.winners:
@@ -82,8 +82,8 @@ def _won(tuning: Tuning, ledger: TrialLedger, search: Search, confirmation: Conf
         tuning.tuned_command = " ".join(words)
 
 
-def _winners(ledger: TrialLedger, search: Search, changes: Changes) -> list[Winner]:
-    workload = ledger.baseline.workload
+def _winners(history: TrialHistory, search: Search, changes: Changes) -> list[Winner]:
+    workload = history.baseline.workload
     gains = {name: search.gains[name] for name in changes if name in search.gains}
     whole = sum(max(gain, 0.0) for gain in gains.values()) if len(gains) == len(changes) else 0.0
     return [
@@ -99,14 +99,14 @@ def _winners(ledger: TrialLedger, search: Search, changes: Changes) -> list[Winn
     ]
 
 
-def _compiling(tuning: Tuning, ledger: TrialLedger) -> None:
+def _compiling(tuning: Tuning, history: TrialHistory) -> None:
     """From the first compiled trial: the later ones find the compiler's cache filled."""
-    first = next((each for each in ledger.entries if each.row.changes.get("compile")), None)
+    first = next((each for each in history.entries if each.row.changes.get("compile")), None)
     if first is None or (compiled := first.attempt.measurement) is None:
         return
     rest = {name: value for name, value in first.row.changes.items() if name != "compile"}
-    eager = [each.attempt.measurement for each in ledger.timed(rest) if each.attempt.measurement]
-    steps = [e.row.step_ms / 1000 for e in ledger.measured(first.row.changes) if e.row.step_ms]
+    eager = [each.attempt.measurement for each in history.timed(rest) if each.attempt.measurement]
+    steps = [e.row.step_ms / 1000 for e in history.measured(first.row.changes) if e.row.step_ms]
     saved_s = geometric_mean(each.step_s for each in eager) - geometric_mean(steps)
     paid_s = max(0.0, compiled.first_s - eager[-1].first_s)
     text = f"torch.compile took {paid_s:,.1f} s at first, and "

@@ -60,7 +60,7 @@ def _short(place: str) -> str:
 
 
 def overrides(workload: FitFacts, changes: Changes) -> dict[str, list[str]]:
-    """For a Hydra app, the keys that look like each change. A trial has to bear them out."""
+    """For a Hydra app, the keys that look like each change. A trial has to verify them."""
     if workload.hydra_config is None:
         return {}
     leaves = list(_leaves(yaml.safe_load(workload.hydra_config), ()))

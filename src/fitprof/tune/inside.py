@@ -10,9 +10,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NoReturn
 
-import psutil
 from msgspec import Struct
 
+from fitprof.helpers import is_alive
 from fitprof.imports import after_import
 from fitprof.muting import mute_trackers
 from fitprof.tune import protocol
@@ -22,11 +22,11 @@ _BEAT_S = 0.5
 
 
 class RunningTrial:
-    """The order that this process follows, and its ways to answer."""
+    """The trial that this process belongs to: its settings, its heartbeat and its result."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.scratch = folder, folder / protocol.SCRATCH
-        self.order = protocol.read_order(folder)
+        self.config = protocol.read_config(folder)
         self.overlay = Overlay(self.scratch, folder.parent / protocol.CREATED)
         self.places: dict[int, str] = {}  # where an object was made, by its id
         self._beaten_at = 0.0
@@ -40,9 +40,9 @@ class RunningTrial:
         (self.folder / protocol.ATTACHED).write_bytes(b"")
 
     def age_s(self) -> float:
-        return time.time() - (self.folder / protocol.ORDER).stat().st_mtime
+        return time.time() - (self.folder / protocol.CONFIG).stat().st_mtime
 
-    def beat(self, now: float) -> None:
+    def heartbeat(self, now: float) -> None:
         if now - self._beaten_at > _BEAT_S:
             self._beaten_at = now
             (self.folder / protocol.HEARTBEAT).write_bytes(b".")
@@ -61,9 +61,8 @@ class RunningTrial:
                 self._die_if_orphaned()
 
     def _die_if_orphaned(self) -> None:
-        with suppress(psutil.Error):
-            if psutil.Process(self.order.supervisor).status() != psutil.STATUS_ZOMBIE:
-                return
+        if is_alive(self.config.supervisor):
+            return
         if sys.platform != "win32":
             os.killpg(0, signal.SIGKILL)  # the trial has a process group of its own
         os._exit(1)

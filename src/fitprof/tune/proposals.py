@@ -1,4 +1,4 @@
-"""What to try next, the most promising first. A promise is the share of time that it may save."""
+"""What to try next, the most promising first. Each is ranked by the share of time it may save."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -18,7 +18,7 @@ Proposals = Iterator[tuple[float, Changes]]
 
 
 @dataclass
-class Standing:
+class BestSoFar:
     """The best changes so far, and what is known of the fit."""
 
     workload: FitFacts  # the baseline's
@@ -52,15 +52,15 @@ def combined(workload: FitFacts, changes: Changes) -> Changes:
     }
 
 
-def proposals(now: Standing, allowed: Collection[str]) -> list[Changes]:
-    """Each is to be made on top of the standing changes."""
+def proposals(now: BestSoFar, allowed: Collection[str]) -> list[Changes]:
+    """Each is to be made on top of the best changes so far."""
     found = [*_workers(now), *_loader(now), *_process(now)]
     found += _rounding(now) if "rounding" in allowed else ()
     found += _batch(now) if "batch" in allowed else ()
     return [changes for _, changes in sorted(found, key=lambda each: -each[0])]
 
 
-def _workers(now: Standing) -> Proposals:
+def _workers(now: BestSoFar) -> Proposals:
     if not now.workload.loader_is_plain:
         return
     workers, threads, waits = (
@@ -75,9 +75,9 @@ def _workers(now: Standing) -> Proposals:
         more = min(max(min(needed, now.cores), 2 * workers, 1), most)
         lasting = not workers and now.workload.loader_starts > 1
         change: Changes = {"num_workers": more} | ({"persistent_workers": True} if lasting else {})
-        spare = max(1, now.cores - more)
-        if now.on_cpu and spare < threads:
-            yield waits * (1.1 if waits > 0.3 else 0.9), change | {"threads": spare}
+        free_cores = max(1, now.cores - more)
+        if now.on_cpu and free_cores < threads:
+            yield waits * (1.1 if waits > 0.3 else 0.9), change | {"threads": free_cores}
         yield waits * (0.3 if crowded and "num_workers" not in now.changes else 1), change
     if workers > 1 and crowded:
         yield (
@@ -85,11 +85,11 @@ def _workers(now: Standing) -> Proposals:
             {"num_workers": max(1, min(workers // 2, now.cores))},
         )
     if workers and "num_workers" not in now.changes:
-        # Cheap samples cost more to send from a worker than to make.
+        # Small samples take longer to send from a worker than to make.
         yield 0.04 + 0.5 * now.found("loader_startup", "cpu_contention"), {"num_workers": 0}
 
 
-def _loader(now: Standing) -> Proposals:
+def _loader(now: BestSoFar) -> Proposals:
     if now.value("num_workers"):
         if now.workload.loader_starts > 1:
             yield 0.1 + now.found("loader_startup"), {"persistent_workers": True}
@@ -99,7 +99,7 @@ def _loader(now: Standing) -> Proposals:
         yield 0.05 + now.found("slow_transfer"), {"pin_memory": True}
 
 
-def _process(now: Standing) -> Proposals:
+def _process(now: BestSoFar) -> Proposals:
     threads, crowding = now.value("threads"), now.found("cpu_contention")
     free = max(1, now.cores - (now.value("num_workers") or 0))
     if now.on_cpu:
@@ -112,7 +112,7 @@ def _process(now: Standing) -> Proposals:
         yield pauses, {"gc": "freeze"}
 
 
-def _rounding(now: Standing) -> Proposals:
+def _rounding(now: BestSoFar) -> Proposals:
     setup, computes = now.workload.setup, 1 - now.measurement.wait_share
     precision, cuda = str(now.value("precision")), setup.device_type == "cuda"
     mixed = options.mixed_precision(setup)
@@ -134,7 +134,7 @@ def _rounding(now: Standing) -> Proposals:
         yield 0.001, {"compile": True}
 
 
-def _batch(now: Standing) -> Proposals:
+def _batch(now: BestSoFar) -> Proposals:
     size, batches = now.value("batch_size"), now.measurement.workload.epoch_batches or 0
     if now.workload.batch_is_plain and size and batches >= 2 * _LEAST_BATCHES:
         yield 0.09 + now.found("small_batch", "device_idle"), {"batch_size": 2 * size}

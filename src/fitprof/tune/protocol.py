@@ -11,7 +11,7 @@ from fitprof.record.storage import write_atomically
 from fitprof.record.tuning import Changes, Value
 
 VARIABLE = "FITPROF_TRIAL"  # names the trial's folder
-ORDER = "order.json"
+CONFIG = "order.json"
 MEASUREMENT = "measurement.json"
 FAILURE = "failure.json"
 ATTACHED = "attached"  # exists once a Python with fitprof has started
@@ -21,7 +21,7 @@ SCRATCH = "scratch"
 CREATED = "created"  # beside the trials' folders: a record of each path that one has made
 
 
-class Order(Struct, kw_only=True):
+class TrialConfig(Struct, kw_only=True):
     """What a trial is to do."""
 
     changes: Changes = {}
@@ -81,5 +81,5 @@ def send(path: Path, message: Struct) -> None:
     write_atomically(path, msgspec.json.encode(message))
 
 
-def read_order(folder: Path) -> Order:
-    return msgspec.json.decode((folder / ORDER).read_bytes(), type=Order)
+def read_config(folder: Path) -> TrialConfig:
+    return msgspec.json.decode((folder / CONFIG).read_bytes(), type=TrialConfig)

@@ -13,15 +13,15 @@ from shutil import rmtree
 from typing import NamedTuple
 
 import msgspec
-import psutil
 
 from fitprof import host, muting
 from fitprof.analysis.units import seconds
+from fitprof.helpers import is_alive
 from fitprof.record.redact import redact_text
 from fitprof.record.storage import InputError
 from fitprof.record.tuning import Ending
 from fitprof.tune import process_tree, protocol
-from fitprof.tune.protocol import Failure, Measurement, Order
+from fitprof.tune.protocol import Failure, Measurement, TrialConfig
 
 LOG = "output.log"
 _POLL_S = 0.05
@@ -29,9 +29,9 @@ _LAST_LINES = 15
 _LEAST_FREE_BYTES = 512 << 20
 _HUNG_AFTER_S = 8.0
 _COLOURS = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
-_DETACHED = (
-    "the command runs a Python in which fitprof is not installed, so it would have trained in "
-    "earnest. It was stopped. Install fitprof in the environment that the script uses"
+_NOT_INSTALLED = (
+    "the command runs a Python in which fitprof is not installed, so it would have run the real "
+    "training. It was stopped. Install fitprof in the environment that the script uses"
 )
 
 
@@ -43,7 +43,7 @@ class Overrides(NamedTuple):
 
 
 @dataclass
-class Execution:
+class TrialResult:
     """How one run of the command ended."""
 
     status: Ending
@@ -63,13 +63,13 @@ class Runner:
         (folder / protocol.CREATED).mkdir(parents=True)
 
     def __call__(
-        self, number: int, order: Order, overrides: Overrides, limit_s: float, left_s: float
-    ) -> Execution:
+        self, number: int, config: TrialConfig, overrides: Overrides, limit_s: float, left_s: float
+    ) -> TrialResult:
         """A trial that outlasts `limit_s` has lost. One that outlasts `left_s` has no result."""
         folder, began = self._folder / f"{number:02}", time.monotonic()
         (folder / protocol.SCRATCH).mkdir(parents=True)
-        order.supervisor = os.getpid()
-        protocol.send(folder / protocol.ORDER, order)
+        config.supervisor = os.getpid()
+        protocol.send(folder / protocol.CONFIG, config)
         process = self._start(folder, overrides)
         try:
             while not (attempt := self._look(process, folder, began + limit_s, began + left_s)):
@@ -100,51 +100,46 @@ class Runner:
 
     def _look(
         self, process: "subprocess.Popen[bytes]", folder: Path, too_slow: float, deadline: float
-    ) -> Execution | None:
+    ) -> TrialResult | None:
         # Not waited for, the process keeps its id, so that no other can be taken for it.
-        exited = not psutil.pid_exists(process.pid) or _is_zombie(process.pid)
+        exited = not is_alive(process.pid)
         if (file := folder / protocol.MEASUREMENT).exists():
-            return Execution(
+            return TrialResult(
                 "measured", None, msgspec.json.decode(file.read_bytes(), type=Measurement)
             )
         if (file := folder / protocol.FAILURE).exists():
             failure = msgspec.json.decode(file.read_bytes(), type=Failure)
-            return Execution(
+            return TrialResult(
                 "out of memory" if failure.out_of_memory else "crashed", failure.reason
             )
         if exited:
-            return Execution("crashed")
+            return TrialResult("crashed")
         attached = (folder / protocol.ATTACHED).exists()
         if not attached and process_tree.has_loaded_torch(process.pid, folder):
-            raise InputError(_DETACHED)
+            raise InputError(_NOT_INSTALLED)
         if host.free_memory_bytes() < self._least_free:
-            return Execution("out of memory", "it was stopped as the machine's memory ran out")
+            return TrialResult(
+                "out of memory", "it was stopped because the machine ran out of memory"
+            )
         if self._stop.is_set():
-            return Execution("cut short", "it was interrupted")
+            return TrialResult("cut short", "it was interrupted")
         if time.monotonic() > min(too_slow, deadline):
             return _overdue(folder, too_slow <= deadline)
         return None
 
 
-def _is_zombie(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def _overdue(folder: Path, lost: bool) -> Execution:
+def _overdue(folder: Path, lost: bool) -> TrialResult:
     beat = folder / protocol.HEARTBEAT
     if not lost:
         when = "" if beat.exists() else " before Trainer.fit was called"
-        return Execution("cut short", f"the budget ran out{when}")
-    silent_s = time.time() - (beat if beat.exists() else folder / protocol.ORDER).stat().st_mtime
+        return TrialResult("cut short", f"the budget ran out{when}")
+    silent_s = time.time() - (beat if beat.exists() else folder / protocol.CONFIG).stat().st_mtime
     if silent_s > _HUNG_AFTER_S:
-        return Execution("hung", f"it made no progress for {seconds(silent_s)}")
-    return Execution("too slow", "it took several times as long as the baseline, and was stopped")
+        return TrialResult("hung", f"it made no progress for {seconds(silent_s)}")
+    return TrialResult("too slow", "it took several times as long as the baseline, and was stopped")
 
 
-def _exited(attempt: Execution, code: int) -> Execution:
+def _exited(attempt: TrialResult, code: int) -> TrialResult:
     if code in (-9, 128 + 9):
         attempt.status, attempt.reason = "out of memory", "it was killed, as when memory runs out"
     elif code < 0:

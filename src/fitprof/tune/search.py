@@ -1,4 +1,4 @@
-"""Finds the best changes: each proposal races the best so far, and a winner is built upon."""
+"""Finds the best changes: each proposal is timed against the best so far, and kept if faster."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -7,8 +7,8 @@ from contextlib import suppress
 from fitprof.analysis.units import share
 from fitprof.record.tuning import Changes, Loser, Purpose, spelled
 from fitprof.tune import losses
-from fitprof.tune.ledger import OutOfBudget, TrialEntry, TrialLedger
-from fitprof.tune.proposals import Standing, combined, proposals
+from fitprof.tune.history import OutOfBudget, TrialEntry, TrialHistory
+from fitprof.tune.proposals import BestSoFar, combined, proposals
 from fitprof.tune.statistics import LEAST_GAIN
 
 _MOST_ROUNDS = 3
@@ -22,10 +22,10 @@ class Search:
     """The search's state. What it has learned stays valid wherever it is interrupted."""
 
     def __init__(
-        self, ledger: TrialLedger, findings: Mapping[str, float], allowed: Collection[str]
+        self, history: TrialHistory, findings: Mapping[str, float], allowed: Collection[str]
     ) -> None:
-        self._ledger, self._findings, self._allowed = ledger, findings, allowed
-        self._workload = ledger.baseline.workload
+        self._history, self._findings, self._allowed = history, findings, allowed
+        self._workload = history.baseline.workload
         self._tried: list[Changes] = [self._cores({})]
         self.best: Changes = {}
         self.losers: list[Loser] = []
@@ -37,16 +37,16 @@ class Search:
             while waiting := self.waiting():
                 self._try(waiting[0])
         with suppress(OutOfBudget):
-            self._apportion()
+            self._ablate()
 
     def waiting(self) -> list[Changes]:
         """What is yet to be tried on top of the best."""
-        latest = self._ledger.searched(self.best)[-1].attempt.measurement
+        latest = self._history.searched(self.best)[-1].attempt.measurement
         assert latest is not None
-        standing = Standing(self._workload, self._findings, self.best, latest)
+        so_far = BestSoFar(self._workload, self._findings, self.best, latest)
         found: dict[str, Changes] = {}
-        for change in proposals(standing, self._allowed):
-            change = {name: v for name, v in change.items() if v != standing.value(name)}
+        for change in proposals(so_far, self._allowed):
+            change = {name: v for name, v in change.items() if v != so_far.value(name)}
             identity = self._identity(self.best, change)
             if self._with(change) != self.best and identity not in self._tried:
                 found.setdefault(spelled(identity), change)
@@ -63,21 +63,21 @@ class Search:
         return {name: (self._workload.settings | changes).get(name) or 0 for name in _SHARE_CORES}
 
     def _run(
-        self, changes: Changes, purpose: Purpose = "search", draws: int = 0, hopeful: bool = False
+        self, changes: Changes, purpose: Purpose = "search", draws: int = 0, leads: bool = False
     ) -> TrialEntry:
-        """It leaves room for the confirmation, if there is a hope to confirm and it can be had."""
-        pair_s = self._ledger.expected_s({}) + self._ledger.expected_s(self.best)
-        keeps = (self.best or hopeful) and self._ledger.left_s() > 2 * pair_s
-        return self._ledger.run(changes, purpose, _KEPT_PAIRS * pair_s if keeps else 0.0, draws)
+        """Leaves time for the confirmation, if there may be a winner and the budget allows."""
+        pair_s = self._history.expected_s({}) + self._history.expected_s(self.best)
+        keeps = (self.best or leads) and self._history.left_s() > 2 * pair_s
+        return self._history.run(changes, purpose, _KEPT_PAIRS * pair_s if keeps else 0.0, draws)
 
     def _try(self, change: Changes) -> None:
         candidate, best = self._with(change), self.best
         try:
-            reason = self._objection(candidate, change) or self._race(candidate, best, "search")
+            reason = self._check(candidate, change) or self._race(candidate, best, "search")
         except OutOfBudget:
-            if not self._ledger.searched(candidate) or change.keys() & losses.ROUNDING:
+            if not self._history.searched(candidate) or change.keys() & losses.ROUNDING:
                 raise
-            reason = self._shortfall(candidate, best)
+            reason = self._why_lost(candidate, best)
         self._tried.append(self._identity(best, change))
         if reason is None:
             self.best = candidate
@@ -85,11 +85,11 @@ class Search:
             self._lose(change, candidate, best, reason)
 
     def _lose(self, change: Changes, candidate: Changes, rival: Changes, reason: str) -> None:
-        timed = self._ledger.searched(candidate)
-        speedup = math.exp(self._ledger.gain(candidate, rival)) if timed else None
+        timed = self._history.searched(candidate)
+        speedup = math.exp(self._history.gain(candidate, rival)) if timed else None
         self.losers.append(Loser(changes=change, on_top_of=rival, speedup=speedup, reason=reason))
 
-    def _objection(self, candidate: Changes, change: Changes) -> str | None:
+    def _check(self, candidate: Changes, change: Changes) -> str | None:
         entry = self._run(candidate)
         if entry.attempt.measurement is None:
             return _failure(entry)
@@ -97,36 +97,37 @@ class Search:
 
     def _race(self, candidate: Changes, rival: Changes, purpose: Purpose) -> str | None:
         """Why the candidate loses, or None. The two take turns until one is clearly ahead."""
-        ledger = self._ledger
+        history = self._history
         for turn in range(2 * _MOST_ROUNDS):
-            ours, theirs = ledger.timed(candidate), ledger.timed(rival)
-            lead = ledger.gain(candidate, rival) - LEAST_GAIN
-            error = ledger.scatter().error(len(ours), len(theirs))
-            stale = len(ledger.entries) - theirs[-1].row.number > _STALE_AFTER
+            ours, theirs = history.timed(candidate), history.timed(rival)
+            lead = history.gain(candidate, rival) - LEAST_GAIN
+            error = history.variance().error(len(ours), len(theirs))
+            stale = len(history.entries) - theirs[-1].row.number > _STALE_AFTER
             # With cold caches, the first trial can be several times too slow: no lead is enough.
             cold = theirs[-1].row.purpose == "profile"
-            doubt = 2 if stale or cold else 1
-            if (lead > doubt * _SURE * error and not cold) or lead < -(doubt - 0.5) * error:
+            margin = 2 if stale or cold else 1
+            if (lead > margin * _SURE * error and not cold) or lead < -(margin - 0.5) * error:
                 break
             if turn and min(len(ours), len(theirs)) >= _MOST_ROUNDS:
                 break
-            behind = doubt > 1 or len(theirs) < len(ours)
-            entry = self._run(rival if behind else candidate, purpose, hopeful=lead > 0)
+            behind = margin > 1 or len(theirs) < len(ours)
+            entry = self._run(rival if behind else candidate, purpose, leads=lead > 0)
             if entry.attempt.measurement is None and not behind:
                 return _failure(entry)
-        return self._shortfall(candidate, rival)
+        return self._why_lost(candidate, rival)
 
-    def _shortfall(self, candidate: Changes, rival: Changes) -> str | None:
-        gain = self._ledger.gain(candidate, rival)
+    def _why_lost(self, candidate: Changes, rival: Changes) -> str | None:
+        gain = self._history.gain(candidate, rival)
         return None if gain >= LEAST_GAIN else "slower" if gain < -LEAST_GAIN else "no clear gain"
 
     def _moved_losses(self, entry: TrialEntry, change: Changes) -> str | None:
+        """Compares the first losses under the same seeds. Returns why the change is rejected."""
         changes = entry.row.changes
         plain = {name: value for name, value in changes.items() if name not in losses.ROUNDING}
         # Of the rest, only these two change what the batches hold.
         alike = (
             each
-            for each in self._ledger.entries
+            for each in self._history.entries
             if each.attempt.measurement
             and each.row.purpose != "losses"
             and not each.row.changes.keys() & losses.ROUNDING
@@ -141,14 +142,16 @@ class Search:
         if math.isinf(moved):
             return "it makes a loss infinite or NaN"
         # Dropout draws differently once it is compiled, or laid out anew.
-        redrawn = [e for e in self._ledger.searched(plain) if e.row.purpose == "losses"]
+        redrawn = [e for e in self._history.searched(plain) if e.row.purpose == "losses"]
         other = redrawn[0] if redrawn else self._run(plain, "losses", draws=1)
         spread = losses.distance(reference, self._losses(other, changes)) or 0.0
         if moved > 2 * spread:
-            return f"it moves the first losses by {share(moved)}, which is beyond rounding"
+            return (
+                f"it moves the first losses by {share(moved)}, which is more than rounding explains"
+            )
         caveat = (
             f"With {spelled(change)}, the first losses move by {share(moved)}. Other random "
-            f"draws alone move them by {share(spread)}, so a smaller fault would not show."
+            f"draws alone move them by {share(spread)}, so a smaller error would go unnoticed."
         )
         self.caveats.append((change, caveat))
         return None
@@ -157,20 +160,20 @@ class Search:
         seen = entry.attempt.measurement.losses if entry.attempt.measurement else []
         return losses.compared(self._workload, changes, seen)
 
-    def _apportion(self) -> None:
+    def _ablate(self) -> None:
         """Leaves out each change in turn. One that is not missed is dropped."""
         for name in reversed(list(self.best)):
             if name not in self.best:
                 continue
             best = self.best
             rest = combined(self._workload, {k: v for k, v in best.items() if k != name})
-            if not self._ledger.searched(rest) and not self._run(rest, "part").attempt.measurement:
+            if not self._history.searched(rest) and not self._run(rest, "part").attempt.measurement:
                 continue
-            self.gains[name] = self._ledger.gain(best, rest)
+            self.gains[name] = self._history.gain(best, rest)
             if rest and (reason := self._race(best, rest, "part")):
                 self._lose({k: v for k, v in best.items() if k not in rest}, best, rest, reason)
                 self.best = rest
-            self.gains[name] = self._ledger.gain(best, rest)
+            self.gains[name] = self._history.gain(best, rest)
 
 
 def _failure(entry: TrialEntry) -> str:

@@ -1,4 +1,4 @@
-"""The arithmetic of noisy times. A gain is the logarithm of a speed-up."""
+"""Statistics of noisy trial times. A gain is the logarithm of a speed-up."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,14 +15,14 @@ _PROJECTION_ERROR = 0.02
 _PROJECTION_ERROR_OF_GAIN = 0.05
 
 
-class Scatter(NamedTuple):
-    """How repeated trials of the same changes differ."""
+class PooledVariance(NamedTuple):
+    """The sum of squares and the degrees of freedom of repeated trials of the same changes."""
 
     squares: float
     freedom: int
 
     @classmethod
-    def within(cls, groups: Iterable[Sequence[float]]) -> "Scatter":
+    def within(cls, groups: Iterable[Sequence[float]]) -> "PooledVariance":
         repeated = [group for group in groups if len(group) > 1]
         squares = sum((value - fmean(group)) ** 2 for group in repeated for value in group)
         return cls(squares, sum(len(group) - 1 for group in repeated))
@@ -33,7 +33,7 @@ class Scatter(NamedTuple):
         return math.sqrt(variance * (1 / first + 1 / second))
 
 
-class Confirmed(NamedTuple):
+class GainInterval(NamedTuple):
     """A gain from paired trials, and its interval."""
 
     gain: float
@@ -45,15 +45,15 @@ class Confirmed(NamedTuple):
         return self.low > 0 and self.gain >= LEAST_GAIN
 
 
-def confirmed(gains: Sequence[float], search: Scatter) -> Confirmed:
+def confirmed(gains: Sequence[float], search: PooledVariance) -> GainInterval:
     """Student's interval of two pairs or more.
 
     The search's trials add to what is known of the noise, but only a few, and never to the gain.
     """
-    own, lent = Scatter.within([gains]), min(search.freedom, len(gains))
+    own, lent = PooledVariance.within([gains]), min(search.freedom, len(gains))
     lent_squares = 2 * lent * search.squares / search.freedom if lent else 0.0
     freedom, gain = own.freedom + lent, fmean(gains)
     error = math.sqrt((own.squares + lent_squares) / freedom / len(gains))
     reach = float(stdtrit(freedom, (1 + _CONFIDENCE) / 2)) * error
     reach += _PROJECTION_ERROR + _PROJECTION_ERROR_OF_GAIN * abs(gain)
-    return Confirmed(gain, gain - reach, gain + reach)
+    return GainInterval(gain, gain - reach, gain + reach)

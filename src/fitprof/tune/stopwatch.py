@@ -52,7 +52,7 @@ class FitLength(NamedTuple):
 
 
 @dataclass
-class Lap:
+class TimedPass:
     """One epoch or one validation. Each loader has its marks: batches done, and the time."""
 
     seconds: float = 0.0
@@ -66,7 +66,7 @@ class Lap:
         return marks[-1][0] - marks[0][0], marks[-1][1] - marks[0][1]
 
 
-def _pace(passes: list[Lap], loader: int) -> float:
+def _pace(passes: list[TimedPass], loader: int) -> float:
     """Seconds a batch. A loader that is too short for two marks has all of its time in it."""
     warm = passes[1:] or passes
     batches, seconds = map(sum, zip(*(each.paced(loader) for each in warm)))
@@ -74,7 +74,7 @@ def _pace(passes: list[Lap], loader: int) -> float:
     return seconds / batches if batches else sum(each.seconds for each in warm) / max(1, done)
 
 
-def _fixed(passes: list[Lap], loaders: int) -> tuple[float, float]:
+def _fixed(passes: list[TimedPass], loaders: int) -> tuple[float, float]:
     """Of the first pass, and of a later one."""
     paces = [_pace(passes, loader) for loader in range(loaders)]
     each = [p.seconds - sum(p.done(i) * pace for i, pace in enumerate(paces)) for p in passes]
@@ -95,7 +95,7 @@ def _round_up(number: float, multiple: int) -> int:
 
 
 class Stopwatch:
-    """Says where to look at the clock and where to cut an epoch, and keeps what was read.
+    """Chooses the batches at which to read the clock and to end an epoch, and keeps the times.
 
     Workers deliver in bursts, and an optimizer may step at every few batches only, so the pace is
     taken over whole periods of both.
@@ -107,8 +107,8 @@ class Stopwatch:
         self.length, self._measure_s = length, measure_s
         self._workers = max(1, workers)
         self._period = _round_up(self._workers, accumulation)
-        self._epochs: list[Lap] = [Lap()]
-        self._validations: list[Lap] = []
+        self._epochs: list[TimedPass] = [TimedPass()]
+        self._validations: list[TimedPass] = []
         self._validation_batches: list[float] = []
         self._began = began  # of the open epoch, moved on by its validations
         self._validation_began = 0.0
@@ -132,7 +132,7 @@ class Stopwatch:
             return done + _round_up(_LEAST_BATCHES, period)
         wanted_s = self._measure_s * (_WARM_UP_SHARE if self._only_warms_up else 1)
         pace = max(seconds / batches, 1e-9)
-        if seconds < _ENOUGH * wanted_s:  # a burst may have flattered the pace, so go in stages
+        if seconds < _ENOUGH * wanted_s:  # a burst may have hidden the true pace, so go in stages
             return done + _round_up(min((wanted_s - seconds) / pace, 4 * batches), period)
         left = self.length.epoch_batches - done
         return done + int(left) if 0 < left * pace < wanted_s / 2 else None
@@ -147,7 +147,7 @@ class Stopwatch:
         """Begins the next epoch, and returns whether enough is measured without it."""
         ended = list(self._epochs)
         ended[-1].seconds, self._began = now - self._began, now
-        self._epochs.append(Lap())
+        self._epochs.append(TimedPass())
         measured_s = sum(each.seconds for each in ended[1:] + self._validations[1:])
         return measured_s >= _ENOUGH * self._measure_s or len(ended) >= self.length.closed().epochs
 
@@ -155,7 +155,7 @@ class Stopwatch:
         """Returns each loader's first mark, and the most batches to take from it."""
         self._validation_began, self._validation_batches = now, batches
         earlier, period = list(self._validations), self._workers
-        self._validations.append(Lap())
+        self._validations.append(TimedPass())
         each_s = _VALIDATION_SHARE * self._measure_s / max(1, len(batches))
         limits = []
         for loader, length in enumerate(batches):

@@ -17,8 +17,8 @@ from fitprof.tune import protocol
 from fitprof.tune.conclusion import conclude
 from fitprof.tune.confirmation import Confirmation
 from fitprof.tune.files import created_paths
-from fitprof.tune.ledger import Interrupted, RunOnce, TrialLedger
-from fitprof.tune.runner import Execution, Runner
+from fitprof.tune.history import Interrupted, RunOnce, TrialHistory
+from fitprof.tune.runner import Runner, TrialResult
 from fitprof.tune.search import Search
 
 TRIALS = "trials"
@@ -32,7 +32,7 @@ _SET_UP = (
 class CommandFailed(Exception):
     """The unchanged command gave no figures."""
 
-    def __init__(self, attempt: Execution) -> None:
+    def __init__(self, attempt: TrialResult) -> None:
         super().__init__(attempt.reason)
         self.last_lines = attempt.last_lines
 
@@ -67,23 +67,23 @@ def explore(
         tuning.trials.append(row)
         tell(row)
 
-    ledger = TrialLedger(run, left_s, stop, "rounding" in allowed, keep)
+    history = TrialHistory(run, left_s, stop, "rounding" in allowed, keep)
     search = confirmation = None
     try:
-        first = ledger.run({}, "profile").attempt
+        first = history.run({}, "profile").attempt
         if first.measurement is None:
             raise CommandFailed(first)
         shares = _findings(first.folder / protocol.PROFILE)
         tuning.findings = list(shares)
-        search = Search(ledger, shares, allowed)
+        search = Search(history, shares, allowed)
         search.run()
         if search.best:
-            confirmation = Confirmation(ledger, search.best)
+            confirmation = Confirmation(history, search.best)
             confirmation.run()
     except Interrupted:
         tuning.interrupted = True
     if search is not None:
-        conclude(tuning, ledger, search, confirmation)
+        conclude(tuning, history, search, confirmation)
 
 
 def _findings(profile: Path) -> dict[str, float]:

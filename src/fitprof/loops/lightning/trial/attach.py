@@ -29,7 +29,7 @@ def attach() -> None:
     after_import("torch", _prepare_torch)
     for package in ("lightning.pytorch", "pytorch_lightning"):
         after_import(package, _prepare_lightning)
-    if trial.order.draws is not None:  # the script's own seeds come later, and so they hold
+    if trial.config.draws is not None:  # the script's own seeds come later, and so they hold
         random.seed(0)
         after_import("numpy.random", lambda module: module.seed(0))
         after_import("torch", lambda module: module.manual_seed(0))
@@ -61,14 +61,14 @@ def _on_creation(kind: type[Any], attribute: str | None = None, **forced: Any) -
 def _prepare_torch(torch: Any) -> None:
     # Lightning makes a loader anew to give it a sampler. The dataset stays the same.
     _on_creation(torch.utils.data.DataLoader, "dataset")
-    fused = {"fused": True} if running_trial().order.changes.get("fused_optimizer") else {}
+    fused = {"fused": True} if running_trial().config.changes.get("fused_optimizer") else {}
     for name in _FUSABLE:
         _on_creation(getattr(torch.optim, name), None, **fused)
 
 
 def _prepare_lightning(package: Any) -> None:
     trial, kind = running_trial(), package.Trainer
-    precision = trial.order.changes.get("precision")
+    precision = trial.config.changes.get("precision")
     _on_creation(kind, None, **({"precision": precision} if precision else {}))
     kind.log_dir = property(lambda _: str(trial.scratch))
     mute_loggers(package.loggers.Logger)

@@ -28,12 +28,12 @@ _OPEN_VALIDATION = "A validation loader has no length, so only its first batches
 def add_trial(trainer: Any, model: Any, fit_place: str | None) -> Any:
     """Returns the model to fit."""
     trial, profiler = running_trial(), None
-    if trial.order.profile:
+    if trial.config.profile:
         light = dict.fromkeys(("mlflow", "trace", "modules", "lines", "estimate", "verbose"), False)
         settings: dict[str, Any] = light | {"output_dir": trial.folder / protocol.PROFILE}
         trainer.callbacks.append(profiler := ProfilingCallback(**settings))
     trainer.callbacks.insert(0, TrialCallback(profiler, fit_place))
-    return changes.change_model(model, trial.order.changes)
+    return changes.change_model(model, trial.config.changes)
 
 
 class TrialCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -43,7 +43,7 @@ class TrialCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # 
 
     def __init__(self, profiler: ProfilingCallback | None, fit_place: str | None) -> None:
         self._profiler, self._fit_place = profiler, fit_place
-        self._order = running_trial().order
+        self._config = running_trial().config
         self._found: dict[str, Any] = {}
         self._began: float | None = None
         self._done = self._steps = 0  # batches of this epoch, and of the trial
@@ -62,13 +62,13 @@ class TrialCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # 
         for callback in trainer.checkpoint_callbacks:
             mute(callback, "on_*")
         self._found["threads"] = torch.get_num_threads()
-        changes.change_process(self._order.changes)
+        changes.change_process(self._config.changes)
         lightning_api.before_loader_starts(trainer, "fit", partial(self._training_loads, trainer))
         lightning_api.before_loader_starts(trainer, "val", partial(self._validation_loads, trainer))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._fit_started = True
-        running_trial().beat(time.perf_counter())
+        running_trial().heartbeat(time.perf_counter())
 
     def _begin(self) -> None:
         if self._began is None and self._fit_started:
@@ -79,12 +79,12 @@ class TrialCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # 
         for loader in flatten_loaders(trainer.train_dataloader):
             settings = changes.loader_settings(loader) | {"batch_size": batch_size_of(loader)}
             self._found = settings | self._found
-            changes.change_loader(loader, self._order.changes, trains=True)
+            changes.change_loader(loader, self._config.changes, trains=True)
 
     def _validation_loads(self, trainer: Any) -> None:
         self._begin()
         for loader in flatten_loaders(trainer.val_dataloaders):
-            changes.change_loader(loader, self._order.changes, trains=False)
+            changes.change_loader(loader, self._config.changes, trains=False)
         if self._steps and not trainer.sanity_checking:
             if not self._validation_marks:
                 self._validation_batches = list(trainer.num_val_batches)
@@ -98,16 +98,16 @@ class TrialCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # 
         for saver in (trainer, trainer.strategy):
             mute(saver, "save_checkpoint", "remove_checkpoint")
         self._begin()
-        if self._order.changes.get("gc"):
+        if self._config.changes.get("gc"):
             gc.freeze()
-        affordable_s = min(_OF_THE_SET_UP * trial.age_s(), self._order.most_measure_s)
+        affordable_s = min(_OF_THE_SET_UP * trial.age_s(), self._config.most_measure_s)
         measure_s = max(_LEAST_MEASURE_S, affordable_s)
         loaders = flatten_loaders(trainer.train_dataloader)
         workers = max(changes.loader_settings(each).get("num_workers", 0) for each in loaders)
         length, accumulation = workload.fit_length(trainer), trainer.accumulate_grad_batches
         self._watch = Stopwatch(length, workers, accumulation, measure_s, self._began or 0.0)
         self._first_mark = self._next_mark = self._watch.first_mark()
-        self._compared = _COMPARED_UPDATES * accumulation if self._order.draws is not None else 0
+        self._compared = _COMPARED_UPDATES * accumulation if self._config.draws is not None else 0
         self._validates = length.closed().validations(math.inf) != 0
         lightning_api.validate_at_epoch_end(trainer, self._validates)
 
@@ -127,7 +127,7 @@ class TrialCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # 
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         if self._steps < self._compared:
-            torch.manual_seed(1000 * (self._order.draws or 0) + 1000 + self._steps)
+            torch.manual_seed(1000 * (self._config.draws or 0) + 1000 + self._steps)
         if self._done >= self._first_mark:
             self._waited_s += time.perf_counter() - self._last_end
 
@@ -142,7 +142,7 @@ class TrialCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # 
         if self._done >= self._first_mark:
             self._stepped_s += now - self._last_end
         self._done, self._steps, self._last_end = self._done + 1, self._steps + 1, now
-        running_trial().beat(now)
+        running_trial().heartbeat(now)
         if trainer.is_last_batch:
             self._watch.loader_ends(self._done, _now(trainer))
         elif trainer.global_step == trainer.max_steps or trainer.should_stop:
@@ -162,7 +162,7 @@ class TrialCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # 
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        running_trial().beat(time.perf_counter())
+        running_trial().heartbeat(time.perf_counter())
         if self._validation_marks:
             first, most = self._validation_marks[dataloader_idx]
             unsized = math.isinf(self._validation_batches[dataloader_idx])

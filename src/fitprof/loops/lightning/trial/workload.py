@@ -56,7 +56,7 @@ def caveats(trainer: Any, length: FitLength) -> list[str]:
     if math.isinf(length.epochs) and math.isinf(length.batches):
         notes.append("The fit has no last epoch, so its length is assumed.")
     if trainer.early_stopping_callback or trainer.fast_dev_run:
-        notes.append("If the fit stops early, what is paid once weighs more than is projected.")
+        notes.append("If the fit stops early, one-time costs matter more than is projected.")
     return notes
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from fitprof.record.tuning import Changes, Purpose, TrialRow
-from fitprof.tune.protocol import Measurement, Order
-from fitprof.tune.runner import Execution, Overrides
-from fitprof.tune.statistics import Scatter
+from fitprof.tune.protocol import Measurement, TrialConfig
+from fitprof.tune.runner import Overrides, TrialResult
+from fitprof.tune.statistics import PooledVariance
 
 _TOO_SLOW = 3  # times the baseline's trial
 _LEAST_LIMIT_S = 20.0
@@ -18,7 +18,7 @@ _MEASURED_OF_BUDGET = 1 / 60
 _CONFIRMING = ("confirm", "overrides")
 _STEPS_A_WORKER = 6  # what the stopwatch's marks ask for, at most
 
-RunOnce = Callable[[int, Order, Overrides, float, float], Execution]
+RunOnce = Callable[[int, TrialConfig, Overrides, float, float], TrialResult]
 
 
 class OutOfBudget(Exception):
@@ -34,7 +34,7 @@ class TrialEntry:
     """One trial."""
 
     row: TrialRow
-    attempt: Execution
+    attempt: TrialResult
 
     @property
     def log_cost(self) -> float:
@@ -42,7 +42,7 @@ class TrialEntry:
         return math.log(self.attempt.measurement.cost)
 
 
-class TrialLedger:
+class TrialHistory:
     """Every trial so far. The first one is the baseline's profile."""
 
     def __init__(
@@ -71,21 +71,21 @@ class TrialLedger:
         draws: int = 0,
         outside: tuple[Overrides, Changes] | None = None,
     ) -> TrialEntry:
-        """It spares `kept_s` of the budget. `outside` is overrides, and the changes left over."""
+        """Leaves `kept_s` of the budget. `outside` has overrides, and the changes they omit."""
         if self._stop.is_set():
             raise Interrupted
         overrides, inside = outside or (Overrides(), changes)
-        order = Order(
+        config = TrialConfig(
             changes=inside, profile=not self.entries, draws=draws if self._seeded else None
         )
-        order.most_measure_s = self._most_measure_s
+        config.most_measure_s = self._most_measure_s
         left_s, limit_s = self.left_s() - kept_s, math.inf
         if self.entries:
             if self.expected_s(changes) > left_s:
                 raise OutOfBudget
             limit_s = self._limit_s(changes)
         number, started_at = len(self.entries) + 1, time.time()
-        attempt = self._run(number, order, overrides, limit_s, left_s)
+        attempt = self._run(number, config, overrides, limit_s, left_s)
         row = TrialRow(
             number=number,
             purpose=purpose,
@@ -108,7 +108,7 @@ class TrialLedger:
         return entry
 
     def searched(self, changes: Changes) -> list[TrialEntry]:
-        """The trials of these changes that have figures, and that no confirmation owns."""
+        """The trials of these changes that have figures, apart from the confirmation."""
         return [each for each in self.measured(changes) if each.row.purpose not in _CONFIRMING]
 
     def measured(self, changes: Changes) -> list[TrialEntry]:
@@ -128,10 +128,10 @@ class TrialLedger:
         first, second = ([e.log_cost for e in self.timed(each)] for each in (over, changes))
         return fmean(first) - fmean(second)
 
-    def scatter(self) -> Scatter:
+    def variance(self) -> PooledVariance:
         variants = {frozenset(e.row.changes.items()): e.row.changes for e in self.entries}
         # A compiled model's first trial fills the compiler's cache.
-        return Scatter.within(
+        return PooledVariance.within(
             [each.log_cost for each in self.timed(changes)][bool(changes.get("compile")) :]
             for changes in variants.values()
         )

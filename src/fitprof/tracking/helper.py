@@ -72,6 +72,7 @@ class HelperProcess:
         finally:
             self._release(delivery)
             delivery.report_end()
+            connection.close()
             gc.collect()
 
     def _release(self, delivery: Delivery) -> None:

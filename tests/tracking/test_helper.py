@@ -164,7 +164,7 @@ def test_it_does_not_grow_from_run_to_run(empty_store):
     first, descriptors, size, own_descriptors = after(range(5))
     later = after(range(5, 30))
     assert later[:2] == (first, descriptors)
-    assert later[2] < size + (5 << 20)
+    assert later[2] < size + (10 << 20)  # SQLAlchemy has a bounded cache of queries
     assert later[3] <= own_descriptors
 
 

@@ -70,18 +70,18 @@ class HelperProcess:
         try:
             delivery.run()
         finally:
-            self._release(delivery)
+            self._release(delivery, opening.destination.uri)
             delivery.report_end()
             connection.close()
             gc.collect()
 
-    def _release(self, delivery: Delivery) -> None:
+    def _release(self, delivery: Delivery, uri: str) -> None:
         """Once a run has ended, the user may delete or replace its store and its folder."""
         with self._lock:
             try:
                 mlflow_internals.close_databases()
                 if self._deliveries == [delivery]:
-                    mlflow_internals.forget_stores()
+                    mlflow_internals.forget_stores(uri)
                     os.chdir(os.path.abspath(os.sep))
             except Exception:  # noqa: BLE001  # in another MLflow, only ending releases them
                 self._reusable = False

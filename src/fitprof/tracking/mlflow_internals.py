@@ -68,12 +68,16 @@ def close_databases() -> None:
         engine.dispose()
 
 
-def forget_stores() -> None:
-    """Empties MLflow's caches of stores, none of which may be in use."""
+def forget_stores(latest_uri: str) -> None:
+    """Empties MLflow's caches of stores, none of which may be in use.
+
+    The latest one's engine stays: for a new one, SQLAlchemy compiles and keeps each query again.
+    """
     from mlflow.tracking._tracking_service.utils import _tracking_store_registry as registry
 
     registry._get_store_with_resolved_uri.cache_clear()
-    _engines().clear()
+    for uri in _engines().keys() - {latest_uri}:
+        del _engines()[uri]
 
 
 def _engines() -> Any:

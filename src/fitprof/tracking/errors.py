@@ -28,20 +28,24 @@ def translated() -> Iterator[None]:
 
 
 def _store_error(error: Exception) -> StoreError:
-    from requests import exceptions as http
-    from urllib3.exceptions import ReadTimeoutError
-
-    cause = error.__context__  # MLflow wraps what `requests` raises in a long message
-    if isinstance(cause, http.RequestException) and cause.response is None:
-        reason = getattr(cause.args[0], "reason", None) if cause.args else None
-        if isinstance(cause, http.RetryError):
-            return StoreError(f"it answered with an error ({reason})", transient=True)
-        if isinstance(cause, http.Timeout) or isinstance(reason, ReadTimeoutError):
+    # MLflow wraps the errors of `requests`, which have a `response`, and those wrap the socket's.
+    causes = [cause for cause in _chain(error) if isinstance(cause, OSError)]
+    if causes and hasattr(causes[0], "response"):
+        if (status := getattr(causes[0].response, "status_code", None)) is not None:
+            transient = status >= 500 or status in (408, 429)
+            return StoreError(f"it answered {status}", transient=transient)
+        if any(isinstance(cause, TimeoutError) for cause in causes):
             return StoreError("it does not answer", transient=True)
-        return StoreError("it cannot be reached", transient=True)
-    if isinstance(error, http.HTTPError) and error.response is not None:  # from an upload
-        status = error.response.status_code
-        return StoreError(f"it answered {status}", transient=status >= 500 or status in (408, 429))
+        if len(causes) > 1:
+            return StoreError("it cannot be reached", transient=True)
+        if reason := getattr(causes[0].__context__, "reason", None):  # a status that is retried
+            return StoreError(f"it answered with an error ({reason})", transient=True)
     code = getattr(error, "error_code", "")
     transient = code in _TRANSIENT_CODES or "locked" in str(error)
     return StoreError(describe(error), transient=transient, code=code)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None and not isinstance(error, StoreError):
+        yield error
+        error = error.__context__

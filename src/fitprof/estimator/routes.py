@@ -21,7 +21,6 @@ from fitprof.estimator.isolation.child import (
     OutOfTime,
     run_in_child,
 )
-from fitprof.estimator.isolation.muting import mute_trackers
 from fitprof.estimator.result import Estimate
 from fitprof.estimator.shapes import guesses
 from fitprof.estimator.shapes.guesses import Guess, ValueReads
@@ -30,6 +29,7 @@ from fitprof.estimator.shapes.probe import check_torch
 from fitprof.estimator.shapes.sandbox import FAILED_IN, Resize
 from fitprof.estimator.shapes.trial import Trial
 from fitprof.estimator.tape import Tape
+from fitprof.muting import mute_trackers
 from fitprof.private import dispatch_api
 from fitprof.record.parts import StepCost
 from fitprof.record.redact import describe

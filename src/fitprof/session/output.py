@@ -1,4 +1,4 @@
-"""Rank 0's side of a run: its folder, and its MLflow run."""
+"""Where rank 0 puts a run's results: its folder, its MLflow run and the loop's loggers."""
 
 import os
 import tempfile
@@ -31,7 +31,7 @@ from fitprof.tracking.sender import Sender
 
 T = TypeVar("T")
 _EXCHANGE_EVERY_S, _SYNC_EVERY_S = 0.5, 300.0
-_MOST_HELD = 100
+_MOST_PENDING = 100
 _DERIVED_SIZE = 3  # the report and the tables, in profiles
 
 
@@ -50,7 +50,7 @@ class Output:
         self.show_soon = False  # what `show_now` has shown no longer holds
         self._settings, self._notifier, self._head, self._fit = settings, notifier, head, fit
         self._sender: Sender | None = None
-        self._held: tuple[Destination, deque[Point]] | None = None  # until there is enough to judge
+        self._pending: tuple[Destination, deque[Point]] | None = None  # while it is too short
         self._mlflow = Guard("logging to MLflow", notifier)
         self._files = Guard("writing the report", notifier)
         self._loggers: list[tuple[Guard, Any]] = []
@@ -141,11 +141,11 @@ class Output:
         if destination.named or self._head.stage == "fit":
             self._sender = Sender(destination, self._head, below)
         else:
-            self._held = (destination, deque(maxlen=_MOST_HELD))
+            self._pending = (destination, deque(maxlen=_MOST_PENDING))
 
-    def _start_held_run(self, wanted: bool) -> None:
-        if wanted and self._held is not None:
-            (destination, points), self._held = self._held, None
+    def _start_pending_run(self, wanted: bool) -> None:
+        if wanted and self._pending is not None:
+            (destination, points), self._pending = self._pending, None
             self._sender = self._mlflow(Sender, destination, self._head, None)
             for point in points:
                 self._send(point)
@@ -156,9 +156,9 @@ class Output:
 
     def log(self, point: Point) -> None:
         self._send(point)
-        if self._held is not None:
-            self._held[1].append(point)
-            self._start_held_run(sum(each.clean for each in self._held[1]) >= LEAST_STEPS)
+        if self._pending is not None:
+            self._pending[1].append(point)
+            self._start_pending_run(sum(each.clean for each in self._pending[1]) >= LEAST_STEPS)
         if self._loggers:
             self._tell_loggers(live_metrics(self._head, point), point.global_step)
 
@@ -177,7 +177,7 @@ class Output:
             guard(logger.log_metrics, dict(values), step)
 
     def save_due(self, traces: int) -> bool:
-        """Also hands the MLflow process what has been logged, and hears how it is doing."""
+        """Also sends the helper what has been logged, and reads its status."""
         now = time.monotonic()
         if self._sender is not None and now >= self._exchanged_at + _EXCHANGE_EVERY_S:
             self._exchanged_at = now
@@ -197,7 +197,9 @@ class Output:
             )
 
     def _save(self, record: Record) -> None:
-        self._start_held_run(not too_short(record) or record.hang is not None)
+        self._start_pending_run(not too_short(record) or record.hang is not None)
+        if self._sender is not None:
+            self._mlflow(self._sender.exchange)  # a report without its run is written again
         record.tracking = self._sender.status.tracking if self._sender else None
         self._write(_write_profile, record)
 
@@ -210,9 +212,12 @@ class Output:
             self._synced_at = time.monotonic()
             self.write_all(record)
             if self._sender is not None:
-                self._mlflow(self._sender.send_files, self.folder)
+                self._mlflow(self._sender.send_files, self.folder, "*")
         else:
             self._save(record)
+            if self._sender is not None and self.folder and len(record.traces) > self._traces_saved:
+                # They are large and never change, so the end of the run need not wait for them.
+                self._mlflow(self._sender.send_files, self.folder, "traces/*")
         # Often at first, since a job that dies mostly dies early.
         self._save_interval_s = min(2 * self._save_interval_s, self._settings.save_every_s)
         self._saved_at, self._traces_saved = time.monotonic(), len(record.traces)
@@ -226,7 +231,7 @@ class Output:
     def write_all(self, record: Record) -> None:
         self._save(record)
         self._files(self._write, _write_derived, record)
-        if (fit := self._fit) and fit.profile and fit.run_dir:  # its report leads to this one
+        if (fit := self._fit) and fit.profile and fit.run_dir:  # its report links to this one
             path = Path(fit.run_dir, REPORT_FILE)
             self._files(self._write, lambda profile, _: write_report(profile, path), fit.profile)
 
@@ -243,18 +248,21 @@ class Output:
             self._warn_of_mlflow()
             if record.tracking != sender.status.tracking:
                 self._save(record)
-            asked, used = sender.destination.experiment, sender.status.tracking.experiment
-            if used != asked:
-                lines.append(terminal.inert(f"The run is in the experiment {used}, for {asked}."))
-            missing = terminal.inert(
-                f"Not all is in MLflow. Send it with: fitprof upload {self.folder}"
+            missing = (
+                f"The MLflow run is incomplete. Complete it with: fitprof upload {self.folder}"
             )
-            lines.append(terminal.location(sender.status.tracking) if arrived else missing)
+            lines.append(_location(sender) if arrived else terminal.inert(missing))
         self._notifier.say("\n".join(["", *lines]))
 
     def close(self) -> None:
         if self._sender is not None:
             self._sender.end()
+
+
+def _location(sender: Sender) -> str:
+    run, asked = sender.status.tracking, sender.destination.experiment
+    moved = f"In the experiment {run.experiment}, not {asked}: " if run.experiment != asked else ""
+    return terminal.inert(moved) + terminal.location(run)
 
 
 def _write_profile(record: Record, folder: Path) -> None:

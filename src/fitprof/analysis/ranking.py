@@ -34,7 +34,7 @@ class RankedRun(Struct, kw_only=True):
         return self.against.changes[0].change if self.against.changes else None
 
 
-class Compared(Struct, kw_only=True):
+class ComparisonResult(Struct, kw_only=True):
     """The result of `fitprof compare`."""
 
     comparisons: list[Comparison]  # each later side against the first
@@ -45,7 +45,9 @@ class Compared(Struct, kw_only=True):
     mlflow_link: str | None = None
 
 
-def compare_all(sides: list[Side], metrics: Sequence[str], limits: Sequence[Limit]) -> Compared:
+def compare_all(
+    sides: list[Side], metrics: Sequence[str], limits: Sequence[Limit]
+) -> ComparisonResult:
     baseline, pairs = sides[0], _against_the_first(sides)
     checks = []
     for pair, side in zip(pairs, sides[1:]):
@@ -60,7 +62,7 @@ def compare_all(sides: list[Side], metrics: Sequence[str], limits: Sequence[Limi
     crashed = any(record.status in crashes for side in sides[1:] for record in side)
     groups = differences.grouped_by_seed(sides)
     ranked = pairs if len(groups) == len(sides) else _against_the_first(groups)
-    return Compared(
+    return ComparisonResult(
         comparisons=pairs,
         ranking=_ranking(groups, ranked, metrics),
         metrics=list(metrics),

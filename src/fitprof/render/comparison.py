@@ -7,7 +7,7 @@ from fitprof.analysis.alarms import WALL, Alarm
 from fitprof.analysis.compare import ONE_RUN, Change, Comparison
 from fitprof.analysis.differences import without_duplicates
 from fitprof.analysis.gate import STEP, Check
-from fitprof.analysis.ranking import Compared, RankedRun
+from fitprof.analysis.ranking import ComparisonResult, RankedRun
 from fitprof.analysis.units import ABSENT, by_name, ms, plural, seconds, share, size
 from fitprof.record.parts import PHASES
 from fitprof.render.charts import Box
@@ -39,11 +39,11 @@ class BarTable(NamedTuple):
     bars: list[float]
 
 
-def is_ranking(result: Compared) -> bool:
+def is_ranking(result: ComparisonResult) -> bool:
     return len(result.comparisons) > 1
 
 
-def headline(result: Compared) -> str:
+def headline(result: ComparisonResult) -> str:
     """The result in a sentence. For a ranking, it is about the fastest run but the baseline."""
     if not is_ranking(result):
         return _alarmed(result.comparisons[0]) or _sentence(result.comparisons[0])
@@ -95,7 +95,7 @@ def _worse(alarm: Alarm, baseline: str) -> str:
     )
 
 
-def basis(result: Compared) -> str:
+def basis(result: ComparisonResult) -> str:
     """The figures behind the headline."""
     if is_ranking(result):
         runs = sum(len(row.runs) for row in result.ranking)
@@ -112,12 +112,12 @@ def basis(result: Compared) -> str:
     )
 
 
-def _pairs(result: Compared) -> list[Comparison]:
+def _pairs(result: ComparisonResult) -> list[Comparison]:
     ranked = [row.against for row in result.ranking if row.against]
     return ranked if is_ranking(result) else result.comparisons
 
 
-def alerts(result: Compared) -> list[str]:
+def alerts(result: ComparisonResult) -> list[str]:
     """The regressions that no limit covers, and the candidates that did not finish."""
     pairs, limited = _pairs(result), {check.metric for check in result.checks}
     found = [f"{p.names[1]} {p.failure}." for p in pairs if p.failure and is_ranking(result)]
@@ -134,7 +134,7 @@ def alerts(result: Compared) -> list[str]:
     return found
 
 
-def warnings(result: Compared) -> list[str]:
+def warnings(result: ComparisonResult) -> list[str]:
     found = dict.fromkeys(warning for pair in _pairs(result) for warning in pair.warnings)
     if is_ranking(result) and ONE_RUN in found:
         del found[ONE_RUN]
@@ -142,7 +142,7 @@ def warnings(result: Compared) -> list[str]:
     return list(found)
 
 
-def gate(result: Compared) -> list[str]:
+def gate(result: ComparisonResult) -> list[str]:
     """The gate's lines. The last one is its decision."""
     lines = [_checked(check) for check in result.checks if check.verdict != "passed"]
     failed = any(check.verdict == "failed" for check in result.checks)
@@ -213,7 +213,7 @@ def changes(pair: Comparison) -> list[BarTable]:
     return [chart for chart in found if chart.bars]
 
 
-def details(result: Compared) -> list[Table]:
+def details(result: ComparisonResult) -> list[Table]:
     """The tables of two runs' differing settings, and of their figures but the phases."""
     pair = result.comparisons[0]
     differing = without_duplicates({name: list(values) for name, values in pair.settings.items()})
@@ -242,7 +242,7 @@ def details(result: Compared) -> list[Table]:
     ]
 
 
-def ranking(result: Compared) -> BarTable:
+def ranking(result: ComparisonResult) -> BarTable:
     """A bar is as long as its row's step, or its sample if the batches differ."""
     grouped = any(len(row.runs) > 1 for row in result.ranking)
     shown = [STEP, "throughput/samples_per_s", WALL, "memory/peak_bytes", *result.metrics]

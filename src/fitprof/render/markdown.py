@@ -3,7 +3,7 @@
 import re
 
 from fitprof.analysis.findings import findings
-from fitprof.analysis.ranking import Compared
+from fitprof.analysis.ranking import ComparisonResult
 from fitprof.record.parts import Record
 from fitprof.render import comparison as words
 from fitprof.render import verdict
@@ -35,7 +35,7 @@ def _table(content: Table) -> str:
     return f"**{text(content.title)}**\n\n{grid}"
 
 
-def comparison(result: Compared) -> str:
+def comparison(result: ComparisonResult) -> str:
     if words.is_ranking(result):
         tables = [words.ranking(result).table]
     else:

@@ -11,7 +11,7 @@ from fitprof.analysis import blocks, roofline, run_time, units
 from fitprof.analysis.findings import findings, trace_findings, verdict
 from fitprof.analysis.metrics import main_trace
 from fitprof.analysis.params import params
-from fitprof.analysis.ranking import Compared
+from fitprof.analysis.ranking import ComparisonResult
 from fitprof.record.notes import NoteKind
 from fitprof.record.parts import Limits, Record, StepCost, Trace
 from fitprof.record.plan import PlanTable
@@ -94,11 +94,11 @@ def trace_report(traces: list[tuple[Trace, Limits | None]]) -> str:
     return _templates().get_template("trace.html").render(traces=judged)
 
 
-def comparison(result: Compared) -> str:
+def comparison(result: ComparisonResult) -> str:
     return _templates().get_template("comparison.html").render(result=result)
 
 
-def comparison_fragment(result: Compared) -> str:
+def comparison_fragment(result: ComparisonResult) -> str:
     return _templates().get_template("comparison_fragment.html").render(result=result)
 
 

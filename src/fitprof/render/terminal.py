@@ -10,7 +10,7 @@ from typing import TextIO
 from fitprof.analysis import roofline
 from fitprof.analysis.findings import Finding, findings, trace_findings
 from fitprof.analysis.findings.tunable import tune_command
-from fitprof.analysis.ranking import Compared
+from fitprof.analysis.ranking import ComparisonResult
 from fitprof.analysis.units import ms, plural, seconds
 from fitprof.record.parts import Benchmark, Limits, PredictedStep, Record, StepCost, Trace, Tracking
 from fitprof.record.plan import PlanTable
@@ -231,7 +231,7 @@ def _narrowed(ranking: Table) -> Table:
     return ranking
 
 
-def comparison(result: Compared, ui_command: str | None = None) -> str:
+def comparison(result: ComparisonResult, ui_command: str | None = None) -> str:
     if comparisons.is_ranking(result):
         tables = [_narrowed(_with_bars(comparisons.ranking(result), signed=False))]
     else:

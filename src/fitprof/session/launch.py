@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 from fitprof.record.redact import redact_command, redact_override
 from fitprof.session import config
+from fitprof.session.repeats import is_repeat
 from fitprof.tracking.destination import Destination, active_run
 
 _MOST_KEYS = 500
@@ -34,6 +35,7 @@ class Launch:
 
     hydra: HydraJob | None = None
     run: Destination | None = None
+    repeats: bool = False  # the process that spawns the ranks has run the same fit before
 
     @classmethod
     def here(cls) -> "Launch":
@@ -42,7 +44,7 @@ class Launch:
     @classmethod
     def for_child(cls) -> "Launch | None":
         """None for a copy that is not on its way to a new process: it will look for itself."""
-        return cls.here() if get_spawning_popen() is not None else None
+        return replace(cls.here(), repeats=is_repeat()) if get_spawning_popen() else None
 
 
 def _before_fork() -> None:

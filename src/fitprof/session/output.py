@@ -176,7 +176,7 @@ class Output:
         for guard, logger in self._loggers if values else ():
             guard(logger.log_metrics, dict(values), step)
 
-    def save_due(self, traces: int) -> bool:
+    def save_due(self) -> bool:
         """Also sends the helper what has been logged, and reads its status."""
         now = time.monotonic()
         if self._sender is not None and now >= self._exchanged_at + _EXCHANGE_EVERY_S:
@@ -184,7 +184,7 @@ class Output:
             self._mlflow(self._sender.exchange)
             self._warn_of_mlflow()
         interval_s = min(self._save_interval_s, self._settings.save_every_s)
-        return now >= self._saved_at + interval_s or traces > self._traces_saved
+        return now >= self._saved_at + interval_s
 
     def _warn_of_mlflow(self) -> None:
         sender = self._sender
@@ -252,7 +252,7 @@ class Output:
                 f"The MLflow run is incomplete. Complete it with: fitprof upload {self.folder}"
             )
             lines.append(_location(sender) if arrived else terminal.inert(missing))
-        self._notifier.say("\n".join(["", *lines]))
+        self._notifier.say("\n".join(lines))
 
     def close(self) -> None:
         if self._sender is not None:

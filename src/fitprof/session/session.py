@@ -81,6 +81,7 @@ class Session:
         """`own_run` gives the MLflow run of the loop's own logger."""
         settings, head, notifier = self._settings, self._head, self.notifier
         self._run, head.setup = run, run.setup
+        notifier.verbose &= not (launch and launch.repeats)
         if not settings.store_config:
             head.setup.hyperparameters = {}
         head.settings = {name: redact_text(text) for name, text in settings.as_text().items()}
@@ -157,7 +158,7 @@ class Session:
     def _upkeep(self) -> None:
         if not self._rank and self._output.lock.acquire(blocking=False):
             try:
-                if self._output.save_due(0) or self._has_news:
+                if self._output.save_due() or self._has_news:
                     self._saving(self._save_midway)
             finally:
                 self._output.lock.release()

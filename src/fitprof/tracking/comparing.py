@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from fitprof.analysis import gate
 from fitprof.analysis.differences import Side
-from fitprof.analysis.ranking import Compared, compare_all
+from fitprof.analysis.ranking import ComparisonResult, compare_all
 from fitprof.record.parts import Record
 from fitprof.record.storage import InputError
 from fitprof.render import comparison, links, markdown, pages, terminal
@@ -20,7 +20,7 @@ Source = Record | str | os.PathLike[str]
 _MOST_SWEEP_METRICS = 2
 
 
-class RunComparison(Compared, kw_only=True):
+class RunComparison(ComparisonResult, kw_only=True):
     """Runs compared with a baseline. Get one from `fitprof.compare`; print it, or show it."""
 
     @property

@@ -6,6 +6,7 @@ import io
 import socket
 import sys
 import threading
+from functools import lru_cache
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
@@ -25,9 +26,14 @@ class Callee(NamedTuple):
     of_torch: bool
 
 
+@lru_cache(64)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
 def callee(code: CodeType, offset: int, names: dict[str, Any]) -> Callee | None:
     """None for a frame that is running its own bytecode."""
-    steps = list(dis.get_instructions(code))
+    steps = _instructions(code)
     at = sum(step.offset <= offset for step in steps) - 1
     while 0 <= at < len(steps) - 1 and steps[at].opname in ("PRECALL", "EXTENDED_ARG"):
         at += 1

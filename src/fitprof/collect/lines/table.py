@@ -2,6 +2,7 @@
 
 import linecache
 from collections import Counter
+from functools import cache
 from statistics import median
 
 from fitprof.analysis.derive.measurements import SampledLines
@@ -39,6 +40,7 @@ class LineTable:
     def __init__(self, phase: str, hook: str | None = None, everything: bool = False) -> None:
         self.phase, self.hook, self._everything = phase, hook, everything
         self.total_ns = 0
+        self._source = cache(_source)  # hiding its secrets is slow
         self._rows: dict[tuple[str, int], _Row] = {}
         self._stacks: Counter[tuple[tuple[Site, bool], ...]] = Counter()
 
@@ -77,7 +79,7 @@ class LineTable:
                     activity=max(others, key=others.__getitem__) if own and others else OPERATORS,
                     called=max(calls, key=calls.__getitem__, default=None),
                     hook=self.hook,
-                    source=_source(site),
+                    source=self._source(site),
                 )
             )
         return found
@@ -86,7 +88,7 @@ class LineTable:
         def frame(site: Site, users: bool) -> StackFrame:
             if not users:
                 return StackFrame(".".join(filter(None, (site.module, site.function))))
-            return StackFrame(site.function, f"{_text(site.file)}:{site.line}", _source(site))
+            return StackFrame(site.function, f"{_text(site.file)}:{site.line}", self._source(site))
 
         root = StackFrame(self.hook or self.phase)
         return [

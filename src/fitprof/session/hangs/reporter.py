@@ -36,7 +36,7 @@ class HangReporter:
         """Called at each tick, once the profile is overdue. The first call saves it."""
         if self._output is not None:
             with self._output.lock:
-                self._output.save_due(0)  # which passes on what waits for MLflow
+                self._output.save_due()  # which passes on what waits for MLflow
             if not self._saved:
                 self._save(self._output.save_midway)
 

@@ -3,6 +3,7 @@
 A limit may be on the process's own group or on any above it. Both versions of cgroup are read.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -57,11 +58,15 @@ def quotas() -> Iterator[float]:
                     yield quota / period
 
 
-def throttled_ns() -> int | None:
+def cpu_statistics() -> list[Path]:
+    return [file for group in _groups("cpu") if os.path.exists(file := group / "cpu.stat")]
+
+
+def throttled_ns(statistics: list[Path]) -> int | None:
     """How long quotas have held the groups' processes back, summed over the cores."""
     counts = []
-    for group in _groups("cpu"):
+    for file in statistics:
         for name, ns in (("throttled_usec", 1000), ("throttled_time", 1)):
             with suppress(OSError, ValueError):
-                counts.append(ns * _figure(group / "cpu.stat", name))
+                counts.append(ns * _figure(file, name))
     return sum(counts) if counts else None

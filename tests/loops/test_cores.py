@@ -65,7 +65,7 @@ def test_the_lowest_limit_above_the_process_counts_under_cgroup_2(groups, monkey
     groups(f"0::/{job}/step_0\n", files | {f"{job}/step_0/cpu.max": "max 100000"})
     launch(monkeypatch, "LOCAL_WORLD_SIZE=2", 96)
     assert (host.total_memory_bytes(), host.free_memory_bytes()) == (512 * MIB, 362 * MIB)
-    assert (cores_of_rank(2, 2), cgroups.throttled_ns()) == (4, 7000)
+    assert (cores_of_rank(2, 2), cgroups.throttled_ns(cgroups.cpu_statistics())) == (4, 7000)
     assert fit(trace=False, estimate=False).profile.memory.host_total_bytes == 512 * MIB
 
 
@@ -76,4 +76,4 @@ def test_cgroup_1(groups, mounted_at):
     files |= {f"cpu/{mounted_at}/cpu.cfs_quota_us": 150, f"cpu/{mounted_at}/cpu.cfs_period_us": 100}
     groups("5:memory:/slurm/job_7/step_0\n4:cpu,cpuacct:/slurm/job_7\n1:name=systemd:/x\n", files)
     assert (host.free_memory_bytes(), list(cgroups.quotas())) == (400 * MIB, [1.5])
-    assert cgroups.throttled_ns() is None
+    assert cgroups.throttled_ns(cgroups.cpu_statistics()) is None

@@ -116,7 +116,9 @@ def test_a_profiler_is_found_while_it_waits_warms_up_and_records():
     count, seen = profiler_api.profiler_count(), []
     with theirs:
         for _ in range(3):
-            found = {theirs, theirs.profiler} & set(profiler_api.profilers_in_use())
+            found = {theirs, theirs.profiler} & set(
+                filter(profiler_api.in_use, profiler_api.profilers())
+            )
             seen.append(
                 (
                     bool(found),
@@ -135,7 +137,7 @@ def test_a_profiler_that_has_ended_is_not_in_use_even_after_fitprof_has_made_one
         for _ in range(3):
             old.step()
     profiler_api.new_profiler()
-    assert old not in profiler_api.profilers_in_use()
+    assert old in profiler_api.profilers() and not profiler_api.in_use(old)
 
 
 def test_compiled_graphs_are_counted():

@@ -4,6 +4,8 @@ import os
 import threading
 import time
 from contextlib import suppress
+from io import FileIO
+from pathlib import Path
 from typing import NamedTuple
 
 from fitprof import cgroups
@@ -25,14 +27,14 @@ class _Reading(NamedTuple):
     throttled_ns: int | None
 
 
-def _read() -> _Reading:
+def _read(cgroup_files: list[Path]) -> _Reading:
     threads = {}
     with suppress(OSError):
         for name in os.listdir("/proc/self/task"):
-            with suppress(OSError, ValueError), open(f"/proc/self/task/{name}/schedstat") as file:
+            with suppress(OSError, ValueError), FileIO(f"/proc/self/task/{name}/schedstat") as file:
                 running, waiting, _ = map(int, file.read().split())
                 threads[int(name)] = (running, waiting)
-    return _Reading(time.monotonic_ns(), threads, cgroups.throttled_ns())
+    return _Reading(time.monotonic_ns(), threads, cgroups.throttled_ns(cgroup_files))
 
 
 class CoreCollector(Collector):
@@ -46,7 +48,7 @@ class CoreCollector(Collector):
         self._last: _Reading | None = None
         self._ns = self._running_ns = self._waiting_ns = 0
         self._throttled_ns: int | None = None  # without a cgroup that counts it
-        self._available = True
+        self._available, self._cgroup_files = True, cgroups.cpu_statistics()
 
     def steps_timed(self, steps: list[Step]) -> None:
         if not (steps and self._available):
@@ -54,7 +56,7 @@ class CoreCollector(Collector):
         self._lots += 1
         earlier, wanted = self._last, self._ns < _DENSE_NS or self._lots % _SPARSE_EVERY == 0
         counts = earlier is not None and all(step.clean for step in steps)
-        now = _read() if wanted or counts else None
+        now = _read(self._cgroup_files) if wanted or counts else None
         self._last = now if wanted else None
         self._available = now is None or self._thread in now.threads
         if counts and earlier and now and self._available:

@@ -91,15 +91,18 @@ def profiler_count() -> int:
     return sys.getrefcount(torch.autograd.profiler.profile)
 
 
-def profilers_in_use() -> list[Any]:
-    """Every profiler that is started and not stopped, whether it waits, warms up or records."""
+def profilers() -> list[Any]:
+    """Every profiler object. The search goes through the whole heap, which takes about 0.1 s."""
     inner, outer = torch.autograd.profiler.profile, torch.profiler.profile
-    return [
-        found
-        for found in gc.get_referrers(inner, outer, *outer.__subclasses__())
-        if (type(found) is inner and vars(found).get("entered") and not found.kineto_results)
-        or (issubclass(type(found), outer) and _waits(vars(found)))
-    ]
+    found = gc.get_referrers(inner, outer, *outer.__subclasses__())
+    return [each for each in found if type(each) is inner or issubclass(type(each), outer)]
+
+
+def in_use(profiler: Any) -> bool:
+    """Whether it is started and not stopped: it waits, warms up or records."""
+    if type(profiler) is torch.autograd.profiler.profile:
+        return bool(vars(profiler).get("entered") and not profiler.kineto_results)
+    return _waits(vars(profiler))
 
 
 def _waits(profile: dict[str, Any]) -> bool:

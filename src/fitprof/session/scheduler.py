@@ -109,7 +109,7 @@ class Scheduler:
         self._first_step_work.append(work)
 
     def works_beside(self, busy: bool) -> None:
-        self._busy_beside, self._active = busy, self._active or busy
+        self._busy_beside = busy
 
     @property
     def more_traces(self) -> bool:
@@ -148,6 +148,7 @@ class Scheduler:
         """Gives a step that begins to at most one collector. False if it is only to be timed."""
         self._active = self._active and self._has_work(step.index)
         if not self._active:
+            self._unplanned = self._busy_beside
             return False
         traces = self.traces
         traces.advance(step.index, step.epoch)
@@ -177,7 +178,6 @@ class Scheduler:
             or self._reserved()
             or any(map(self.owes, self._requests))
             or self._waits.steps_left > 0
-            or self._busy_beside
             or self.wants_batch
         )
 

@@ -13,7 +13,7 @@ from fitprof.collect.steps.step import Step, TraceWindow
 from fitprof.collect.traces import cupti
 from fitprof.collect.traces.analysis_queue import AnalysisQueue, Exported
 from fitprof.collect.traces.around import StepsAroundTrace
-from fitprof.collect.traces.recording import Recording, activities, another_profiler
+from fitprof.collect.traces.recording import Recording, activities, other_profilers
 from fitprof.collect.traces.schedule import WAIT
 from fitprof.collect.traces.slowdown import SlowdownWatch
 from fitprof.collect.traces.step_size import StepSize
@@ -77,11 +77,9 @@ class TraceCollector(Collector):
             if self._size.least_events > self.settings.max_trace_events:
                 self._step_too_large(f"over {self._size.least_events:,}")
                 self._close()
-            elif another_profiler():
+            elif not self._start(self._window):
                 self._block()
                 self._close()
-            else:
-                self._start(self._window)
         if self._window is not None:
             self._window.step_begins(step)
 
@@ -180,12 +178,16 @@ class TraceCollector(Collector):
 
     def _warm_up(self) -> None:
         """Pays for loading the device's tracing library before the steps that count."""
-        if not self._warmed and self._window is None and not another_profiler():
+        if not self._warmed and self._window is None and (recording := self._start(None)):
             self._warmed = True
-            self._start(None).stop()
+            recording.stop()
 
-    def _start(self, window: Window | None) -> Recording:
-        recording = Recording(self.settings, self.run.device, self._clock)
+    def _start(self, window: Window | None) -> Recording | None:
+        """None if another profiler is in use."""
+        exist, in_use = other_profilers()
+        if in_use:
+            return None
+        recording = Recording(self.settings, self.run.device, self._clock, alone=not exist)
         with self._cupti.attaching():
             window.resume(recording) if window else recording.start()
         if self._cupti.in_use:

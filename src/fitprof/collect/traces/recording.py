@@ -44,15 +44,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_stop_before_fork)
 
 
-def another_profiler(ours: torch.profiler.profile | None = None) -> bool:
-    """A second profiler silently cancels the first, whose export then crashes the process."""
-    if ours is None and (
-        profiler_api.profiler_recording() or profiler_api.profiler_on_this_thread()
-    ):
-        return True
-    return any(
-        found is not getattr(ours, "profiler", None) for found in profiler_api.profilers_in_use()
-    )
+def other_profilers() -> tuple[bool, bool]:
+    """Whether any exists, and whether one is in use.
+
+    A second profiler silently cancels the first, whose export then crashes the process.
+    """
+    if profiler_api.profiler_recording() or profiler_api.profiler_on_this_thread():
+        return True, True
+    found = profiler_api.profilers()
+    return bool(found), any(map(profiler_api.in_use, found))
 
 
 def activities(settings: Settings, device: torch.device) -> list[ProfilerActivity]:
@@ -65,9 +65,15 @@ def activities(settings: Settings, device: torch.device) -> list[ProfilerActivit
 
 
 class Recording:
-    """A stretch of a window. It is dropped whole if it passes `max_trace_events`."""
+    """A stretch of a window. It is dropped whole if it passes `max_trace_events`.
 
-    def __init__(self, settings: Settings, device: torch.device, clock: DeviceClock | None) -> None:
+    It is `alone` if no other profiler object exists as it is made.
+    """
+
+    def __init__(
+        self, settings: Settings, device: torch.device, clock: DeviceClock | None, alone: bool
+    ) -> None:
+        self._alone = alone
         self.complete, self._clock = True, clock  # the device had done its work at the stop
         self.state = "new"  # then running, and at last stopped, dropped or displaced
         self.events = 0
@@ -116,8 +122,12 @@ class Recording:
             marked and profiler_api.unmarked_recording()
         ) or not profiler_api.profiler_on_this_thread():
             return True
-        suspect = look_closely or profiler_api.profiler_count() != self._profilers
-        return suspect and another_profiler(self.profile)
+        # One that existed before can be prepared anew with no change in the count.
+        suspect = profiler_api.profiler_count() != self._profilers or (
+            look_closely and not self._alone
+        )
+        found = profiler_api.profilers() if suspect else ()
+        return any(profiler_api.in_use(each) for each in found if each is not self.profile.profiler)
 
     def stop(self, keep: bool = True, before: Callable[[], None] | None = None) -> None:
         """`before` is called just before a stop that keeps the events."""

@@ -13,6 +13,7 @@ class Notifier:
 
     def __init__(self, verbose: bool, strict: bool) -> None:
         self.verbose, self.strict = verbose, strict
+        self.repeats = False  # the run is a later one of a study, and prints little
         self.notes: list[Note] = []
         self._causes: set[str | None] = set()
 
@@ -35,7 +36,7 @@ class Notifier:
         with suppress(OSError, ValueError):
             emit(inert(message), sys.stderr)
 
-    def say(self, text: str) -> None:
-        if self.verbose:
+    def say(self, text: str, in_repeats: bool = False) -> None:
+        if self.verbose and (in_repeats or not self.repeats):
             with suppress(OSError, ValueError):  # a closed pipe, or a full disk
                 emit(text)

@@ -151,4 +151,4 @@ def test_a_known_gpu_gets_a_predicted_step_beside_the_measured_one():
     assert 0.05 < predicted < 2  # a few dozen launches
     measured = phases["forward"] + phases["backward"] + phases["optimizer"]
     assert metrics["profile/estimate/step_error"] == pytest.approx(predicted / measured - 1)
-    assert has_note(profile, "not checked on: the host's launching")
+    assert has_note(profile, "not checked on: steps limited by kernel launches")

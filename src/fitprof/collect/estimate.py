@@ -180,7 +180,7 @@ class EstimateCollector(Collector):
             self.notifier.say(terminal.estimate_line(self._cost))
             if shortage := self._shortage or self._describe_shortage(self._cost):
                 self.notifier.note("run", f"The run was out of memory. {shortage}")
-                self.notifier.say(f"fitprof: out of memory. {shortage}")
+                self.notifier.say(f"fitprof: out of memory. {shortage}", in_repeats=True)
 
     def _free_bytes(self, cost: StepCost) -> int | None:
         held = cost.peak_parts.get(PARAMETERS, cost.parameter_bytes) + cost.buffer_bytes

@@ -3,7 +3,8 @@
 import os
 import shutil
 import sys
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
@@ -35,16 +36,20 @@ class Launch:
 
     hydra: HydraJob | None = None
     run: Destination | None = None
-    repeats: bool = False  # the process that spawns the ranks has run the same fit before
+    repeats: bool = False  # it is a later run of a study or a sweep
 
     @classmethod
     def here(cls) -> "Launch":
-        return cls(hydra_job(), active_run() or _run_at_fork)
+        hydra, folder = hydra_job(), None
+        if not (hydra and hydra.sweeps_here):  # whose jobs may each have a working folder
+            with suppress(OSError):
+                folder = os.getcwd()
+        return cls(hydra, active_run() or _run_at_fork, is_repeat(folder))
 
     @classmethod
     def for_child(cls) -> "Launch | None":
         """None for a copy that is not on its way to a new process: it will look for itself."""
-        return replace(cls.here(), repeats=is_repeat()) if get_spawning_popen() else None
+        return cls.here() if get_spawning_popen() is not None else None
 
 
 def _before_fork() -> None:

@@ -237,7 +237,7 @@ class Output:
 
     def deliver(self, record: Record) -> None:
         """Waits for MLflow, and says where everything is."""
-        sender, lines = self._sender, []
+        sender, lines, arrived = self._sender, [], None
         if self.folder is not None:
             lines.append(terminal.inert(f"Report: {self.folder / REPORT_FILE}"))
         if sender is not None:
@@ -252,7 +252,7 @@ class Output:
                 f"The MLflow run is incomplete. Complete it with: fitprof upload {self.folder}"
             )
             lines.append(_location(sender) if arrived else terminal.inert(missing))
-        self._notifier.say("\n".join(lines))
+        self._notifier.say("\n".join(lines), in_repeats=sender is not None and not arrived)
 
     def close(self) -> None:
         if self._sender is not None:

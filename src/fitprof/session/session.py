@@ -34,7 +34,6 @@ from fitprof.session.launch import Launch, own_command
 from fitprof.session.outcome import Mailbox, Outcome
 from fitprof.session.output import Output
 from fitprof.session.recorder import StepRecorder, Times
-from fitprof.session.repeats import is_repeat
 from fitprof.session.scheduler import Scheduler
 from fitprof.session.timing.timer import now_ns
 from fitprof.settings import Settings
@@ -52,7 +51,7 @@ class Session:
     """
 
     def __init__(self, settings: Settings, stage: str, rank: int, mailbox: Mailbox) -> None:
-        self.notifier = Notifier(settings.verbose and not (rank or is_repeat()), settings.strict)
+        self.notifier = Notifier(settings.verbose and not rank, settings.strict)
         hide_keys(settings.secret_keys)  # again, for a rank that was spawned
         self.undo = ExitStack()
         self.guard = Guard("profiling", self.notifier, self.undo.close)
@@ -81,7 +80,6 @@ class Session:
         """`own_run` gives the MLflow run of the loop's own logger."""
         settings, head, notifier = self._settings, self._head, self.notifier
         self._run, head.setup = run, run.setup
-        notifier.verbose &= not (launch and launch.repeats)
         if not settings.store_config:
             head.setup.hyperparameters = {}
         head.settings = {name: redact_text(text) for name, text in settings.as_text().items()}
@@ -98,8 +96,9 @@ class Session:
         events.switch(PROFILER)
         self._linking(self._link.join, run.setup.world_size)
         if not self._rank:
-            launch = launch or Guard("reading Hydra's job", notifier)(Launch.here)
-            self._output.open(run, launch or Launch(), own_run)
+            launch = launch or Guard("reading Hydra's job", notifier)(Launch.here) or Launch()
+            notifier.repeats = launch.repeats
+            self._output.open(run, launch, own_run)
             self._linking(self._link.publish_folder, self._output.folder)
             self._publish(None)
         self.undo.callback(collectors.detach)
@@ -243,13 +242,13 @@ class Session:
         self._output.write_all(record)
         if record.stage != "fit" and too_short(record):  # libraries make many of these
             self.notifier.verbose = False
-        elif self._settings.verbose:
+        elif self.notifier.verbose:
             shown = _with_notes(record, [n for n in notes if not isinstance(n.text, RoutineNote)])
             folder = str(self._output.folder) if self._output.folder else None
-            if self.notifier.verbose:
-                self.notifier.say("\n" + brief(shown, own_command(), folder))
+            if self.notifier.repeats:
+                self.notifier.say(one_line(shown, folder), in_repeats=True)
             else:
-                Notifier(verbose=True, strict=False).say(one_line(shown, folder))
+                self.notifier.say("\n" + brief(shown, own_command(), folder))
         self._output.deliver(record)
         self._publish(record)
 

@@ -55,7 +55,7 @@ class BenchmarkCollector(Collector):
         except Obstacle as obstacle:
             self._notes.append(f"The benchmark did not time the model: {obstacle}.")
         self._result = combine(self._times, run.epoch_length(), self._notes)
-        self.notifier.say(terminal.benchmark(self._result))
+        self.notifier.say(terminal.benchmark(self._result), in_repeats=True)
 
     def result(self) -> Measurements:
         return Measurements(

@@ -169,11 +169,10 @@ class Session:
                 self._saving(self._save_midway)
 
     def _record(self, times: Times, others: list[ranks.RankResult] | None = None) -> Profile:
-        results, why_absent = self._collectors.results(), self._run.why_absent
-        record = self._assembly.record(self._head, times, results, why_absent, others)
         if not self.guard.on:  # the counts stopped short, and must not pass for the run's
-            record.totals, record.steps = Totals(), None
-        return record
+            times = times._replace(totals=Totals(), steps=None)
+        results, why_absent = self._collectors.results(), self._run.why_absent
+        return self._assembly.record(self._head, times, results, why_absent, others)
 
     def _notes(self, record: Profile, *last: str) -> list[Note]:
         derived = (Note(cast(NoteKind, k), t) for k, t in zip(record.note_kinds, record.notes))

@@ -3,9 +3,12 @@
 import sys
 import warnings
 from contextlib import suppress
+from typing import Any
 
 from fitprof.record.notes import Note, NoteKind
 from fitprof.render.terminal import emit, inert
+
+_warned: dict[Any, Any] = {}  # Python's registry of the warnings that it has shown
 
 
 class Notifier:
@@ -27,7 +30,8 @@ class Notifier:
             return
         self._causes.add(cause)
         try:
-            warnings.warn(inert(message), stacklevel=2)
+            # With no line of source, which would be fitprof's own.
+            warnings.warn_explicit(inert(message), UserWarning, "fitprof", 0, "fitprof", _warned)
         except Warning:  # under `-W error`, which is no reason to end the user's job
             self.alert(message)
 

@@ -449,7 +449,7 @@ def test_training_is_bit_identical_and_nothing_is_left(given):
 
 
 def test_a_fault_of_ours_costs_one_warning(monkeypatch):
-    monkeypatch.setattr("fitprof.private.autograd_api.after_gradients", None)
+    monkeypatch.setattr("fitprof.private.autograd_api.after_backward", None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         faulty = trained(lambda *both: profiler(*both, strict=False))
@@ -548,3 +548,13 @@ def test_compiled_autograd_compiles_the_same_whole_graphs(switched_on):
     assert profile.totals.steps == 16 and "backward" not in profile.steps.phases_ms
     assert count == bare_count and has_note(profile, "compiled autograd hides it")
     assert profile.estimate is None and profile.modules[""].backward_ms is None
+
+
+def test_work_that_is_queued_for_the_end_of_backward_is_backward(clock):
+    """DDP and FSDP end their backward pass in this way, on a single rank too."""
+    job, queue = Job(clock), torch.autograd.Variable._execution_engine.queue_callback
+    job.model.net[0].weight.register_hook(lambda _: queue(lambda: clock.spend(20)))
+    with job.profiler(**BARE) as run:
+        for batch in run.steps(Sized(clock)):
+            job.step(batch)
+    assert split(run) == PLANTED | {"backward": PLANTED["backward"] + 20}

@@ -76,17 +76,19 @@ def any_run(chance):
     return run
 
 
-def test_any_run_fits_19_rows_and_accounts_for_every_finding_and_note():
+def test_any_run_fits_17_rows_and_accounts_for_every_finding_and_note():
     chance, longest = random.Random(0), 0
     for _ in range(300):
         run, command, folder = any_run(chance), any_text(chance), f"/{any_text(chance)}"
         text, found = brief(run, command, folder), run.findings()
         longest = max(longest, rows(text))
-        assert rows(text) <= 19 and text.replace("\n", "").isprintable(), text
+        assert rows(text) <= 17 and text.replace("\n", "").isprintable(), text
         omitted = "".join(re.findall("^Omitted.*", text, re.MULTILINE))
-        for noun, label, total in (("finding", "  Fix: ", found), ("note", "Note ", run.notes)):
+        is_verdict = bool(found) and run.status != "failed" and not run.hang
+        shown = {"finding": is_verdict + text.count("\nAlso: "), "note": text.count("\nNote ")}
+        for noun, total in (("finding", found), ("note", run.notes)):
             counted = sum(map(int, re.findall(rf"(\d+) {noun}", omitted)))
-            assert text.count(f"\n{label}") + counted == len(total), text
+            assert shown[noun] + counted == len(total), text
         assert not found or "\n  Fix: " in text
         assert not (found and found[0].where) or "train.py:7" in text, text
         assert run.status == "failed" or verdict.headline(run, found) in flat(text), text
@@ -94,7 +96,7 @@ def test_any_run_fits_19_rows_and_accounts_for_every_finding_and_note():
         assert "..." not in re.sub("Run .*", "", figures) and "\nMore " in text, text
         single = one_line(run, folder)
         assert single.startswith("fitprof verdict: ") and single.isprintable()
-    assert longest == 19
+    assert longest == 17
 
 
 def test_it_has_the_cause_its_line_the_fix_and_the_figures():
@@ -174,3 +176,21 @@ def test_one_line_has_the_verdict_the_step_and_the_folder():
     killed = with_parts(simulated(loader=101), status="killed")
     assert one_line(killed, None).endswith("(loader_bound); killed; step 200 ms")
     assert one_line(replace(killed, steps=None), None).count("unknown") == 2
+
+
+def test_a_study_with_a_folder_for_each_trial_prints_few_summaries(capsys, monkeypatch):
+    for _ in range(7):
+        Path("trial").mkdir(), monkeypatch.chdir("trial")
+        fit(data=loader(3), verbose=True, trace=False, estimate=False)
+    printed = capsys.readouterr().out
+    assert (printed.count("fitprof verdict: "), printed.count("\nStep ")) == (7, 5)
+
+
+def test_a_finding_without_room_for_its_details_is_still_named():
+    slow = replace(line(300), phase="loader", source="decode(x)" * 20)
+    run = with_parts(
+        simulated(loader=301), lines=[slow], padding=0.9, debug_modes=["anomaly detection"]
+    )
+    text = brief(run, "python train.py", "logs/a")
+    assert [each.id for each in run.findings() if f"({each.id})" not in text] == []
+    assert len(run.findings()) == 3 > text.count("Fix: ")

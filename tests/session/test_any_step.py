@@ -249,7 +249,9 @@ def test_a_signal_during_the_estimate_reaches_its_handler_and_so_does_its_except
 
 def test_the_training_process_has_only_the_watchdogs_thread_and_no_mlflow(store):
     script = f"""
-        import sys, threading
+        import os, sys, threading, lightning, pytorch_lightning
+
+        variables = dict(os.environ)
         from tests.training import *
 
         seen = []
@@ -257,5 +259,7 @@ def test_the_training_process_has_only_the_watchdogs_thread_and_no_mlflow(store)
         callback = fit(tracking_uri={store!r}, others=[look])
         print(seen, "mlflow" in sys.modules, "fitprof.collect.traces.trace_file" in sys.modules)
         print(len(callback.run_id), len(callback.profile.traces))
+        print([name for name in os.environ.keys() - variables if name[:3] in ('KMP', 'KIN')])
     """
-    assert python("-c", textwrap.dedent(script)).stdout == "[2] False False\n32 1\n"
+    os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
+    assert python("-c", textwrap.dedent(script)).stdout == "[2] False False\n32 1\n[]\n"

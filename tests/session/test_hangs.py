@@ -191,3 +191,13 @@ def test_the_rank_that_is_behind_within_a_step_is_named_first(phase):
 
 def test_without_the_store_no_other_rank_is_blamed():
     assert re.findall(r"[Rr]anks? (\d)", message([place(2)], 3, store_answers=False)) == ["0", "2"]
+
+
+def test_an_early_hang_keeps_what_has_been_measured():
+    def look():
+        wait_for(lambda: fitprof.load("fitprof_logs").hang)
+        seen.append(fitprof.load("fitprof_logs"))
+
+    seen = []
+    told(lambda: fit(others=[At(5, look)], hang_after_s=0.2, trace=False))
+    assert ("net.0" in seen[0].modules, seen[0].estimate.forward_macs) == (True, 4 * 160)

@@ -37,11 +37,11 @@ class _Unknown:
 def register_cost(operator: Any, rule: Callable[..., Any] | None = None) -> Any:
     """Sets what an operator costs, in estimates and in traces. Without `rule`, it is a decorator.
 
-    `operator` is an entry of `torch.ops`, or its name as `Estimate.uncounted` gives it. The rule
-    gets the operator's arguments and its result as `out=`; tensors have shapes but no values.
+    `operator` is a `custom_op`, an entry of `torch.ops`, or a name in `Estimate.uncounted`. The
+    rule gets the operator's arguments and its result as `out=`; tensors have shapes but no values.
     It returns the multiply-accumulates, or a pair of those and the element-wise FLOPs.
     """
-    name = str(getattr(operator, "overloadpacket", operator)).replace("::", ".")
+    name = dispatch_api.name_of(operator)
     if name.count(".") != 1 or not name.replace(".", "_").isidentifier():
         raise ValueError(f"{operator!r} is not an operator, such as torch.ops.aten.mm or 'aten.mm'")
 

@@ -85,7 +85,7 @@ class PhaseHooks:
         self._model, self._optimizers = model, optimizers
         self._events, self._notifier = events, session.notifier
         self._gradient_wait = GradientWait(events, session.notifier, setup.world_size)
-        self._on_hosts_clock, self._among_ranks = setup.clock == "host", setup.world_size > 1
+        self._on_hosts_clock = setup.clock == "host"
         self._guard, self._undo, self._thread = session.guard, session.undo, threading.get_ident()
         self._evaluated_in: int | None = None  # the last step that evaluated before its backward
         self._device_type = next((weight.device.type for weight in model.parameters()), "cpu")
@@ -243,12 +243,8 @@ class PhaseHooks:
         elif self._events.slot is FORWARD and self._on_hosts_clock:  # a device's cannot go back
             self._events.switch(OTHER, since_ns=self._last_node_at)
         self._events.enter(BACKWARD)
-        ends = partial(self._guard, self._backward_ends, then)
-        if self._among_ranks:
-            self._gradient_wait.inside_pass()
-            autograd_api.after_backward(ends)
-        else:
-            autograd_api.after_gradients(ends)
+        self._gradient_wait.inside_pass()
+        autograd_api.after_backward(partial(self._guard, self._backward_ends, then))
 
     def _backward_ends(self, then: str) -> None:
         if self._in_backward:

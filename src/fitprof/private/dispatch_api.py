@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
-import threadpoolctl
 import torch
 
 from fitprof.private import autograd_api, torch_api
@@ -130,6 +129,12 @@ def overloads(name: str) -> list[Operator]:
     return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
 
 
+def name_of(operator: object) -> str:
+    """Such as "aten.mm", for an entry of `torch.ops`, a `custom_op` or a name."""
+    operator = getattr(operator, "_opoverload", operator)
+    return str(getattr(operator, "overloadpacket", operator)).replace("::", ".")
+
+
 def has_kernel(operator: Operator, key: str) -> bool:
     return bool(_has_kernel(operator.name()) and _has_kernel_for(operator.name(), key))
 
@@ -188,6 +193,8 @@ def use_one_thread() -> None:
 
     `torch.set_num_threads` may wait for them, and torch's own copy of MKL hides from threadpoolctl.
     """
+    import threadpoolctl  # not in the training process, where it would set KMP_DUPLICATE_LIB_OK
+
     threadpoolctl.threadpool_limits(1)
     with suppress(OSError, AttributeError):
         ctypes.CDLL("libtorch_cpu.so").MKL_Set_Num_Threads_Local(1)

@@ -18,7 +18,7 @@ from fitprof.render import verdict
 from fitprof.render.grid import display_width
 from fitprof.render.terminal import NO_BREAK, inert
 
-MAX_ROWS, COLUMNS = 19, 80
+MAX_ROWS, COLUMNS = 17, 80  # the estimate and the links bring a run's lines to 25
 _LABEL_COLUMNS = 8
 _MAX_COMMAND_ROWS = 3
 _MAX_EVIDENCE_ROWS = _MAX_ADVICE_ROWS = _MAX_NOTE_ROWS = 4
@@ -29,8 +29,8 @@ def brief(record: Record, command: str | None, folder: str | None) -> str:
     """The summary. It takes at most `MAX_ROWS` rows of a terminal that is `COLUMNS` wide.
 
     The verdict, the first finding, the figures and the `fitprof show` command are always there.
-    The rows that are left go to the next findings, the notes and the `fitprof tune` command, in
-    that order. The findings and notes that are left out are counted.
+    The rows that are left go to the next findings' titles, the notes, the `fitprof tune` command
+    and those findings' details, in that order. What is left out is counted.
     """
     found, notes = findings(record), record.notes
     top, figures, more = _verdict(record, found), ["", *_figures(record)], _show_command(folder)
@@ -50,12 +50,15 @@ def brief(record: Record, command: str | None, folder: str | None) -> str:
             taken.append(block)
         return taken
 
-    later = take(_finding(each, record, MAX_ROWS, titled=True) for each in found[1:_MAX_FINDINGS])
+    later = take(_also(each) for each in found[1:_MAX_FINDINGS])
     noted = take(_row("Note", note, _MAX_NOTE_ROWS) for note in notes)
     left_out = _left_out(found[1 + len(later) :], notes[len(noted) :])
     room += not left_out
     tune = tune_command(record, found, command)
     offer = take([[_label("Tune") + inert(tune)]] if tune else [])
+    details = (_finding(each, record, MAX_ROWS, titled=False) for each in found[1 : 1 + len(later)])
+    for title, lines in zip(later, take(details)):
+        title += lines
     blocks = [top, *later, figures, *noted, *offer, left_out, more]
     return "\n".join(line for block in blocks for line in block)
 
@@ -79,9 +82,13 @@ def _verdict(record: Record, found: list[Finding]) -> list[str]:
     return lines
 
 
+def _also(finding: Finding) -> list[str]:
+    return _wrap(f"Also: {verdict.title(finding)}", 1, "")
+
+
 def _finding(finding: Finding, record: Record, room: int, titled: bool) -> list[str]:
     """Within `room` rows. The evidence is cut before the fix, which may end in a warning."""
-    lines = _wrap(f"Also: {verdict.title(finding)}", 1, "") if titled else []
+    lines = _also(finding) if titled else []
     text_rows = room - len(lines) - bool(finding.where)
     fix = _wrap(f"Fix: {finding.advice}", min(_MAX_ADVICE_ROWS, text_rows - 1))
     evidence = _wrap(finding.evidence, min(_MAX_EVIDENCE_ROWS, text_rows - len(fix)))

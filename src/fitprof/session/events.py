@@ -14,9 +14,8 @@ from fitprof.session.recorder import StepRecorder
 from fitprof.session.scheduler import Scheduler
 
 _LOGGED_SIZE_DIFFERS = (
-    "The batch_size given to self.log is not the one that the batch's shapes show. Samples go by "
-    "self.log where its calls agree. If that is a weight, such as a number of tokens, give "
-    "count_samples."
+    "The batch_size given to self.log differs from the batch's shapes, and is taken as the number "
+    "of samples. If it is something else, such as a number of tokens, set count_samples."
 )
 
 

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from multiprocessing.context import get_spawning_popen
@@ -40,11 +39,7 @@ class Launch:
 
     @classmethod
     def here(cls) -> "Launch":
-        hydra, folder = hydra_job(), None
-        if not (hydra and hydra.sweeps_here):  # whose jobs may each have a working folder
-            with suppress(OSError):
-                folder = os.getcwd()
-        return cls(hydra, active_run() or _run_at_fork, is_repeat(folder))
+        return cls(hydra_job(), active_run() or _run_at_fork, is_repeat())
 
     @classmethod
     def for_child(cls) -> "Launch | None":

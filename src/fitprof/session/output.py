@@ -238,7 +238,7 @@ class Output:
     def deliver(self, record: Record) -> None:
         """Waits for MLflow, and says where everything is."""
         sender, lines, arrived = self._sender, [], None
-        if self.folder is not None:
+        if self.folder is not None and not self._notifier.repeats:
             lines.append(terminal.inert(f"Report: {self.folder / REPORT_FILE}"))
         if sender is not None:
             self._mlflow(sender.wait_until_open, self._notifier.say)

@@ -72,8 +72,7 @@ class StepRecorder:
         self._graphs = torch_api.compiled_graphs()
 
     def begin_step(self) -> Step:
-        if self.timer.step is not None:
-            self.end_step()
+        self.end_step()  # also with none open: what follows is fitprof's time
         counts = self.totals.counts
         step = Step(counts.steps, counts.epochs - 1)
         if self._scheduler.grant(step) and not self._scheduler.wants_batch:
@@ -117,7 +116,7 @@ class StepRecorder:
         if watched:
             self._collectors.tell(lambda each: each.step_ends(step), but=step.owner)
             self._collectors.tell_only(step.owner, lambda each: each.step_ends(step))
-            if step.owner is not None and not self._scheduler.owes(step.owner):
+            if step.owner is not None:
                 self._collectors.refresh(step.owner)
         # Booking many quick steps at once costs a fraction of booking each.
         if watched or timer.since >= self._book_at:

@@ -115,13 +115,6 @@ class Scheduler:
     def more_traces(self) -> bool:
         return self.traces.more_windows or any(window.is_open for window in self._extra_windows)
 
-    def owes(self, owner: object) -> bool:
-        """Whether its request has steps left."""
-        if (request := self._requests.get(owner)) is None:
-            return False
-        wanted = max(request.least_steps, min(request.most_steps, _SHARE_OF_RUN * self._run_steps))
-        return self._granted[owner] < int(wanted)
-
     def loop_starts(self, steps: float, epochs: float) -> None:
         """The most steps and epochs that will run."""
         self._run_steps, short = steps, self.traces.shortfall(steps, epochs)
@@ -176,7 +169,7 @@ class Scheduler:
             index < WATCHED_STEPS
             or self.more_traces
             or self._reserved()
-            or any(map(self.owes, self._requests))
+            or any(map(self._owes, self._requests))
             or self._waits.steps_left > 0
             or self.wants_batch
         )
@@ -186,8 +179,17 @@ class Scheduler:
         window = self.traces.window
         return window is not None and (window.is_open if self._alone else window.steps_left > 0)
 
+    def _owes(self, owner: object) -> bool:
+        """Whether its request has steps left."""
+        if (request := self._requests.get(owner)) is None:
+            return False
+        wanted = max(request.least_steps, min(request.most_steps, _SHARE_OF_RUN * self._run_steps))
+        return self._granted[owner] < int(wanted)
+
     def _next_served(self, index: int) -> object:
-        due = (owner for owner in self._requests if self.owes(owner) and self._is_due(owner, index))
+        due = (
+            owner for owner in self._requests if self._owes(owner) and self._is_due(owner, index)
+        )
         return min(due, key=lambda each: self._requests[each].after_clean_steps, default=None)
 
     def _is_due(self, owner: object, index: int) -> bool:

@@ -104,6 +104,7 @@ class Sender:
 
     def _wait(self, done: Callable[[], bool], say: Callable[[str], None]) -> None:
         began = progress_at = said_at = time.monotonic()
+        said = None
         used_s = used_before_s = self._connection.helper.cpu_seconds()
         while self._connection.channel.open and not done():
             time.sleep(_POLL_S)
@@ -118,9 +119,9 @@ class Sender:
                 self._connection.kill_starting_helper()
             if now - progress_at > self.status.timeout_s:
                 self._give_up("it does not answer")
-            elif now - said_at > _SAY_EVERY_S:
-                say(f"fitprof: {self.status.uploading or 'waiting for MLflow'}")
-                said_at = now
+            elif now - said_at > _SAY_EVERY_S and self.status.uploading != said:
+                said, said_at = self.status.uploading, now
+                say(f"fitprof: {said or 'waiting for MLflow'}")
 
     def _give_up(self, problem: str) -> None:
         self.status.problem, self.status.all_arrived = self.status.problem or problem, False

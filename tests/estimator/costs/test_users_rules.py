@@ -72,7 +72,7 @@ def test_rules_count_the_same_on_shapes_and_in_a_trace():
     def extra(x):
         return gram(x) + gram(x, 3, scale=2.0) + torch.ops.fitprof_rules.composite(x.detach())
 
-    @fitprof.register_cost(torch.ops.fitprof_rules.gram)
+    @fitprof.register_cost(gram)
     def gram_cost(x, repeats=1, *, scale=None, out):
         return repeats * out.numel() * x.size(1), 0 if scale is None else out.numel()
 

@@ -8,6 +8,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.profilers import SimpleProfiler
 from torch.utils.data import DataLoader
 
+from fitprof.collect.traces.recording import Recording
 from tests.fake_time import Device, InBackward
 from tests.training import Tiny, dataset, fit, has_note, loader, profiler, trainer
 
@@ -293,3 +294,14 @@ def test_a_device_behind_the_host(clock, monkeypatch, fetch_ms, felt_ms):
     assert split(callback) == idle | {"loader": felt_ms, "forward": 30, "backward": 60}
     assert callback.profile.metrics()["profile/step/host_loader_ms"] == pytest.approx(fetch_ms)
     assert device.waits == 1  # after the last step
+
+
+@pytest.mark.parametrize("after", ["an epoch", "a validation"])
+def test_starting_a_trace_is_fitprofs_time(clock, monkeypatch, after):
+    start = Recording.start
+    monkeypatch.setattr(Recording, "start", lambda self: (clock.spend(9000), start(self)))
+    options = {"max_epochs": 2} if after == "an epoch" else {"val_check_interval": 7}
+    data, val = Sized(clock, 7 if after == "an epoch" else 12), Sized(clock, 1)
+    totals = fit(Planted(clock), data, val, options).profile.totals
+    assert totals.profiler_s == pytest.approx(9)
+    assert totals.loader_startup_s + totals.validation_s < 1

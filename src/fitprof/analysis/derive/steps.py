@@ -28,8 +28,8 @@ def with_steps(record: Record, measured: Measurements, settings: Settings) -> Re
 def _notes(record: Record, measured: Measurements) -> Iterator[str]:
     if record.steps is None or measured.workload is None:
         yield (
-            f"The run has no clean steps, so no step times: its {record.totals.steps} steps "
-            f"were warm-up (the first {WARMUP_STEPS}) or instrumented."
+            f"The run has no clean steps, so no step times: the first {WARMUP_STEPS} steps "
+            f"are warm-up, fitprof instruments some others, and it had {record.totals.steps}."
         )
         return
     if record.totals.samples is None:

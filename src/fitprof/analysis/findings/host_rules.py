@@ -62,7 +62,7 @@ def cpu_contention(record: Record, steps: Steps) -> Finding | None:
     cost_ms = waiting * steps.total_ms
     if not matters(cost_ms, steps.total_ms, least_share):
         return None
-    count = f"{used.waiting_threads:.2g} of its threads wait for a core on average"
+    count = f"on average, {used.waiting_threads:.1f} threads are waiting for a core"
     return Finding("cpu_contention", f"{cause}: {count}.", advice, cost_ms)
 
 
@@ -92,7 +92,7 @@ def anomaly_detection(record: Record, steps: Steps) -> Finding | None:
     if ANOMALY not in record.debug_modes:
         return None
     evidence = "Anomaly detection is on: it saves each operator's stack trace and checks gradients."
-    advice = "Switch off Trainer(detect_anomaly=True) or torch.autograd.set_detect_anomaly(True)."
+    advice = "Remove Trainer(detect_anomaly=True) or torch.autograd.set_detect_anomaly(True)."
     if saving_ms := sum(line.own_ms for line in record.lines if line.activity == DEBUG):
         evidence += (
             f" The stack traces alone take {ms(min(saving_ms, passes_ms(record)))} per step."

@@ -69,7 +69,7 @@ class TraceSchedule:
         if length >= needed:
             return None
         lead = settings.skip_first + settings.wait + settings.warmup
-        return "no trace" if length <= lead else "less than planned", (
+        return "no trace" if length <= lead else "less than planned in its trace", (
             f"the schedule needs {needed} {unit} "
             f"(skip_first={settings.skip_first}, wait={settings.wait}, warmup={settings.warmup}, "
             f"active={settings.active}, repeat={settings.repeat}), "

@@ -26,6 +26,7 @@ _GRACE_TICKS = 8  # for the other ranks, which stall a moment earlier or later
 _LONG_WORK = tuple(slot for slot in slots.OUTSIDE if slot is not slots.STARTUP)
 _PHASES = {
     slots.GRADIENT_WAIT: "backward",
+    slots.OTHER: "the loop's own code",
     slots.STARTUP: "the loader's start",
     slots.VALIDATION: "validation",
     slots.CHECKPOINT: "a checkpoint",

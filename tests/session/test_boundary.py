@@ -17,7 +17,7 @@ SOURCE = str(Path(fitprof.__file__).parent)
 ENTRIES = {
     "base.py": {"call"},
     "callback.py": {
-        *("on_train_batch_start", "on_before_backward"),
+        *("on_train_batch_start", "on_train_batch_end", "on_before_backward"),
         *("on_train_start", "on_validation_start", "on_validation_batch_start"),
     },
     "profiler_proxy.py": {

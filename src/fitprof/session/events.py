@@ -150,14 +150,15 @@ class LoopEvents:
 
     def enter(self, slot: str, updates: bool = False) -> None:
         """A phase, a hook or a checkpoint begins. With `updates`, the optimizer steps in it."""
-        if slot.startswith(slots.OUTSIDE):
+        timer = self._timer
+        if slot[0] == slots.APART_MARK:
             self._enter_apart(slot)
-        elif (step := self._timer.step) is not None:
+        elif (step := timer.step) is not None:
             if slot is slots.BACKWARD:
                 step.backward_passes += 1
             elif updates:
                 step.updates = True
-            self._timer.push(slot)
+            timer.push(slot)
 
     def _enter_apart(self, slot: str) -> None:
         timer = self._timer
@@ -184,7 +185,7 @@ class LoopEvents:
 
         With `since_ns` it did so then, or at its last event if that was later.
         """
-        if self._timer.step is None and not slot.startswith(slots.OUTSIDE):
+        if self._timer.step is None and slot[0] != slots.APART_MARK:
             return
         if since_ns is None:
             self._timer.switch(slot)

@@ -2,14 +2,14 @@
 
 LOADER, TRANSFER, FORWARD, BACKWARD = "loader", "transfer", "forward", "backward"
 OPTIMIZER, OTHER = "optimizer", "other"
-GRADIENT_WAIT = "(gradient wait)"  # the end of backward, where a rank waits for the others
+GRADIENT_WAIT = "gradient wait"  # the end of backward, where a rank waits for the others
 # These belong to no step.
+APART_MARK = "("
 STARTUP, VALIDATION, CHECKPOINT = "(startup)", "(validation)", "(checkpoint)"
 PROFILER, IDLE, SETUP, EPOCH_HOOK = "(profiler)", "(idle)", "(setup)", "(epoch hook)"
 # A named part of one of them is its slot and then the name, as in "(validation)its loader".
 REBUILDING = f"{STARTUP}rebuilding"
 APART = frozenset((STARTUP, VALIDATION, CHECKPOINT, PROFILER, IDLE, SETUP))
-OUTSIDE = (*APART, EPOCH_HOOK)  # what the slots outside the steps begin with
 
 
 def hook_name(slot: str) -> str:

@@ -19,8 +19,9 @@ from fitprof.collect.steps.slots import (
     TRANSFER,
     VALIDATION,
 )
+from fitprof.guard import Guard
 from fitprof.loops.lightning.description import HOOK_WORD, STEP_METHOD, overrides
-from fitprof.loops.lightning.profiler_proxy import Span
+from fitprof.loops.lightning.profiler_proxy import Phase, Span
 from fitprof.private import lightning_api
 from fitprof.record.parts import LOADING, LOGGING, STARTING, STEPPING
 from fitprof.session.events import LoopEvents
@@ -30,22 +31,22 @@ _TRAINING_HOOKS = ["on_before_zero_grad", "on_before_backward", "on_after_backwa
 _TRAINING_HOOKS += ["on_before_optimizer_step", "lr_scheduler_step"]
 
 
-def _then(span: Span | None, after: Callable[[], None]) -> Span:
-    def leave(raised: type | None) -> None:
-        if span is not None and span.leave is not None:
-            span.leave(raised)
-        after()
-
-    return Span(span.enter if span else None, leave)
-
-
-def _after(before: Callable[[], None], span: Span) -> Span:
+def _around(
+    phase: Phase | None, before: Callable[[], None] | None, after: Callable[[], None] | None
+) -> Span:
     def enter() -> None:
-        before()
-        if span.enter is not None:
-            span.enter()
+        if before is not None:
+            before()
+        if phase is not None:
+            phase.__enter__()
 
-    return Span(enter, span.leave)
+    def leave(raised: type | None) -> None:
+        if phase is not None:
+            phase.__exit__()
+        if after is not None:
+            after()
+
+    return Span(enter, leave)
 
 
 class Actions:
@@ -56,15 +57,17 @@ class Actions:
         trainer: Any,
         stage: str,
         events: LoopEvents,
+        guard: Guard,
         callback: Any,
         spans: Mapping[str, Sequence[str]],
     ) -> None:
         self._trainer, self._stage, self._word = trainer, stage, HOOK_WORD[stage]
         self._events, self._callback, self._in_epoch = events, callback, False
+        self._guard = guard
         self._fresh_validation = False  # its loader has yet to give a batch
         self._spans, self._span_starts = spans, dict[str, int]()
 
-    def span_for(self, action: str) -> Span | None:
+    def span_for(self, action: str) -> Span | Phase | None:
         events = self._events
         if action == lightning_api.FETCH[self._stage]:
             return Span(events.fetch_begins, events.fetch_ends)
@@ -88,7 +91,7 @@ class Actions:
         if self._stage != "fit" and hook == f"on_{self._word}_epoch_end":
             # An evaluation's epoch is no action.
             own = self._outer_hook(self._owner(kind, name), hook) if not ours else None
-            return _after(events.epoch_ends, own or Span(None, mark and (lambda _: mark())))
+            return _around(own, events.epoch_ends, mark)
         if ours:
             return Span(mark, None) if mark else None
         if kind == "Strategy" and hook == f"on_{self._word}_end":
@@ -118,7 +121,7 @@ class Actions:
         }
         return owners.get(kind)
 
-    def _outer_hook(self, owner: Any, hook: str) -> Span | None:
+    def _outer_hook(self, owner: Any, hook: str) -> Phase | None:
         """One that runs outside the steps."""
         if owner is None or not overrides(owner, hook):
             return None
@@ -147,11 +150,10 @@ class Actions:
         self._fresh_validation = False
         self._validation_part("")
 
-    def _phase(self, slot: str, updates: bool = False) -> Span:
-        events = self._events
-        return Span(partial(events.enter, slot, updates), lambda _: events.leave(slot))
+    def _phase(self, slot: str, updates: bool = False) -> Phase:
+        return Phase(self._events, self._guard, slot, updates)
 
-    def _module_span(self, module: Any, hook: str) -> Span | None:
+    def _module_span(self, module: Any, hook: str) -> Span | Phase | None:
         events, own = self._events, self._hook_span(module, hook)
         if hook == "optimizer_step":
             return self._phase(OPTIMIZER, updates=True)
@@ -163,15 +165,15 @@ class Actions:
             return None if hook.endswith("train") else Span(self._validation_begins, None)
         if hook == f"on_{self._word}_batch_end":  # what is then left of a step is the logger's
             logs = partial(events.switch, LOGGING)
-            return _then(own, logs) if own else Span(logs, None)
+            return _around(own, None, logs) if own else Span(logs, None)
         if not module.automatic_optimization:  # these hooks are all that shows of its backward
             if hook == "on_before_backward":
-                return _then(own, partial(events.enter, BACKWARD))
+                return _around(own, None, partial(events.enter, BACKWARD))
             if hook == "on_after_backward":
-                return _then(own, partial(events.leave, BACKWARD))
+                return _around(own, None, partial(events.leave, BACKWARD))
         return own
 
-    def _hook_span(self, owner: Any, hook: str) -> Span | None:
+    def _hook_span(self, owner: Any, hook: str) -> Phase | None:
         timed = (f"on_{self._word}_batch_start", f"on_{self._word}_batch_end", *_TRAINING_HOOKS)
         wanted = hook in timed and owner is not None and overrides(owner, hook)
         return self._phase(f"{type(owner).__name__}.{hook}") if wanted else None

@@ -162,21 +162,16 @@ class ProfilingCallback(BaseProfiler, lightning.pytorch.Callback, pytorch_lightn
     ) -> None:
         self._batch_starts(trainer, "predict", batch, batch_idx, dataloader_idx)
 
-    @guarded
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (stage := self._running(trainer, "fit")) and stage.events and stage.fetches:
-            stage.events.batch_shown(batch)
+        if (stage := self._stage) and stage.fetches and stage.trainer is trainer and stage.events:
+            stage.guard(stage.events.batch_shown, batch)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
-        if not torch.compiler.is_dynamo_compiling():
-            self._loss_ready(trainer, loss)
-
-    @guarded
-    def _loss_ready(self, trainer: Any, loss: torch.Tensor) -> None:
-        if stage := self._running(trainer, "fit"):
-            stage.loss_ready(loss)
+        stage = None if torch.compiler.is_dynamo_compiling() else self._stage
+        if stage is not None and stage.trainer is trainer:
+            stage.guard(stage.loss_ready, loss)
 
     def __getattr__(self, name: str) -> Any:
         if name in _HUGGING_FACES_FIRST_HOOKS:

@@ -15,6 +15,7 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from pytorch_lightning.profilers import PassThroughProfiler as OlderPassThroughProfiler
 
 from fitprof.guard import Guard
+from fitprof.session.events import LoopEvents
 
 _MOST_ACTIONS = 2000  # a user's own action names may be endless
 _IGNORE: Any = "".format  # a built-in function that takes any arguments, and gives something false
@@ -25,6 +26,25 @@ class Span(NamedTuple):
 
     enter: Callable[[], None] | None
     leave: Callable[[Any], None] | None
+
+
+class Phase(ContextDecorator):
+    """An action that is one slot's time. Most of a step's are, so these take the fewest calls."""
+
+    def __init__(self, events: LoopEvents, guard: Guard, slot: str, updates: bool = False) -> None:
+        self._events, self._guard, self._slot, self._updates = events, guard, slot, updates
+
+    def __enter__(self) -> None:
+        try:
+            self._events.enter(self._slot, self._updates)
+        except Exception as error:  # noqa: BLE001  # the boundary
+            self._guard.fail(error)
+
+    def __exit__(self, kind: Any = None, value: Any = None, traceback: Any = None) -> None:
+        try:
+            self._events.leave(self._slot)
+        except Exception as error:  # noqa: BLE001  # the boundary
+            self._guard.fail(error)
 
 
 class _Untimed(ContextDecorator):
@@ -67,12 +87,12 @@ class ProfilerProxy:
         vars(self).update(inner=inner, _guard=guard, _delegates=delegates)
         self.follow(None)
 
-    def follow(self, span_for: Callable[[str], Span | None] | None) -> None:
+    def follow(self, span_for: Callable[[str], Span | Phase | None] | None) -> None:
         """From here on, actions have the spans that `span_for` gives, or none."""
 
-        def timed(action: str) -> _Timed | None:
+        def timed(action: str) -> _Timed | Phase | None:
             found = span_for and span_for(action)
-            return _Timed(action, found, self._guard) if found else None
+            return _Timed(action, found, self._guard) if isinstance(found, Span) else found or None
 
         @lru_cache(_MOST_ACTIONS)
         def span(action_name: str) -> Any:

@@ -39,13 +39,13 @@ class Stage:
         self.events: LoopEvents | None = None
         self.has_logging_step = False
         self._callback, self._settings, self._launch = callback, settings, launch
-        self._session, self._guard, self._undo = session, session.guard, session.undo
+        self._session, self.guard, self._undo = session, session.guard, session.undo
         self._proxy = ProfilerProxy(trainer.profiler, session.guard)
 
     def attach(self, failed: Callable[[BaseException], None]) -> None:
         self.trainer.profiler = self._proxy
         self._undo.callback(self._remove_proxy)
-        announce = partial(self._guard, self._loader_ready)
+        announce = partial(self.guard, self._loader_ready)
         self._hook("timing the loader's start", before_loader_starts, self.name, announce)
         if description.is_spawned(self.trainer):
             self._hook("hearing of a rank's exception", lightning_api.on_failure, failed)
@@ -71,18 +71,20 @@ class Stage:
         events = self.events = self._session.begin(run, self._launch, own_run)
         self._gradient_wait = GradientWait(events, self._session.notifier, trainer.world_size)
         if manual:
-            hooks.watch_optimizers(trainer.optimizers, events, self._guard, self._undo)
+            hooks.watch_optimizers(trainer.optimizers, events, self.guard, self._undo)
         if trainer.world_size > 1 and not run.setup.compiled:
-            hooks.watch_reductions(trainer.strategy, events, self._guard, self._undo)
+            hooks.watch_reductions(trainer.strategy, events, self.guard, self._undo)
         if self.name != "predict" and not self.fetches:
-            hear = partial(self._guard, events.batch_shown, None)
+            hear = partial(self.guard, events.batch_shown, None)
             self._hook(
                 "reading logged batch sizes", lightning_api.on_logged_batch_size, self.name, hear
             )
-        actions = Actions(trainer, self.name, events, self._callback, settings.spans or {})
+        actions = Actions(
+            trainer, self.name, events, self.guard, self._callback, settings.spans or {}
+        )
         self._proxy.follow(actions.span_for)
         if self.name == "fit":
-            starts = partial(self._guard, self._validates, actions)
+            starts = partial(self.guard, self._validates, actions)
             self._hook("timing validation's start", before_loader_starts, "val", starts)
             logging_step = self._private("following the loggers' step", lightning_api.logging_step)
             self.has_logging_step = logging_step is not None

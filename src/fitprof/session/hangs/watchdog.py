@@ -23,7 +23,7 @@ from fitprof.settings import Settings
 
 _LONGEST_TICK_S, _SHORTEST_TICK_S = 1.0, 0.1
 _GRACE_TICKS = 8  # for the other ranks, which stall a moment earlier or later
-_LONG_WORK = tuple(slot for slot in slots.OUTSIDE if slot is not slots.STARTUP)
+_LONG_WORK = (*slots.APART - {slots.STARTUP}, slots.EPOCH_HOOK)
 _PHASES = {
     slots.GRADIENT_WAIT: "backward",
     slots.OTHER: "the loop's own code",

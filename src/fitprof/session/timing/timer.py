@@ -61,7 +61,7 @@ class SlotTimer:
     def pop(self, slot: str, then: str | None = None) -> None:
         """Goes back to the slot that it interrupted. Also leaves what an exception left open."""
         stack = self.stack
-        if (stack and stack[-1][0] == slot) or any(entered == slot for entered, _ in stack):
+        if (stack and stack[-1][0] == slot) or slot in dict(stack):
             while (top := stack.pop())[0] != slot:
                 pass
             self.switch(then or top[1])

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from sqlite3 import connect
 
@@ -141,6 +141,36 @@ def test_one_that_died_or_froze_between_runs_is_replaced(store):
     assert statuses("store.db") == ["FINISHED"] * 3
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+def test_it_starts_on_idle_cores_and_writes_at_the_trainings_priority(store):
+    def policies():
+        with suppress(ProcessLookupError):  # of a thread that has just ended
+            return {os.sched_getscheduler(thread.id) for thread in helper().threads()}
+        return set()
+
+    os.environ["MLFLOW_NEW_HELPER"] = "idle"
+    sender = Sender(Destination(store), record := simulated(), None)
+    wait_for(lambda: os.SCHED_IDLE in policies())
+    sender.wait_until_open(str)
+    assert policies() == {os.sched_getscheduler(0)}
+    assert sender.close(record, None, str)
+
+
+def test_one_that_gets_no_core_is_replaced_while_the_training_goes_on(store, monkeypatch):
+    os.environ["MLFLOW_NEW_HELPER"] = "starved"
+    sender = Sender(Destination(store), record := simulated(), None)
+    wait_for(lambda: len(mlflow_helpers()) == 1)
+    (starved := helper()).suspend()
+    sender.log({"early": 1}, 0)
+    sender.exchange()
+    assert is_alive(starved)
+    monkeypatch.setattr("fitprof.tracking.sender._START_ON_IDLE_CORES_S", 0)
+    wait_for(lambda: sender.exchange() and sender.status.tried)
+    assert not is_alive(starved)
+    assert sender.close(record, None, str)
+    assert MlflowClient(store).get_run(sender.status.tracking.run_id).data.metrics["early"] == 1
+
+
 def test_a_store_may_be_deleted_or_replaced_between_runs(store, empty_store, tmp_path):
     deliver(store)
     first = helper()
@@ -240,8 +270,22 @@ def test_a_trace_is_uploaded_before_the_run_ends(store, monkeypatch):
     class UntilUploaded(Tiny):
         def on_train_batch_end(self, *_):
             self.early = [file.path for file in client.list_artifacts(callback.run_id, "profile")]
-            self.trainer.should_stop = bool(self.early)
+            self.trainer.should_stop |= bool(self.early)
 
     fitter = trainer(callback, max_epochs=-1, max_time={"seconds": 120}, min_epochs=0)
     fitter.fit(model := UntilUploaded(), loader(1000))
     assert model.early == ["profile/traces"]
+
+
+def test_files_asked_for_while_the_helper_is_busy_are_uploaded_later(store, tmp_path):
+    (tmp_path / "run/traces").mkdir(parents=True)
+    (tmp_path / "run/traces/first.gz").write_bytes(b"trace")
+    sender, client = Sender(Destination(store), record := simulated(), None), MlflowClient(store)
+    sender.send_params(record)
+    sender.send_files(tmp_path / "run", "traces/*")
+    sender.wait_until_open(str)
+    sender.exchange()
+    run_id = sender.status.tracking.run_id
+    (file,) = wait_for(lambda: client.list_artifacts(run_id, "profile/traces"), 30)
+    assert file.path == "profile/traces/first.gz"
+    assert sender.close(record, None, str)

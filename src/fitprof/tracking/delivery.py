@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from socket import socket
 
@@ -32,6 +33,7 @@ class Delivery:
         self._writer = RunWriter(opening.destination, opening.record, opening.below)
         self._report, self._status = _reporter(connection), Status(self._writer.tracking)
         self._jobs: deque[Callable[[], object]] = deque([self._open])
+        self._uploads: dict[str, Callable[[], object]] = {}  # by their files' pattern
         self._metrics: deque[Metric] = deque(maxlen=_MOST_QUEUED_VALUES)
         self._batch: list[Metric] = []
         self._wake = threading.Event()
@@ -56,10 +58,12 @@ class Delivery:
             case messages.SendParams(record):
                 self._jobs.append(lambda: writer.send_params(record))
                 self._wake.set()
-            case messages.SendFiles(folder, pattern) if not self._jobs:  # they must not pile up
-                self._jobs.append(
-                    lambda: writer.refresh_files(Path(folder), pattern, self._uploading)
-                )
+            case messages.SendFiles(folder, pattern):
+                new = partial(writer.refresh_files, Path(folder), pattern, self._uploading)
+                upload = self._uploads.setdefault(pattern, new)
+                # They must not pile up. The first job may have listed its files already.
+                if upload not in list(self._jobs)[1:]:
+                    self._jobs.append(upload)
             case messages.Update(record, whole) | messages.Close(record, whole):
                 self._jobs.append(lambda: writer.send_params(record))
                 self._jobs.append(lambda: writer.send_summary(record))

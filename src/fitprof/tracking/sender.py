@@ -22,6 +22,7 @@ from fitprof.tracking.store import now_ms
 _MOST_WAITING_LINES = 10_000  # for a helper that has yet to read them
 _POLL_S = 0.01
 _STARVED = 0.3  # of a core
+_START_ON_IDLE_CORES_S = 60.0  # then it starts again, at the training's priority
 _WORKING_CPU_S = 0.2  # more than an idle helper uses before it is given up
 _SAY_EVERY_S = 3.0
 
@@ -33,7 +34,7 @@ class Sender:
         self.destination, self.status = destination, Status(first_tracking(destination))
         self._record, self._below = record, below
         self._waiting: deque[bytes] = deque()
-        self._closing = False
+        self._closing, self._began = False, time.monotonic()
         self._connect(first=True)
 
     def _connect(self, first: bool) -> None:
@@ -53,8 +54,7 @@ class Sender:
         self._request(messages.SendParams(record))
 
     def send_files(self, folder: Path, pattern: str) -> None:
-        self.exchange()
-        if not self._waiting:
+        if len(self._waiting) < _MOST_WAITING_LINES:
             self._request(messages.SendFiles(str(folder), pattern))
 
     def send_update(self, record: Record, folder: Path | None) -> None:
@@ -89,6 +89,8 @@ class Sender:
             self.end()
         elif ended:
             self._give_up("fitprof's helper process ended early")
+        elif self._first_attempt and time.monotonic() > self._began + _START_ON_IDLE_CORES_S:
+            connection.kill_starting_helper()
         return bool(lines)
 
     def wait_until_open(self, say: Callable[[str], None]) -> None:

@@ -1,6 +1,7 @@
 """Imports MLflow in the helper process, at the least cost to the training."""
 
 import gc
+import os
 import site
 import sys
 import threading
@@ -33,6 +34,8 @@ def start(uri: str, low_priority: bool) -> None:
 def _prepare(uri: str, low_priority: bool) -> None:
     if low_priority and sys.platform == "linux":
         processes.give_way(threading.get_native_id(), _LOWEST_PRIORITY)
+        with suppress(OSError):  # the nicest thread still makes a waking training thread wait
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     with suppress(Exception):  # the run meets the same fault, and reports it
         _import_mlflow()
         # This thread may be killed, so it must not start a migration in the store itself.

@@ -1,6 +1,6 @@
 """The estimator on a model of each timm family, and on Hugging Face's architectures.
 
-Each estimate's MACs are held against torch's own counter, on meta tensors. Name `timm` or
+Each estimate's MACs are compared with torch's own counter, on meta tensors. Name `timm` or
 `transformers` to run that part alone.
 """
 
@@ -98,6 +98,6 @@ if __name__ == "__main__":
         results = {name: problem_of(build) for name, build in globals()[f"{library}_jobs"]()}
         rows = [[name, problem] for name, (problem, _) in results.items() if problem]
         checked = sum(known for _, known in results.values())
-        title = f"{library}: {len(results)} models, {checked} held against torch's counter"
+        title = f"{library}: {len(results)} models, {checked} compared with torch's counter"
         show(title, ["model", "problem"], rows or [["all", "none"]])
         judge(f"{library}: every model is counted in full", not rows)

@@ -94,7 +94,7 @@ def test_a_host_bound_step_adds_up_to_a_stopwatch():
 
 
 def mfu_peak(model, data):
-    """The peak that the MFU is held against."""
+    """The peak that the MFU is a share of."""
     profile = fit(model, data, options=ON_GPU, wait=3, warmup=0, active=1, modules=False).profile
     cost, metrics = profile.estimate, profile.metrics()
     rate = 2000 * (cost.forward_macs + cost.backward_macs) / metrics["profile/step/total_ms"]

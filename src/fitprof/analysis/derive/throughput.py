@@ -1,4 +1,4 @@
-"""The clean steps' FLOPs, and the peak rate that their MFU is held against."""
+"""The clean steps' FLOPs, and the peak rate that their MFU is a share of."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -74,7 +74,7 @@ def _shapes_vary(cost: StepCost) -> str:
         return f"Batch shapes vary. The counts are for {cost.inputs}, a traced batch's shapes."
     return (
         f"Batch shapes vary. The estimate is for {cost.inputs}, the first batch's shapes, so it is "
-        "not held against the measured peak, and peak_error is absent."
+        "not compared with the measured peak, and peak_error is absent."
     )
 
 

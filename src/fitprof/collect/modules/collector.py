@@ -77,5 +77,5 @@ class ModuleCollector(Collector):
             return Measurements(modules=rows, notes=[_COMPILED] * compiled)
         if not self.settings.modules:
             return Measurements(notes=[RoutineNote("There are no module times: modules=False.")])
-        why = "rank 0 has them" if self.run.rank else "the run was too short to spare a step"
+        why = "rank 0 has them" if self.run.rank else "the run was too short to time them"
         return Measurements(notes=[f"There are no module times: {why}."])

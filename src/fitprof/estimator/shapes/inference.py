@@ -94,7 +94,7 @@ def call_with(operator: Any, args: Any, kwargs: Any, convert: Callable[[FakeTens
 
 
 def results(out: Any, operands: list[torch.Tensor], device: torch.device) -> Any:
-    """`out` with a Output for each tensor. Meta tensors are taken to be on `device`.
+    """`out` with an Output for each tensor. Meta tensors are taken to be on `device`.
 
     So are the host's when `device` is not the host: a modelled GPU's values are computed there.
     """

@@ -57,7 +57,7 @@ class Interpreter:
         )
         self.recorder = Recorder(self.allocations, self.counter.tree, device)
         self.guesser = Guesser(guess)
-        self._adopt = adopt  # gives the fake tensor of a real tensor
+        self._adopt = adopt  # gives the fake tensor for a real one
         self._in_pass = in_pass  # comes before each operator of a backward pass
         self.optimizing = self.closed = self.in_metric = False
         self.plain_integers = False  # for C++ that reads and writes lengths by address

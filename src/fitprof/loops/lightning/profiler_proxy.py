@@ -48,7 +48,7 @@ class Phase(ContextDecorator):
 
 
 class _Untimed(ContextDecorator):
-    """An action of no interest. Built-in functions spare thirty a step two Python calls each."""
+    """An action that is not timed. A step has thirty, so its methods are built-in functions."""
 
     __slots__ = ("__enter__",)
     __exit__ = staticmethod(_IGNORE)

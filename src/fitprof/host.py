@@ -4,6 +4,8 @@ import ctypes
 import errno
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -12,6 +14,7 @@ from fitprof import cgroups
 
 _MOST_OF_FREE_DISK = 0.05
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+_peaks_around_own_use = (0, 0)
 
 
 def total_memory_bytes() -> int:
@@ -21,6 +24,33 @@ def total_memory_bytes() -> int:
 def free_memory_bytes() -> int:
     left = (max(0, most - used) for most, used in cgroups.memory())
     return min([int(psutil.virtual_memory().available), *left])
+
+
+def _max_rss_bytes() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
+
+
+def peak_rss_bytes() -> int:
+    """The process's peak so far. The system cannot reset it, so `own_memory` hides lower ones."""
+    (before, after), peak = _peaks_around_own_use, _max_rss_bytes()
+    return before if peak == after else peak
+
+
+@contextmanager
+def own_memory() -> Iterator[None]:
+    """What the block takes is left out of the process's peak, and then given back."""
+    global _peaks_around_own_use
+    before = peak_rss_bytes()
+    try:
+        yield
+    finally:
+        trim_heap()
+        _peaks_around_own_use = (before, _max_rss_bytes())
 
 
 def require_room(folder: Path, size: float) -> None:

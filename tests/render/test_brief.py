@@ -87,13 +87,13 @@ def test_any_run_fits_17_rows_and_accounts_for_every_finding_and_note():
         is_verdict = bool(found) and run.status != "failed" and not run.hang
         shown = {"finding": is_verdict + text.count("\nAlso: "), "note": text.count("\nNote ")}
         for noun, total in (("finding", found), ("note", run.notes)):
-            counted = sum(map(int, re.findall(rf"(\d+) {noun}", omitted)))
+            counted = sum(map(int, re.findall(rf"(\d+) (?:more )?{noun}", omitted)))
             assert shown[noun] + counted == len(total), text
         assert not found or "\n  Fix: " in text
         assert not (found and found[0].where) or "train.py:7" in text, text
         assert run.status == "failed" or verdict.headline(run, found) in flat(text), text
         figures = re.search("^Step .*?^Memory [^\n]*", text, re.MULTILINE | re.DOTALL)[0]
-        assert "..." not in re.sub("Run .*", "", figures) and "\nMore " in text, text
+        assert "..." not in figures and "\nMore " in text, text
         single = one_line(run, folder)
         assert single.startswith("fitprof verdict: ") and single.isprintable()
     assert longest == 17
@@ -116,6 +116,13 @@ def test_it_has_the_cause_its_line_the_fix_and_the_figures():
         "fitprof show 'logs/a b'",
     ):
         assert words in text
+
+
+def test_a_later_finding_names_its_line_in_its_title():
+    run = with_parts(simulated(loader=301, forward=200), lines=[line(150)])
+    assert "\nAlso: one line of your code is slow (slow_line), at train.py:7\n" in brief(
+        run, "", ""
+    )
 
 
 def test_a_run_prints_no_routine_note_and_a_command_that_shows_the_rest(capsys, monkeypatch):

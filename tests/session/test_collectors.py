@@ -1,16 +1,18 @@
 """The protocol, as a new collector meets it."""
 
 import random
+import sys
 import warnings
 
 import pytest
+import torch
 from lightning import Callback
 
 from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.protocol import Collector, Request
 from fitprof.session.collectors import COLLECTORS
 from tests.loops.lightning.test_step_timing import BARE, Planted, Sized
-from tests.training import fit, has_note, loader, ours
+from tests.training import At, fit, has_note, loader, ours, run
 
 EVENTS = [
     name
@@ -93,3 +95,40 @@ def test_the_order_of_the_collectors_does_not_matter(monkeypatch, clock):
 
     shuffled = random.Random(0).sample(COLLECTORS, len(COLLECTORS))
     assert outcome(COLLECTORS) == outcome(COLLECTORS[::-1]) == outcome(shuffled)
+
+
+def test_an_open_trace_ends_before_any_other_collector_finishes(monkeypatch):
+    recording = []
+
+    class Watching(Collector):
+        part, kind = "the new one", "run"
+
+        def finish(self, error):
+            recording.append(torch.autograd.profiler._is_profiler_enabled)
+
+    def fail():
+        recording.append(torch.autograd.profiler._is_profiler_enabled)
+        raise KeyError
+
+    monkeypatch.setattr("fitprof.session.collectors.COLLECTORS", [Watching, *COLLECTORS])
+    with pytest.raises(KeyError):
+        fit(others=[At(8, fail)], estimate=False)
+    assert recording == [True, False]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's unit of ru_maxrss")
+@pytest.mark.parametrize("after_s", [0, 1000], ids=["midway", "at the end"])
+def test_the_process_peak_leaves_out_the_measurement_of_the_cpus_limits(after_s):
+    script = f"""
+import resource
+from fitprof.collect import limits
+from tests.training import At, fit
+peak = lambda: 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+limits._MEASURE_AFTER_S, before = {after_s}, []
+profile = fit(others=[At(1, lambda: before.append(peak()))], trace=False, estimate=False).profile
+print(profile.memory.process_peak_bytes - before[0], peak() - before[0])
+"""
+    # Through a shell's fork, since a process that this one starts inherits this one's peak.
+    printed = run("sh", "-c", '"$@" || exit 1', "sh", sys.executable, "-c", script).stdout
+    reported, real = map(int, printed.split()[-2:])
+    assert abs(reported) < 30 << 20 and real > 50 << 20

@@ -142,18 +142,27 @@ def test_one_that_died_or_froze_between_runs_is_replaced(store):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
-def test_it_starts_on_idle_cores_and_writes_at_the_trainings_priority(store):
+def test_it_starts_on_idle_cores_and_writes_at_the_trainings_priority(store, tmp_path):
     def policies():
         with suppress(ProcessLookupError):  # of a thread that has just ended
             return {os.sched_getscheduler(thread.id) for thread in helper().threads()}
         return set()
 
     os.environ["MLFLOW_NEW_HELPER"] = "idle"
-    sender = Sender(Destination(store), record := simulated(), None)
-    wait_for(lambda: os.SCHED_IDLE in policies())
-    sender.wait_until_open(str)
-    assert policies() == {os.sched_getscheduler(0)}
-    assert sender.close(record, None, str)
+    for uri in (store, f"sqlite:///{tmp_path}/new.db"):  # it imports MLflow, then creates a store
+        sender = Sender(Destination(uri), record := simulated(), None)
+        wait_for(lambda: os.SCHED_IDLE in policies())
+        sender.wait_until_open(str)
+        assert policies() == {os.sched_getscheduler(0)}
+        assert sender.close(record, None, str)
+
+
+def test_mlflows_telemetry_is_off_in_it_without_a_change_to_the_users_variables(store):
+    del os.environ["MLFLOW_DISABLE_TELEMETRY"]
+    os.environ.update(DO_NOT_TRACK="true", MLFLOW_NEW_HELPER="quiet")  # in case this test fails
+    deliver(store)
+    assert helper().environ()["MLFLOW_DISABLE_TELEMETRY"] == "true"
+    assert "MLFLOW_DISABLE_TELEMETRY" not in os.environ
 
 
 def test_one_that_gets_no_core_is_replaced_while_the_training_goes_on(store, monkeypatch):

@@ -47,7 +47,7 @@ def count(value: float | None, unit: str = "") -> str:
 def share(value: float | None) -> str:
     if value is None:
         return ABSENT
-    return f"{value:.1%}" if 0 < abs(value) < 0.0995 else f"{value:.0%}"
+    return f"{value:.1%}".replace("-0.0", "0.0") if 0 < abs(value) < 0.0995 else f"{value:.0%}"
 
 
 def plural(number: float, noun: str) -> str:

@@ -59,9 +59,9 @@ class LimitsCollector(Collector):
         own = {"16": "float16", "64": "float64"}.get((self.run.setup.precision or "")[:2])
         if host.free_memory_bytes() > _LEAST_FREE_BYTES:
             types = filter(None, ("float32", "bfloat16", own))
-            rates = {f"{MATRIX} {t}": _flops_per_s(getattr(torch, t), threads) for t in types}
-            self._measured = Limits(rates, _bytes_per_s(threads), measured=True)
-            host.trim_heap()  # or the process keeps the measurement's 90 MB
+            with host.own_memory():  # about 90 MB
+                rates = {f"{MATRIX} {t}": _flops_per_s(getattr(torch, t), threads) for t in types}
+                self._measured = Limits(rates, _bytes_per_s(threads), measured=True)
 
     def result(self) -> Measurements:
         if self.run.device.type == "cuda":

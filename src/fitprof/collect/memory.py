@@ -1,7 +1,5 @@
 """The process's memory and the accelerator's."""
 
-import sys
-
 import psutil
 import torch
 
@@ -17,15 +15,6 @@ from fitprof.guard import Guard
 from fitprof.private import torch_api
 
 
-def _lifetime_peak() -> int:
-    if sys.platform == "win32":
-        return int(psutil.Process().memory_info().peak_wset)
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else 1024 * peak
-
-
 class MemoryCollector(Collector):
     """Follows the peaks, and notes the memory in use on the last step of each lot."""
 
@@ -37,7 +26,7 @@ class MemoryCollector(Collector):
         counts = self._device.type in ("cuda", "xpu")
         self._allocator = AllocatorCounters(self._device) if counts else None
         self._process, self._process_peak = psutil.Process(), 0
-        self._earlier_process_peak, self._last_process_peak = _lifetime_peak(), 0
+        self._earlier_process_peak, self._last_process_peak = host.peak_rss_bytes(), 0
         self._interrupted = allocator.BEFORE
 
     def step_begins(self, step: Step) -> None:
@@ -70,7 +59,7 @@ class MemoryCollector(Collector):
 
     def finish(self, error: BaseException | None) -> None:
         self._sample()
-        self._last_process_peak = _lifetime_peak()  # what fitprof takes later is not the run's
+        self._last_process_peak = host.peak_rss_bytes()  # what fitprof takes later is not the run's
         if is_out_of_memory(error) and self._device.type == "cuda" and (folder := self._folder()):
             file = str(folder / f"allocator_snapshot.rank{self.run.rank}.pickle")
             Guard("the allocator's snapshot", self.notifier)(
@@ -78,11 +67,11 @@ class MemoryCollector(Collector):
             )
 
     def result(self) -> Measurements:
-        lifetime = self._last_process_peak or _lifetime_peak()
+        lifetime = self._last_process_peak or host.peak_rss_bytes()
         sampled = max(self._process_peak, self._process.memory_info().rss)
         may_autotune = bool(torch.backends.cudnn.benchmark or self.run.setup.compiled)
         readings = MemoryReadings(
-            process_peak=lifetime if lifetime > self._earlier_process_peak else sampled,
+            process_peak=max(sampled, lifetime if lifetime > self._earlier_process_peak else 0),
             host_total=host.total_memory_bytes(),
             allocator=self._allocator.result(may_autotune) if self._allocator else None,
         )

@@ -83,7 +83,8 @@ def _verdict(record: Record, found: list[Finding]) -> list[str]:
 
 
 def _also(finding: Finding) -> list[str]:
-    return _wrap(f"Also: {verdict.title(finding)}", 1, "")
+    where = f", at {PurePath(finding.where).name}" if finding.where else ""
+    return _wrap(f"Also: {verdict.title(finding)}{where}", 1, "")
 
 
 def _finding(finding: Finding, record: Record, room: int, titled: bool) -> list[str]:
@@ -103,7 +104,7 @@ def _finding(finding: Finding, record: Record, room: int, titled: bool) -> list[
 def _figures(record: Record) -> list[str]:
     return [
         *_row("Step", _step(record), 2),
-        *_row("Run", _run(record), 1),
+        *_row("Run", _run(record), 2),
         *_row("Speed", _speed(record), 1),
         *_row("Memory", _memory(record), 1),
     ]
@@ -158,7 +159,7 @@ def _left_out(found: list[Finding], notes: list[str]) -> list[str]:
     """The counts come first, since a long list of ids is cut."""
     parts = [plural(len(notes), "note")] * bool(notes)
     ids = ", ".join(finding.id for finding in found)
-    parts += [f"{plural(len(found), 'finding')}: {ids}"] * bool(found)
+    parts += [f"{plural(len(found), 'more finding')}: {ids}"] * bool(found)
     return _row("Omitted", " and ".join(parts), 1) if parts else []
 
 

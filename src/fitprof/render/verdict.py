@@ -29,7 +29,7 @@ TITLES = {
     "device_idle": "the GPU waits for the CPU",
     "host_sync": "CPU-GPU synchronisation stalls the GPU",
     "no_tensor_cores": "matmuls do not use the tensor cores",
-    "exposed_communication": "the GPU waits for communication",
+    "exposed_communication": "training waits for communication",
 }
 
 

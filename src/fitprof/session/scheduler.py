@@ -69,7 +69,7 @@ class Scheduler:
         self._active = True  # False while there is nothing to grant
         self._requests: dict[object, Request] = {}
         self._granted: Counter[object] = Counter()
-        self._tracer: object = None
+        self.tracer: object = None  # the collector that trace windows are granted to
         self._extra_windows: list[TraceWindow] = []  # that only this rank knows of
         self._loader_work: list[Callable[[], object]] = []
         self._first_step_work: list[Callable[[Any, int], object]] = []
@@ -85,18 +85,18 @@ class Scheduler:
         self._requests[owner] = request
 
     def request_traces(self, owner: object) -> None:
-        self._tracer = owner
+        self.tracer = owner
 
     def trace_next(self, steps: int, reason: str = "request") -> None:
-        if self._tracer is not None:
+        if self.tracer is not None:
             del self._extra_windows[self._settings.max_traces :]
             steps = min(steps, self._settings.max_trace_steps)
             self._extra_windows.append(TraceWindow(reason, steps))
             self._active = True
 
     def release(self, owner: object) -> None:
-        if owner is self._tracer:
-            self._tracer, self._extra_windows, self._busy_beside = None, [], False
+        if owner is self.tracer:
+            self.tracer, self._extra_windows, self._busy_beside = None, [], False
             if self._alone:
                 self.traces.stop()
         elif self._alone:
@@ -118,7 +118,7 @@ class Scheduler:
     def loop_starts(self, steps: float, epochs: float) -> None:
         """The most steps and epochs that will run."""
         self._run_steps, short = steps, self.traces.shortfall(steps, epochs)
-        if short and steps and self._run.stage == "fit" and self._tracer and self.traces.on:
+        if short and steps and self._run.stage == "fit" and self.tracer and self.traces.on:
             self._notifier.warn(f"fitprof will record {short[0]}: {short[1]}.")
 
     def loader_ready(self) -> None:
@@ -154,10 +154,10 @@ class Scheduler:
         self._planned = bool(
             self._reserved() or traces.warming_up or self._served or not step.index
         )
-        own = traces.window if self._tracer and traces.window and traces.window.is_open else None
+        own = traces.window if self.tracer and traces.window and traces.window.is_open else None
         # An extra window that has begun goes on. One that has not waits for the scheduled one.
         step.window = extra if extra and (extra.begun or own is None) else own
-        step.owner = self._tracer if step.window else self._served
+        step.owner = self.tracer if step.window else self._served
         if step.window is not None:
             step.window.begun = True
         if self._planned or self._unplanned:
@@ -204,7 +204,7 @@ class Scheduler:
 
     def confirm(self, step: Step) -> None:
         """Once its owner has heard of a step: takes back a trace that could not begin."""
-        if step.window is not None and (step.window.given_up or self._tracer is None):
+        if step.window is not None and (step.window.given_up or self.tracer is None):
             step.owner = step.window = None
             self._planned, self._unplanned = self._reserved(), self._busy_beside
 

@@ -207,7 +207,7 @@ class Session:
         timeout_s = ranks.TIMEOUT_S if error is None else ranks.TIMEOUT_AFTER_ERROR_S
         self._head.status = status_after(error)
         if is_pruning(error):
-            self.notifier.note("run", "Optuna pruned this trial, so it ended early.")
+            self.notifier.note("run", RoutineNote("Optuna pruned this trial, so it ended early."))
             error = None
         if self._watchdog is not None:
             self._watchdog.stop()
@@ -219,7 +219,9 @@ class Session:
             self.notifier.note("run", RoutineNote(f"The run ended early, with {describe(error)}."))
         if error is not None and not self._rank:
             self._saving(self._save_midway)  # a scheduler's SIGKILL may follow its SIGTERM
-        self._collectors.tell(lambda each: each.finish(error))
+        tracer = self._scheduler.tracer  # an open trace must not record what the others do now
+        self._collectors.tell_only(tracer, lambda each: each.finish(error))
+        self._collectors.tell(lambda each: each.finish(error), but=tracer)
         self._linking(self._recorder.recheck)
         self.undo.close()
         self._recorder.timer.switch(PROFILER)

@@ -12,6 +12,7 @@ from fitprof.tracking import mlflow_internals
 # MLflow and the clouds' SDKs read some of these only once, so a change takes a new helper.
 _READ_ONCE = ("MLFLOW_", "DATABRICKS_", "AWS_", "AZURE", "GOOGLE_", "FITPROF_HELPER_PATH")
 _NAME_THE_RUN = ("MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_")
+_DEFAULTS = {"MLFLOW_DISABLE_TELEMETRY": "true"}  # a local run must not use the network
 
 
 class _SharedHelper(helpers.ListeningHelper):
@@ -54,7 +55,8 @@ class Connection:
 
     def __init__(self, uri: str) -> None:
         global _current
-        self.variables = helpers.environment() | mlflow_internals.variables_for_child(uri)
+        self.variables = _DEFAULTS | helpers.environment()
+        self.variables |= mlflow_internals.variables_for_child(uri)
         self.folder = b""
         with suppress(OSError):  # it has been deleted
             self.folder = os.getcwdb()

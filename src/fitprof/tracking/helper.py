@@ -31,7 +31,7 @@ class HelperProcess:
         self._training = training
         self._deliveries: list[Delivery] = []
         self._lock = threading.Lock()  # over starting, and over what the runs share
-        self._started, self._reusable = False, True
+        self._reusable = True
         self._idle_since = time.monotonic()
 
     def serve(self) -> None:
@@ -63,9 +63,8 @@ class HelperProcess:
         threading.Thread(target=delivery.receive, args=(requests,)).start()
         with self._lock:
             _adopt_surroundings(opening)
-            if not self._started:
-                startup.start(opening.destination.uri, opening.low_priority)
-            self._started = True
+            # A starved thread would hold up the other runs, and the stores that they have locked.
+            startup.start(opening.destination.uri, opening.low_priority and not self._deliveries)
             self._deliveries.append(delivery)
         try:
             delivery.run()

@@ -18,7 +18,7 @@ class Open(Struct, tag=True):
     below: str | None  # the artifact folder of the fit that this evaluation follows
     variables: list[tuple[bytes, bytes]]
     folder: bytes  # the working folder
-    low_priority: bool  # for importing MLflow, if this is the helper's first run
+    low_priority: bool  # for importing MLflow and creating a store
 
 
 class Log(Struct, tag=True):

@@ -1,4 +1,4 @@
-"""Imports MLflow in the helper process, at the least cost to the training."""
+"""Imports MLflow and creates a store in the helper process, at the least cost to the training."""
 
 import gc
 import os
@@ -19,15 +19,17 @@ _OPTIONAL = ("numpy", "pandas", "pyarrow", "scipy")
 
 
 def start(uri: str, low_priority: bool) -> None:
-    """Spends the seconds that the first run needs, on a thread that ends afterwards.
+    """Spends the seconds that a run's start may need, on a thread that ends afterwards.
 
     A thread's priority cannot be raised again, and a starved one must never hold a store's lock.
     """
+    is_first = "mlflow" not in sys.modules
     gc.disable()  # the collector would take a quarter of the time
     thread = threading.Thread(target=_prepare, args=(uri, low_priority))
     thread.start()
     thread.join()
-    gc.freeze()
+    if is_first:
+        gc.freeze()
     gc.enable()
 
 
@@ -37,7 +39,8 @@ def _prepare(uri: str, low_priority: bool) -> None:
         with suppress(OSError):  # the nicest thread still makes a waking training thread wait
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     with suppress(Exception):  # the run meets the same fault, and reports it
-        _import_mlflow()
+        if "mlflow" not in sys.modules:
+            _import_mlflow()
         # This thread may be killed, so it must not start a migration in the store itself.
         database = sqlite_file(uri)
         if database is not None and (not database.exists() or database.stat().st_size):

@@ -17,6 +17,7 @@ from mlflow import MlflowClient
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_MAX_RETRIES
 
 from fitprof.helpers import is_alive
+from fitprof.tracking import startup
 from fitprof.tracking.destination import Destination
 from fitprof.tracking.errors import StoreError
 from fitprof.tracking.sender import Sender
@@ -155,6 +156,16 @@ def test_it_starts_on_idle_cores_and_writes_at_the_trainings_priority(store, tmp
         sender.wait_until_open(str)
         assert policies() == {os.sched_getscheduler(0)}
         assert sender.close(record, None, str)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+def test_only_a_store_that_must_be_created_waits_for_idle_cores(store, tmp_path, monkeypatch):
+    lowered = []
+    monkeypatch.setattr("fitprof.processes.give_way", lambda *_: lowered.append(uri))
+    monkeypatch.setattr("os.sched_setscheduler", lambda *_: None)
+    for uri in (store, new := f"sqlite:///{tmp_path}/new.db", new):
+        startup.start(uri, low_priority=True)
+    assert lowered == [new]
 
 
 def test_mlflows_telemetry_is_off_in_it_without_a_change_to_the_users_variables(store):

@@ -23,7 +23,9 @@ def start(uri: str, low_priority: bool) -> None:
 
     A thread's priority cannot be raised again, and a starved one must never hold a store's lock.
     """
-    is_first = "mlflow" not in sys.modules
+    is_first, database = "mlflow" not in sys.modules, sqlite_file(uri)
+    if not is_first and (database is None or os.path.exists(database)):
+        return  # what is left is quick, and on busy cores it would starve for nothing
     gc.disable()  # the collector would take a quarter of the time
     thread = threading.Thread(target=_prepare, args=(uri, low_priority))
     thread.start()

@@ -22,7 +22,7 @@ class Profile(Record, kw_only=True):
         return metrics(self)
 
     def findings(self) -> list[Finding]:
-        """The causes and their fixes, the largest saving first. Empty for a healthy run."""
+        """The causes and their fixes, faults before tips. A healthy run has no fault."""
         return findings(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -122,13 +122,16 @@ PLANTED = {
     "exposed_communication": (with_trace(exposed_communication_us=3e4), 30),
     "straggler": (with_slow_rank(), 40),
 }
+TIPS = ("small_batch", "slow_optimizer", "device_idle", "no_tensor_cores", "exposed_communication")
 
 
 @pytest.mark.parametrize("fault", PLANTED)
 def test_a_planted_fault_ranks_first_with_its_saving(fault):
     run, saving_ms = PLANTED[fault]
-    assert verdict(run) == run.findings()[0].id == fault
-    assert run.findings()[0].saving_ms == pytest.approx(saving_ms)
+    first, is_tip = run.findings()[0], fault in TIPS
+    assert (first.id, first.kind) == (fault, "tip" if is_tip else "fault")
+    assert verdict(run) == ("healthy" if is_tip else fault)
+    assert first.saving_ms == pytest.approx(saving_ms)
 
 
 def test_healthy_runs_give_none():
@@ -190,7 +193,7 @@ def test_workers_are_promised_only_the_cores_that_the_compute_leaves():
     busy = Cores(busy_share=1, waiting_threads=0, throttled_cores=0)
     setup = {"device_type": "cpu", "cpu_cores": 2, "torch_threads": 2}
     (found,) = with_parts(simulated(loader=201), setup, cores=busy).findings()
-    assert found.saving_ms == pytest.approx(300 / 2)
+    assert (found.saving_ms, found.expected_ms) == (201, pytest.approx(300 / 2))
     assert "set_num_threads(1)" in found.advice
     (found,) = with_parts(simulated(loader=30), setup, cores=busy).findings()
     assert "num_workers" not in found.advice and "cache" in found.advice

@@ -1,5 +1,6 @@
 """How much of the clean steps' time the training's threads waited for a core. It needs Linux."""
 
+import math
 import os
 import threading
 import time
@@ -7,6 +8,8 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from fitprof import cgroups
 from fitprof.analysis.derive.measurements import Measurements
@@ -25,6 +28,8 @@ class _Reading(NamedTuple):
     at_ns: int
     threads: dict[int, tuple[int, int]]  # each one's nanoseconds on a core, and waiting for one
     throttled_ns: int | None
+    process_ns: int
+    machine_ns: float | None  # in which anything ran on the cores that this process may use
 
 
 def _read(cgroup_files: list[Path]) -> _Reading:
@@ -34,7 +39,16 @@ def _read(cgroup_files: list[Path]) -> _Reading:
             with suppress(OSError, ValueError), FileIO(f"/proc/self/task/{name}/schedstat") as file:
                 running, waiting, _ = map(int, file.read().split())
                 threads[int(name)] = (running, waiting)
-    return _Reading(time.monotonic_ns(), threads, cgroups.throttled_ns(cgroup_files))
+    throttled_ns = cgroups.throttled_ns(cgroup_files)
+    return _Reading(time.monotonic_ns(), threads, throttled_ns, time.process_time_ns(), _busy_ns())
+
+
+def _busy_ns() -> float | None:
+    with suppress(OSError, AttributeError, IndexError):
+        cores = psutil.cpu_times(percpu=True)
+        ours = (cores[index] for index in os.sched_getaffinity(0))
+        return float(1e9 * sum(core.user + core.nice + core.system for core in ours))
+    return None
 
 
 class CoreCollector(Collector):
@@ -48,6 +62,7 @@ class CoreCollector(Collector):
         self._last: _Reading | None = None
         self._ns = self._running_ns = self._waiting_ns = 0
         self._throttled_ns: int | None = None  # without a cgroup that counts it
+        self._foreign_ns: float | None = None
         self._available, self._cgroup_files = True, cgroups.cpu_statistics()
 
     def steps_timed(self, steps: list[Step]) -> None:
@@ -67,6 +82,19 @@ class CoreCollector(Collector):
             if now.throttled_ns is not None and earlier.throttled_ns is not None:
                 held_ns = now.throttled_ns - earlier.throttled_ns
                 self._throttled_ns = (self._throttled_ns or 0) + held_ns
+            if now.machine_ns is not None and earlier.machine_ns is not None:
+                foreign_ns = now.machine_ns - earlier.machine_ns - self._own_ns(earlier, now)
+                self._foreign_ns = (self._foreign_ns or 0.0) + foreign_ns
+
+    def _own_ns(self, earlier: _Reading, now: _Reading) -> float:
+        """The most that this job can have used, with its workers and the ranks on these cores."""
+        setup = self.run.setup
+        ranks = min(
+            setup.world_size, math.ceil(len(os.sched_getaffinity(0)) / (setup.cpu_cores or 1))
+        )
+        ranks = setup.world_size if setup.cpu_cores == 1 else ranks  # they may outnumber the cores
+        workers_ns = (setup.num_workers or 0) * (now.at_ns - earlier.at_ns)
+        return ranks * (now.process_ns - earlier.process_ns + workers_ns)
 
     def between_steps(self, stretch: str, hook: str) -> None:
         if stretch is VALIDATION:
@@ -79,6 +107,7 @@ class CoreCollector(Collector):
                 busy_share=min(1.0, self._running_ns / self._ns),
                 waiting_threads=self._waiting_ns / self._ns,
                 throttled_cores=self._throttled_ns and self._throttled_ns / self._ns,
+                foreign_cores=self._foreign_ns and max(0.0, self._foreign_ns / self._ns),
             )
         note = RoutineNote("The wait for a core is not measured: that needs Linux's schedstat.")
         return Measurements(cores=cores, notes=[] if self._available else [note])

@@ -22,7 +22,7 @@ class PaddingCollector(Collector):
         super().__init__(context)
         self._clock, self._mask = context.clock, None
         self._counting: deque[tuple[torch.Tensor, int, Any]] = deque()
-        self._masks = self._positions = self._real = 0
+        self._masks = self._positions = self._real = self._up_to_longest = 0
 
     def batch_arrives(self, batch: Any) -> None:
         if isinstance(batch, list | tuple) and batch:
@@ -36,7 +36,9 @@ class PaddingCollector(Collector):
         mask: Any = self._mask
         self._mask = None
         if mask is not None and not (step.clean or step.window or step.cut_short):
-            real = (mask != 0).sum().to("cpu", non_blocking=True)  # no wait for the device
+            used = mask != 0
+            counts = torch.stack((used.sum(), used.any(0).sum() * len(mask)))
+            real = counts.to("cpu", non_blocking=True)  # no wait for the device
             mark = self._clock.mark() if self._clock and not mask.is_cpu else None
             self._counting.append((real, mask.numel(), mark))
             self._masks += 1
@@ -47,7 +49,11 @@ class PaddingCollector(Collector):
             if mark is not None and self._clock and not self._clock.reached(mark):
                 return
             self._counting.popleft()
-            self._real, self._positions = self._real + int(real), self._positions + positions
+            self._real, self._positions = self._real + int(real[0]), self._positions + positions
+            self._up_to_longest += int(real[1])
 
     def result(self) -> Measurements:
-        return Measurements(padding=1 - self._real / self._positions if self._real else None)
+        if not self._real:
+            return Measurements()
+        needless = 1 - self._up_to_longest / self._positions
+        return Measurements(padding=1 - self._real / self._positions, needless_padding=needless)

@@ -112,7 +112,7 @@ class Collector:
         """What the loop does now, with the name of the hook that runs, if one does.
 
         The stretch is STARTUP when a loader is about to start its workers, VALIDATION, EPOCH_HOOK
-        when an epoch has ended, and otherwise IDLE.
+        when an epoch has ended, IN_STEP for a validation that interrupts a step, and else IDLE.
         """
 
     def finish(self, error: BaseException | None) -> None:

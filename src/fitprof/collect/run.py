@@ -37,6 +37,8 @@ class RunInfo:
     epoch_length: Callable[[], float | None] = lambda: None  # in batches
     rank: int = 0
     wrapper: torch.nn.Module | None = None  # what the loop calls, such as FSDP around the model
+    ddp: torch.nn.Module | None = None
+    length_grouping: str | None = None  # the loop's option for that; "" if it is set already
     root_dir: str = ""
     data_parallel: bool = False  # by `nn.DataParallel`, over several devices
     dry_run: bool = False  # a few steps that only try the code out

@@ -73,10 +73,18 @@ def describe_own_loop(
         distributed_api.is_sharded(called),
     )
     setup.data_replicas = world_size // (setup.tensor_parallel or 1)
+    run.ddp = ddp_in(called)
     run.epoch_length = lambda: _length(loader())
     if setup.sharded:
         run.obstacle = SHARDED
     return run
+
+
+def ddp_in(wrapper: torch.nn.Module | None) -> torch.nn.Module | None:
+    modules = wrapper.modules() if wrapper is not None else ()
+    return next(
+        (m for m in modules if isinstance(m, torch.nn.parallel.DistributedDataParallel)), None
+    )
 
 
 def spans_devices(model: torch.nn.Module) -> bool:

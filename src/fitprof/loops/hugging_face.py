@@ -116,6 +116,13 @@ def _calling_trainer() -> Any:
     raise RuntimeError("HuggingFaceCallback was called by no transformers.Trainer")
 
 
+def _length_grouping(args: Any) -> str:
+    """transformers 5 renamed the option."""
+    if (strategy := getattr(args, "train_sampling_strategy", None)) is None:
+        return "group_by_length=True" * (not getattr(args, "group_by_length", False))
+    return "train_sampling_strategy='group_by_length'" * (strategy in ("random", "sequential"))
+
+
 def _inside(around: Callable[..., Any], method: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Runs a method inside a context, which may give it other arguments."""
     with around(*args, **kwargs) as replaced:
@@ -145,6 +152,7 @@ class _Training:
         description.describe_replicas(setup, inner)
         run.data_parallel |= args.n_gpu > 1  # the Trainer then wraps the model in DataParallel
         setup.loop, setup.loggers = "hugging_face", ", ".join(args.report_to or ()) or None
+        run.length_grouping = _length_grouping(args)
         setup.accumulate_grad_batches = args.gradient_accumulation_steps
         setup.log_every_n_steps = max(1, int(trainer.state.logging_steps))
         self._optimizers, self._events, self._depth = optimizers, session.begin(run), 0

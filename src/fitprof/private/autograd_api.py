@@ -23,6 +23,11 @@ def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def version(tensor: torch.Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
 def _numbers_nodes() -> bool:
     """autograd numbers its nodes in the order that the forward pass creates them."""
     with torch.inference_mode(False), torch.enable_grad():

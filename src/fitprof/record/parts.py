@@ -7,15 +7,20 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from fitprof.record.conditions import Conditions
+from fitprof.record.graph import StepGraph
+
 FORMAT_VERSION = 1
 WARMUP_STEPS = 2  # the first of a run, which are never clean
 PHASES = ("loader", "transfer", "forward", "backward", "optimizer", "other")
 # The entries of `Steps.hooks_ms` that are no hooks.
 LOGGING, REDUCING = "logger writes", "self.log(sync_dist=True)"
 GETITEM, COLLATE, TRANSFORM = "loader/__getitem__", "loader/collate", "transform/"  # section names
-EPOCH_HOOKS = "epoch hooks"  # a line's phase, outside the steps
+# A line's phase, outside the steps. A loop of the user's own does not tell the first two apart.
+EPOCH_HOOKS, VALIDATING, BETWEEN_STEPS = "epoch hooks", "validation", "between steps"
 # What a line does.
 OPERATORS, PYTHON, LOGS, SYNC, GARBAGE, DEBUG = "operators", "python", "logs", "sync", "gc", "debug"
+COMMUNICATES = "communication"
 ANOMALY, LAUNCH_BLOCKING, DETERMINISTIC = "anomaly detection", "launch blocking", "deterministic"
 # The parts of validation that are no hooks.
 STARTING, LOADING, STEPPING, REST = "starting its loader", "its loader", "its steps", "the rest"
@@ -86,6 +91,8 @@ class Steps(Struct, kw_only=True):
     estimated_step_ms: float | None = None  # of the steps whose work is known
     flops: float | None = None  # of those steps; without these two, their work is the estimate's
     macs: float | None = None
+    updates: float | None = None  # the share of steps that run the optimizer
+    shapes: int | None = None  # how many different ones the batches have, up to about 1,000
 
 
 class Totals(Struct, kw_only=True):
@@ -113,6 +120,7 @@ class Totals(Struct, kw_only=True):
     profiler_s: float = 0.0
     recompiles: int = 0
     recompile_s: float = 0.0
+    first_step_s: float | None = None  # a part of `steps_s`
 
 
 class Point(Struct, kw_only=True, omit_defaults=True):
@@ -334,6 +342,7 @@ class Trace(Struct, kw_only=True):
     unmarked_us: float | None = None  # its length, if it has no step markers
     batches: int = 0  # that a DataLoader gave in it
     warnings: list[str] = []
+    graph: StepGraph | None = None
 
 
 class Line(Struct, kw_only=True):
@@ -349,6 +358,8 @@ class Line(Struct, kw_only=True):
     called: str | None = None
     hook: str | None = None
     source: str | None = None
+    transforms_ms: dict[str, float] = {}  # in a loader, by the class of the transform
+    repeatable_ms: float = 0.0  # of its work on a sample, before any random number is drawn
 
 
 class StackFrame(Struct, array_like=True, frozen=True):
@@ -380,6 +391,7 @@ class Cores(Struct, kw_only=True):
     busy_share: float  # of the training thread
     waiting_threads: float  # of this process, that could run and had no core
     throttled_cores: float | None  # that a quota held back; None where no cgroup counts it
+    foreign_cores: float | None = None  # at least so many of its cores ran other jobs
 
 
 class PostTraceSlowdown(Struct, kw_only=True):
@@ -457,6 +469,8 @@ class Record(Struct, kw_only=True):
     cores: Cores | None = None
     debug_modes: list[str] = []
     padding: float | None = None  # the share of positions that an attention mask leaves out
+    needless_padding: float | None = None  # the share beyond each batch's longest sample
+    conditions: Conditions | None = None
     limits: Limits | None = None
     sections: dict[str, Section] = {}
     traces: list[Trace] = []

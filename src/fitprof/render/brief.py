@@ -84,7 +84,11 @@ def _verdict(record: Record, found: list[Finding]) -> list[str]:
 
 def _also(finding: Finding) -> list[str]:
     where = f", at {PurePath(finding.where).name}" if finding.where else ""
-    return _wrap(f"Also: {verdict.title(finding)}{where}", 1, "")
+    return _wrap(f"{_capital(verdict.title(finding))}{where}", 1, "")
+
+
+def _capital(title: str) -> str:
+    return f"T{title[1:]}" if title.startswith("tip: ") else f"Also: {title}"
 
 
 def _finding(finding: Finding, record: Record, room: int, titled: bool) -> list[str]:

@@ -42,6 +42,12 @@ def top_operators(trace: Trace, sort_by: str | None, rows: int) -> list[Operator
     return sorted(trace.operators, key=lambda operator: -(getattr(operator, column) or 0))[:rows]
 
 
+def _lines(record: Record) -> Frame:
+    """Without the evidence that only the rules read."""
+    fields = Line.__struct_fields__[: Line.__struct_fields__.index("transforms_ms")]
+    return Frame(list(fields), [astuple(line)[: len(fields)] for line in record.lines])
+
+
 def _steps(record: Record) -> Frame:
     fields = ["step", "steps", "global_step", "clean", "traced", "process_bytes", "device_bytes"]
     seen = record.steps.phases_ms if record.steps else {}
@@ -71,7 +77,7 @@ _TABLES: dict[str, Callable[[Record], Frame]] = {
     "metrics": lambda record: Frame(["name", "value"], list(metrics(record).items())),
     "steps": _steps,
     "modules": lambda record: named(Module, record.modules),
-    "lines": lambda record: listed(Line, record.lines),
+    "lines": _lines,
     "sections": lambda record: named(Section, record.sections),
     "operators": _operators,
     "estimate": lambda record: named(Cost, record.estimate.modules if record.estimate else {}),

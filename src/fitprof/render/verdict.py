@@ -1,12 +1,29 @@
 """A run's verdict and its findings' titles, in words."""
 
 from fitprof.analysis import roofline, run_time
-from fitprof.analysis.findings import Finding, why_unknown
+from fitprof.analysis.findings import Finding, first_fault, unexplained_share, why_unknown
+from fitprof.analysis.findings.finding import TIP
 from fitprof.analysis.units import count, ms, share
 from fitprof.record.parts import Record
 
+_WORTH_TELLING = 0.1
 TITLES = {
     "slow_line": "one line of your code is slow",
+    "slow_operator": "the operators of one line take much of the step",
+    "operator_loop": "a Python loop runs many small operators",
+    "unused_gradients": "backward computes gradients that no optimizer uses",
+    "recomputation": "activations are recomputed although memory has room",
+    "dense_embedding": "every row of a large embedding is updated in each step",
+    "math_attention": "attention falls back to the math kernel",
+    "forward_only": "a forward pass without gradients takes much of the step",
+    "graph_breaks": "graph breaks cut the compiled model into pieces",
+    "eager_fallback": "torch.compile has fallen back to eager mode",
+    "unused_gpu": "the GPU is not used",
+    "host_tensors": "tensors are made on the CPU and copied in each step",
+    "empty_cache": "the GPU's memory cache is emptied in each step",
+    "cudnn_benchmark": "cuDNN keeps searching for algorithms",
+    "needless_all_reduce": "gradients are all-reduced without an update",
+    "ddp_options": "an option of DDP slows each step",
     "loader_bound": "training waits for the data loader",
     "loader_startup": "starting the data loader is slow",
     "slow_transfer": "moving batches to the device is slow",
@@ -34,7 +51,7 @@ TITLES = {
 
 
 def title(finding: Finding) -> str:
-    return f"{TITLES[finding.id]} ({finding.id})"
+    return f"{'tip: ' * (finding.kind == TIP)}{TITLES[finding.id]} ({finding.id})"
 
 
 def ending(record: Record) -> str | None:
@@ -48,15 +65,18 @@ def ending(record: Record) -> str | None:
 def headline(record: Record, found: list[Finding]) -> str:
     if record.status == "failed":
         return f"failed: {record.error or 'the run ended in an exception'}"
-    if found and not record.hang:
-        return title(found[0])
+    if (fault := first_fault(found)) and not record.hang:
+        return title(fault)
     if why := why_unknown(record):
         return f"unknown: {why}"
-    return f"healthy: {_largest_cost(record)}"
+    rest = unexplained_share(record) or 0.0
+    unexplained = f"; {share(rest)} of a step is unexplained" * (rest >= _WORTH_TELLING)
+    return f"healthy: {_largest_cost(record)}{unexplained}"
 
 
 def _largest_cost(record: Record) -> str:
-    owner, spent_s = next(iter(run_time.split(record).items()), ("steps", 0.0))
+    users = (each for each in run_time.split(record).items() if each[0] != "fitprof")
+    owner, spent_s = next(users, ("steps", 0.0))
     if owner == "steps" or record.totals.steps_s is None:
         return _largest_in_a_step(record)
     part = share(spent_s / record.totals.wall_s)
@@ -86,6 +106,8 @@ def _largest_in_a_step(record: Record) -> str:
 def saving(finding: Finding, record: Record | None = None) -> str:
     if finding.saving_ms is None:
         return ""
-    part = run_time.share_of_run(record, finding.saving_ms) if record else None
+    known = finding.expected_ms is not None
+    gain_ms = finding.saving_ms if finding.expected_ms is None else finding.expected_ms
+    part = run_time.share_of_run(record, gain_ms) if record else None
     of_run = f", {share(part)} of the run" * bool(part)
-    return f"A fix saves at most {ms(finding.saving_ms)} per step{of_run}."
+    return f"A fix {'should save' if known else 'saves at most'} {ms(gain_ms)} per step{of_run}."

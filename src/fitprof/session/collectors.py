@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.benchmark.collector import BenchmarkCollector
+from fitprof.collect.conditions import ConditionCollector
 from fitprof.collect.cores import CoreCollector
 from fitprof.collect.debug_modes import DebugModeCollector
 from fitprof.collect.estimate import EstimateCollector
@@ -25,6 +26,7 @@ from fitprof.record.notes import NoteKind
 COLLECTORS: list[type[Collector]] = [
     EstimateCollector,
     BenchmarkCollector,
+    ConditionCollector,
     CoreCollector,
     DebugModeCollector,
     GarbageCollector,

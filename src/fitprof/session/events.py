@@ -212,7 +212,9 @@ class LoopEvents:
             self._counts.validation_workers = new_workers
         if in_step or not self._timer.slot.startswith(VALIDATION):
             self._counts.validations += 1
-            if not in_step:
+            if in_step:
+                self._between_steps(slots.IN_STEP)
+            else:
                 self._recorder.end_step()
                 self._in_validation = True
                 self._between_steps(VALIDATION)

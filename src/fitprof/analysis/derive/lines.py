@@ -1,4 +1,4 @@
-"""Brings the sampled lines to milliseconds a step."""
+"""Brings the sampled lines to milliseconds a step, so that they fit the clean steps' phases."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from fitprof.analysis.derive.measurements import Measurements, SampledLines, with_notes
 from fitprof.analysis.findings.finding import matters
-from fitprof.record.parts import Record
+from fitprof.record.parts import BETWEEN_STEPS, PHASES, REST, Line, Record, Steps
 from fitprof.settings import Settings
 
 _MOST_LINES, _MOST_STACKS = 100, 200
@@ -16,43 +16,65 @@ _NONE = "No lines were sampled: the run was too short, or its steps were too qui
 def with_lines(record: Record, measured: Measurements, settings: Settings) -> Record:
     if measured.step_lines is None:
         return record
-    tables = list(_with_scales(record, measured))
-    lines = [
-        replace(line, ms=scale * line.ms, own_ms=scale * line.own_ms)
-        for table, scale in tables
-        for line in table.lines
-    ]
+    tables = [*_in_steps(record, measured), *_between_steps(record, measured)]
+    lines = [_scaled(line, scale) for table, scale in tables for line in table.lines]
     stacks = [replace(s, ms=scale * s.ms) for table, scale in tables for s in table.stacks]
     record = replace(
         record,
         lines=sorted(lines, key=lambda line: -line.ms)[:_MOST_LINES],
         stacks=sorted(stacks, key=lambda stack: -stack.ms)[:_MOST_STACKS],
     )
-    return with_notes(record, "lines", [] if stacks else [_NONE])
+    return with_notes(record, "lines", [] if measured.step_lines else [_NONE])
 
 
-def _with_scales(record: Record, measured: Measurements) -> Iterator[tuple[SampledLines, float]]:
-    totals, workers = record.totals, measured.worker_lines
-    worker_scale = workers and _worker_scale(record, workers)
-    if workers and worker_scale:
-        yield workers, worker_scale
-    for slot, table in (measured.step_lines or {}).items():
-        if not (slot == "loader" and worker_scale):
-            yield table, 1 / table.steps
-    hooks_s = totals.epoch_hooks | totals.validation_parts
+def _scaled(line: Line, scale: float) -> Line:
+    return replace(
+        line,
+        ms=scale * line.ms,
+        own_ms=scale * min(line.own_ms, line.ms),
+        repeatable_ms=scale * line.repeatable_ms,
+        transforms_ms={name: scale * ms for name, ms in line.transforms_ms.items()},
+    )
+
+
+def _in_steps(record: Record, measured: Measurements) -> Iterator[tuple[SampledLines, float]]:
+    """Sampled steps may be slower than clean ones. If they were faster, the rest has no line."""
+    tables, steps = dict(measured.step_lines or {}), record.steps
+    if steps is None:
+        yield from ((table, 1 / table.steps) for table in tables.values())
+        return
+    wait_ms, workers = _host_ms(steps, "loader"), measured.worker_lines
+    if workers and workers.ms and wait_ms and matters(wait_ms, steps.total_ms):
+        tables.pop("loader", None)
+        yield workers, wait_ms / workers.ms
+    else:
+        wait_ms = 0.0
+    by_slot = {
+        slot: min(table.ms / table.steps, _host_ms(steps, slot, record.setup.clock == "device"))
+        for slot, table in tables.items()
+    }
+    fits = min(1.0, max(0.0, steps.total_ms - wait_ms) / (sum(by_slot.values()) or 1.0))
+    for slot, table in tables.items():
+        if table.ms and by_slot[slot]:
+            yield table, fits * by_slot[slot] / table.ms
+
+
+def _host_ms(steps: Steps, slot: str, on_device: bool = False) -> float:
+    """The most that the host can have spent there. A device's clock tells only the loader's."""
+    phases = steps.host_phases_ms or steps.phases_ms
+    if slot == "loader":
+        return phases.get(slot, 0.0) if steps.host_loader_ms is None else steps.host_loader_ms
+    if on_device or (steps.host_phases_ms and slot not in PHASES):
+        return steps.total_ms
+    if slot == "other":
+        return max(0.0, phases.get(slot, 0.0) - sum(steps.hooks_ms.values()))
+    return (phases | steps.hooks_ms).get(slot, 0.0)
+
+
+def _between_steps(record: Record, measured: Measurements) -> Iterator[tuple[SampledLines, float]]:
+    totals = record.totals
+    spent_s = {REST: totals.validation_s} | totals.epoch_hooks | totals.validation_parts
+    spent_s[BETWEEN_STEPS] = totals.validation_s + (totals.epoch_hooks_s or 0.0)
     for name, table in (measured.hook_lines or {}).items():
-        if name in hooks_s and totals.steps:
-            yield table, 1000 * hooks_s[name] / totals.steps / table.ms
-
-
-def _worker_scale(record: Record, workers: SampledLines) -> float | None:
-    """To the time that one batch takes. None unless the steps wait for the loader."""
-    if (steps := record.steps) is None or not workers.ms:
-        return None
-    wait_ms = (steps.host_phases_ms or steps.phases_ms).get("loader", 0.0)
-    if not matters(wait_ms, steps.total_ms):
-        return None
-    # The workers deliver one batch a step between them. If the steps wait long for that, a
-    # worker was idle only before they began.
-    batch_ms = steps.total_ms * (record.setup.num_workers or 1)
-    return batch_ms / (workers.ms + workers.idle_ms * (wait_ms <= steps.total_ms / 3))
+        if spent_s.get(name) and totals.steps and table.ms:
+            yield table, 1000 * spent_s[name] / totals.steps / table.ms

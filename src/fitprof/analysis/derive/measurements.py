@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from fitprof.record import parts
+from fitprof.record.conditions import Conditions
 from fitprof.record.notes import NoteKind
 from fitprof.record.parts import Line, Record, Stack, StepCost, StepWork
 
@@ -114,6 +115,8 @@ class Measurements(Struct, kw_only=True):
     limits: parts.Limits | None = None
     modules: dict[str, parts.Module] | None = None  # shares are of the model's time
     padding: float | None = None
+    needless_padding: float | None = None
+    conditions: Conditions | None = None
     sections: dict[str, parts.Section] | None = None
     traces: list[parts.Trace] | None = None
     # The functions in this folder derive the rest from these.

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from fitprof.analysis.derive.measurements import Measurements, with_notes
+from fitprof.analysis.run_time import slow_start_s
+from fitprof.analysis.units import seconds, share
 from fitprof.record.parts import WARMUP_STEPS, Record
 from fitprof.settings import Settings
 
@@ -32,6 +34,11 @@ def _notes(record: Record, measured: Measurements) -> Iterator[str]:
             f"are warm-up, fitprof instruments some others, and it had {record.totals.steps}."
         )
         return
+    if first_s := slow_start_s(record):
+        yield (
+            f"The first step took {seconds(first_s)}, {share(first_s / record.totals.wall_s)} of "
+            "the run. Compiling, autotuning, downloads and lazy set-up happen there."
+        )
     if record.totals.samples is None:
         yield (
             "Samples are not counted, since some batch's shapes do not show how many it holds. "

@@ -1,6 +1,6 @@
 """Findings and the verdict: pure rules over a record, ranked by the time that a fix can save."""
 
-from msgspec.structs import replace
+from collections.abc import Iterator
 
 from fitprof.analysis import roofline
 from fitprof.analysis.findings import (
@@ -8,94 +8,128 @@ from fitprof.analysis.findings import (
     device_rules,
     host_rules,
     line_rules,
+    loader_rules,
+    place_rules,
+    role_rules,
     run_rules,
+    setup_rules,
     step_rules,
+    sync_rules,
 )
-from fitprof.analysis.findings.finding import Finding
+from fitprof.analysis.findings.finding import FAULT, Finding, matters
+from fitprof.analysis.findings.ranking import bounded, ranked
+from fitprof.analysis.findings.traced_step import TracedStep
 from fitprof.analysis.metrics import main_trace
-from fitprof.record.parts import SYNC, Record, Setup, Trace
+from fitprof.analysis.units import share
+from fitprof.record.parts import Record, Setup, Steps, Trace
 
-__all__ = ["Finding", "findings", "too_short", "trace_findings", "verdict", "why_unknown"]
+__all__ = [
+    "Finding",
+    "findings",
+    "first_fault",
+    "too_short",
+    "trace_findings",
+    "unexplained_share",
+    "verdict",
+    "why_unknown",
+]
 
 LEAST_STEPS = 3
 _NEAR_ITS_LIMIT = 0.1  # of the device's peak; above it, a run can be healthy without sampled lines
-# A finding is left out if one of these causes explains half of its cost.
-_CAUSES = {
-    "stalls": ("gc_pauses", "cpu_contention", "loader_bound", "slow_hooks", "slowdown"),
-    "device_idle": ("slow_line", "gc_pauses", "debug_mode", "cpu_contention"),
-    "host_sync": ("debug_mode",),
-    "slow_optimizer": ("slow_line",),
-    "slow_precision": ("no_tensor_cores",),
-}
+_MOSTLY_EXPLAINED = 1 / 3  # of a step, that may be unexplained in a healthy run
 
 
 def findings(record: Record) -> list[Finding]:
     found = [rule(record) for rule in run_rules.MEMORY_RULES]
+    step = TracedStep.of(record)
     if (steps := record.steps) and steps.count >= LEAST_STEPS:
-        rules = step_rules.RULES + compute_rules.RULES
-        chosen = rules if record.setup.splits_time else step_rules.RULES_WITHOUT_A_SPLIT
-        found += [rule(record, steps) for rule in chosen + run_rules.TIME_RULES + host_rules.RULES]
+        found += [bounded(each, steps.total_ms) for each in _in_steps(record, steps, step)]
+        found += [rule(record, steps) for rule in run_rules.TIME_RULES]
         found += run_rules.slow_epoch_hooks(record, steps)
-        if trace := main_trace(record):
-            traced = device_rules.TracedSteps(trace, record.setup, steps)
-            found += [_located(rule(traced), record) for rule in device_rules.RULES]
-    return _ranked(found)
+    functions = {line_rules.where(line): line.function for line in record.lines}
+    functions |= {w: site.function for w, site in step.graph.sites.items()} if step else {}
+
+    def function(where: str) -> tuple[str, str]:
+        return where.rpartition(":")[0], functions.get(where, where).rpartition(".")[2]
+
+    return ranked(found, function)
+
+
+def _in_steps(record: Record, steps: Steps, step: TracedStep | None) -> Iterator[Finding | None]:
+    yield loader_rules.loader_bound(record, steps)
+    yield from (rule(record, steps) for rule in host_rules.RULES)
+    if record.setup.splits_time:
+        yield from (rule(record, steps) for rule in step_rules.RULES)
+        yield from (rule(record, steps, step) for rule in compute_rules.RULES)
+        yield line_rules.slow_line(record, steps, step)
+    if found := record.conditions:
+        yield from (rule(found, record, steps, step) for rule in setup_rules.RULES)
+    if trace := main_trace(record):
+        traced = device_rules.TracedSteps(trace, record.setup, steps)
+        yield from (rule(traced) for rule in device_rules.RULES)
+        if not (step and step.on_device):
+            yield line_rules.at_longest_wait(device_rules.host_sync(traced), record)
+    yield sync_rules.empty_cache(step, record)
+    if step is not None:
+        yield place_rules.slow_operator(step)
+        yield from (rule(step, record, steps) for rule in role_rules.RULES)
+        yield from (rule(step, record.setup) for rule in sync_rules.RULES)
 
 
 def trace_findings(trace: Trace) -> list[Finding]:
     """The findings that a trace supports with nothing else known of its run."""
     traced = device_rules.TracedSteps(trace, Setup(), None)
-    return _ranked([rule(traced) for rule in (device_rules.loader_bound, *device_rules.RULES)])
+    found = [rule(traced) for rule in (device_rules.loader_bound, *device_rules.RULES)]
+    if trace.graph and trace.graph.replays:
+        step = TracedStep(trace.graph, None, None)
+        found += [rule(step, traced.setup) for rule in sync_rules.RULES]
+    else:
+        found.append(device_rules.host_sync(traced))
+    return ranked([bounded(each, traced.step_ms) for each in found], lambda where: where)
+
+
+def first_fault(found: list[Finding]) -> Finding | None:
+    return next((finding for finding in found if finding.kind == FAULT), None)
 
 
 def verdict(record: Record) -> str:
     if record.status == "failed":
         return "failed"
-    found = [] if record.hang else findings(record)
-    return found[0].id if found else "unknown" if why_unknown(record) else "healthy"
+    fault = None if record.hang else first_fault(findings(record))
+    return fault.id if fault else "unknown" if why_unknown(record) else "healthy"
 
 
 def too_short(record: Record) -> bool:
     return record.steps is None or record.steps.count < LEAST_STEPS
 
 
+def unexplained_share(record: Record) -> float | None:
+    """Of a step, what has neither a floor nor a line. None without a step graph."""
+    step = TracedStep.of(record)
+    return step.unexplained_ms / step.step_ms if step and step.step_ms else None
+
+
 def why_unknown(record: Record) -> str | None:
-    """What keeps a run without findings from being called healthy."""
+    """What keeps a run without faults from being called healthy."""
     if record.hang:
         return "the job hangs"
-    if too_short(record):
+    if record.steps is None or too_short(record):
         count = record.steps.count if record.steps else "no"
         return f"the run has {count} clean steps, and a verdict needs {LEAST_STEPS}"
     if not record.setup.splits_time:
         return "on this device, a step's time cannot be split into its phases"
-    achieved = roofline.of_passes(record)
-    efficient = achieved is not None and (achieved.of_limit or 0.0) >= _NEAR_ITS_LIMIT
+    achieved, step_ms = roofline.of_passes(record), record.steps.total_ms
+    of_limit = (achieved and achieved.of_limit) or 0.0
     # The first release sampled no lines, and its runs keep their verdict.
-    if "lines" in record.settings and not (record.stacks or efficient):
+    if "lines" in record.settings and not (record.stacks or of_limit >= _NEAR_ITS_LIMIT):
         return "no fault was found, but no lines were sampled to show where the time goes"
+    # Nor did the releases that stored no conditions look inside the model's operators.
+    if record.conditions is None or of_limit >= 3 * _NEAR_ITS_LIMIT:
+        return None
+    part, why = unexplained_share(record), "it has no known floor, or no traced step shows it"
+    if part is None:
+        part = roofline.passes_ms(record) / step_ms * (of_limit < _NEAR_ITS_LIMIT)
+        why = "it is in the model's operators, and no trace shows them"
+    if matters(part * step_ms, step_ms, _MOSTLY_EXPLAINED):
+        return f"no fault was found, but {share(part)} of a step is unexplained: {why}"
     return None
-
-
-def _located(finding: Finding | None, record: Record) -> Finding | None:
-    line = next((line for line in record.lines if line.activity == SYNC), None)
-    if finding is None or finding.id != "host_sync" or line is None:
-        return finding
-    evidence = f"{finding.evidence} The longest wait is at {line_rules.described(line)}."
-    return replace(finding, evidence=evidence, where=line_rules.where(line))
-
-
-def _ranked(found: list[Finding | None]) -> list[Finding]:
-    """The largest saving first, without the symptoms that another finding explains."""
-    real = [finding for finding in found if finding]
-
-    def explained(finding: Finding) -> bool:
-        if finding.id == "small_batch":  # it is what is left when nothing else explains the step
-            return any(other.saving_ms for other in real if other is not finding)
-        causes = (other for other in real if other.id in _CAUSES.get(finding.id, ()))
-        return any(2 * (cause.saving_ms or 0.0) >= (finding.saving_ms or 0.0) for cause in causes)
-
-    # A straggler's delay is also its slow phase's finding; which rank it is says more.
-    return sorted(
-        (finding for finding in real if not explained(finding)),
-        key=lambda finding: -(finding.saving_ms or 0) * (1.25 if finding.id == "straggler" else 1),
-    )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fitprof.analysis.findings.finding import Finding, matters
+from fitprof.analysis.findings.finding import TIP, Finding, matters
 from fitprof.analysis.findings.options import mixed_precision, option
 from fitprof.analysis.units import ms, share
 from fitprof.record.parts import Setup, Steps, Trace
@@ -58,6 +58,7 @@ def loader_bound(traced: TracedSteps) -> Finding | None:
 
 
 def host_sync(traced: TracedSteps) -> Finding | None:
+    """For a trace that has no step graph, as those of earlier releases."""
     cost_ms = traced.idle_ms("sync_idle_us")
     if traced.per_step("syncs") < 3 or not matters(cost_ms, traced.step_ms):
         return None
@@ -72,8 +73,6 @@ def host_sync(traced: TracedSteps) -> Finding | None:
 
 def device_idle(traced: TracedSteps) -> Finding | None:
     cost_ms = traced.idle_ms("host_bound_idle_us")
-    if explained := host_sync(traced):
-        cost_ms -= explained.saving_ms or 0.0
     if not matters(cost_ms, traced.step_ms, least_share=0.2):
         return None
     short = traced.per_step("short_kernels") / max(traced.per_step("kernels"), 1e-9)
@@ -83,7 +82,7 @@ def device_idle(traced: TracedSteps) -> Finding | None:
     )
     advice = "Give each kernel more work with a larger batch"
     advice += "." if traced.setup.compiled else ", or fuse kernels with torch.compile."
-    return Finding("device_idle", evidence, advice, cost_ms)
+    return Finding("device_idle", evidence, advice, cost_ms, kind=TIP)
 
 
 def no_tensor_cores(traced: TracedSteps) -> Finding | None:
@@ -106,11 +105,18 @@ def no_tensor_cores(traced: TracedSteps) -> Finding | None:
         f"{share(used)} of kernel time is on tensor cores."
     )
     # Tensor cores have 8 to 16 times the float32 rate, so an eighth or so of the time stays.
-    return Finding("no_tensor_cores", evidence, advice, min(plain_ms, traced.step_ms) * 7 / 8)
+    most_ms = min(plain_ms, traced.step_ms) * 7 / 8
+    return Finding("no_tensor_cores", evidence, advice, most_ms, kind=TIP)
 
 
 def exposed_communication(traced: TracedSteps) -> Finding | None:
     cost_ms = min(traced.ms("exposed_communication_us"), traced.step_ms)
+    # On the host, a traced step keeps other ranks waiting, and a clean one's wait is known.
+    if traced.clean and traced.setup.clock == "host" and not traced.setup.sharded:
+        wait_ms = traced.clean.gradient_wait_ms
+        cost_ms = min(
+            cost_ms, traced.clean.phases_ms.get("backward", cost_ms) if wait_ms is None else wait_ms
+        )
     if not matters(cost_ms, traced.step_ms):
         return None
     evidence = f"Communication that does not overlap with compute takes {traced.of_step(cost_ms)}."
@@ -121,7 +127,7 @@ def exposed_communication(traced: TracedSteps) -> Finding | None:
     )
     if traced.setup.sharded:  # its weights are gathered for every batch, and it has no DDP hooks
         advice = "Use a larger batch, shard over fewer devices, and check for a slow rank."
-    return Finding("exposed_communication", evidence, advice, cost_ms)
+    return Finding("exposed_communication", evidence, advice, cost_ms, kind=TIP)
 
 
-RULES = (host_sync, device_idle, no_tensor_cores, exposed_communication)
+RULES = (device_idle, no_tensor_cores, exposed_communication)

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from fitprof.analysis.findings.finding import Finding, matters
+from fitprof.analysis.findings.finding import FAULT, Finding, matters
 from fitprof.analysis.findings.line_rules import described, where
 from fitprof.analysis.findings.options import option
 from fitprof.analysis.metrics import main_trace
@@ -56,6 +56,11 @@ def cpu_contention(record: Record, steps: Steps) -> Finding | None:
         workers + threads > cores or used.waiting_threads < _LEAST_WAIT_A_THREAD * threads
     ):  # fewer workers would only move the wait to the loader
         return None
+    elif used.foreign_cores is None:
+        cause, least_share = "It is not known what else runs on this process's cores", 0.25
+        advice = "Look with top, and give this job cores of its own."
+    elif used.foreign_cores < min(0.25, used.waiting_threads / 2):
+        return None  # its own threads, such as gloo's
     else:
         cause, least_share = "Another job uses this process's cores", 0.25
         advice = "Find it with top, and stop it or give this job cores of its own."
@@ -81,11 +86,17 @@ def gc_pauses(record: Record, steps: Steps) -> Finding | None:
             "Call gc.freeze() and gc.set_threshold(100_000) before training, or create fewer "
             "small Python objects in each step."
         )
-        return Finding("gc_pauses", evidence, advice, cost_ms)
+        return Finding("gc_pauses", evidence, advice, cost_ms, expected_ms=_on_cpu(record, cost_ms))
     line = next((line for line in record.lines if line.activity == GARBAGE), None)
     evidence += f" gc.collect() is called{f' at {described(line)}' if line else ''}."
     advice = "Remove the gc.collect() call, or call it once per epoch."
-    return Finding("gc_pauses", evidence, advice, cost_ms, where(line) if line else None)
+    at = where(line) if line else None
+    return Finding("gc_pauses", evidence, advice, cost_ms, at, FAULT, _on_cpu(record, cost_ms))
+
+
+def _on_cpu(record: Record, cost_ms: float) -> float | None:
+    """A busy device may hide a pause of the host."""
+    return None if record.setup.clock == "device" else cost_ms
 
 
 def anomaly_detection(record: Record, steps: Steps) -> Finding | None:

@@ -1,16 +1,18 @@
 """Rules that read the sampled lines, and the naming of a line in other rules' findings."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import PurePath
 
 from msgspec.structs import replace
 
 from fitprof.analysis.findings.device_rules import TracedSteps
-from fitprof.analysis.findings.finding import Finding, matters
+from fitprof.analysis.findings.finding import FAULT, LEAST_SHARE, Finding, matters
+from fitprof.analysis.findings.traced_step import TracedStep
+from fitprof.analysis.graph import keys
 from fitprof.analysis.metrics import main_trace
-from fitprof.analysis.units import ms, share
-from fitprof.record.parts import LOGS, PYTHON, SYNC, Line, Record, Steps
+from fitprof.analysis.units import ms, plural, share
+from fitprof.record.parts import COMMUNICATES, LOGS, PYTHON, SYNC, Line, Record, Steps
 
 _LEAST_PART = 0.15  # of a phase or a hook, for a line to be named as its cause
 _MOST_NAMED = 2
@@ -37,53 +39,84 @@ def _by_function(lines: list[Line], figure: str) -> dict[tuple[str, str], float]
     return sums
 
 
-def with_lines(finding: Finding, lines: Iterable[Line], of: str = "that") -> Finding:
-    """Adds the slowest of the lines that make up a finding's cost to its evidence."""
+def with_lines(
+    finding: Finding, lines: Iterable[Line], of: str = "that", more: str = ""
+) -> Finding:
+    """Adds the slowest of the lines that make up a finding's cost to its evidence, and `more`."""
     ordered = sorted(lines, key=lambda line: -line.ms)
     total_ms = sum(line.ms for line in ordered)
-    named = [line for line in ordered[:_MOST_NAMED] if line.ms >= _LEAST_PART * total_ms]
+    top = [line for line in ordered[:_MOST_NAMED] if line.ms >= _LEAST_PART * total_ms]
     if not total_ms:
-        return finding
-    parts = ", and ".join(f"{share(line.ms / total_ms)} is at {described(line)}" for line in named)
-    if sum(line.ms for line in named) < total_ms / 2:  # no line stands out, but a function may
+        return replace(finding, evidence=finding.evidence + more)
+    parts = ", and ".join(f"{share(line.ms / total_ms)} is at {described(line)}" for line in top)
+    if sum(line.ms for line in top) < total_ms / 2:  # no line stands out, but a function may
         functions = _by_function(ordered, "ms")
         slowest = max(functions, key=functions.__getitem__)
         ordered = [line for line in ordered if _function(line) == slowest]
         part = share(functions[slowest] / total_ms)
         parts = f"{part} is in {slowest[1]}, mostly at {described(ordered[0])}"
-    evidence = f"{finding.evidence} Of {of}, {parts}."
+    evidence = f"{finding.evidence} Of {of}, {parts}.{more}"
     return replace(finding, evidence=evidence, where=where(ordered[0]))
 
 
-def slow_line(record: Record, steps: Steps) -> Finding | None:
-    """A line whose self time is 10% of a step, or a function whose self time is 20%.
+def at_longest_wait(finding: Finding | None, record: Record) -> Finding | None:
+    line = next((line for line in record.lines if line.activity == SYNC), None)
+    if finding is None or line is None:
+        return finding
+    evidence = f"{finding.evidence} The longest wait is at {described(line)}."
+    return replace(finding, evidence=evidence, where=where(line))
 
-    Self time leaves out the model's operators, and includes `self.log` and metrics.
-    """
-    activities = (PYTHON, LOGS) if record.setup.clock == "device" else (PYTHON, LOGS, SYNC)
+
+def slow_line(record: Record, steps: Steps, step: TracedStep | None) -> Finding | None:
+    """By self time, which leaves out the model's operators, and includes `self.log` and metrics."""
+    activities = (PYTHON, LOGS, COMMUNICATES, *[SYNC] * (record.setup.clock != "device"))
     own = (line for line in record.lines if line.phase in _STEPS_OWN and not line.hook)
-    lines = [line for line in own if line.activity in activities]
-    if not lines:
+    group = slowest_group([line for line in own if line.activity in activities], steps.total_ms)
+    if not group:
         return None
-    line = max(lines, key=lambda line: line.own_ms)
-    cost_ms, what = line.own_ms, described(line)
-    if not matters(cost_ms, steps.total_ms):
-        function, cost_ms = max(_by_function(lines, "own_ms").items(), key=lambda item: item[1])
-        line = max((x for x in lines if _function(x) == function), key=lambda x: x.own_ms)
-        what = f"{line.function}, mostly at {described(line)},"
-        if not matters(cost_ms, steps.total_ms, least_share=0.2):
-            return None
-    cost_ms = min(cost_ms, _most_saved_ms(record, steps, line))
-    if not matters(cost_ms, steps.total_ms):
+    line, cost_ms = group[0], sum(each.own_ms for each in group)
+    cost_ms = min(cost_ms, _most_saved_ms(record, steps, group))
+    gain_ms: float | None = cost_ms if record.setup.clock != "device" else None
+    if step and step.on_device and (site := step.graph.sites.get(where(line))):
+        replayed = (keys.line(where(line)), keys.function(where(line), site))
+        gain_ms = max(step.price(key, cost_ms) for key in replayed[: 1 + (len(group) > 1)])
+    if not matters(cost_ms if gain_ms is None else gain_ms, steps.total_ms):
         return None
-    calls = f", in {line.called}" if line.called else ", in its own Python code"
-    evidence = f"{what} takes {share(cost_ms / steps.total_ms)} of a step ({ms(cost_ms)}){calls}."
-    return Finding("slow_line", evidence, _advice(line), cost_ms, where(line))
+    evidence = f"{named(group)} takes {share(cost_ms / steps.total_ms)} of a step ({ms(cost_ms)})"
+    evidence += f", in {line.called}." if line.called else ", in its own Python code."
+    return Finding("slow_line", evidence, advice_for(line), cost_ms, where(line), FAULT, gain_ms)
 
 
-def _most_saved_ms(record: Record, steps: Steps, line: Line) -> float:
+def slowest_group(lines: list[Line], of_ms: float) -> list[Line]:
+    """The slowest first: one line, the lines that call one thing, or those of one function."""
+    ordered, found = sorted(lines, key=lambda line: -line.own_ms), list[tuple[float, list[Line]]]()
+    ways: tuple[tuple[Callable[[Line], object], float], ...] = (
+        (where, LEAST_SHARE),
+        (lambda line: line.called or where(line), 1.5 * LEAST_SHARE),
+        (_function, 2 * LEAST_SHARE),
+    )
+    for key, least_share in ways:
+        groups: defaultdict[object, list[Line]] = defaultdict(list)
+        for line in ordered:
+            groups[key(line)].append(line)
+        sums = ((sum(line.own_ms for line in group), group) for group in groups.values())
+        cost_ms, group = max(sums, key=lambda pair: pair[0], default=(0.0, []))
+        found += [(cost_ms, group)] * matters(cost_ms, of_ms, least_share)
+    most_ms = max((cost_ms for cost_ms, _ in found), default=0.0)
+    return next((group for cost_ms, group in found if cost_ms >= 0.8 * most_ms), [])
+
+
+def named(group: list[Line]) -> str:
+    others = len({where(line) for line in group}) - 1
+    if others and len(set(map(_function, group))) == 1:
+        return f"{group[0].function}, mostly at {described(group[0])},"
+    return described(group[0]) + f", with {plural(others, 'other line')}," * bool(others)
+
+
+def _most_saved_ms(record: Record, steps: Steps, group: list[Line]) -> float:
     """Sampled steps may be slower than clean ones, and a busy device hides the host's time."""
-    most_ms = (steps.host_phases_ms or steps.phases_ms).get(line.phase, 0.0)
+    phases = steps.host_phases_ms or steps.phases_ms
+    most_ms = sum(phases.get(phase, 0.0) for phase in {line.phase for line in group})
     trace = main_trace(record)
     if trace is not None and "device_busy_us" in trace.figures:
         most_ms = min(
@@ -93,7 +126,9 @@ def _most_saved_ms(record: Record, steps: Steps, line: Line) -> float:
     return most_ms - pauses_ms
 
 
-def _advice(line: Line) -> str:
+def advice_for(line: Line) -> str:
+    if line.activity == COMMUNICATES:
+        return "Call that collective less often, such as once per epoch, or on one packed tensor."
     if line.activity == LOGS:
         return (
             "Log fewer values with self.log, or only every N steps. Update metrics in the step, "

@@ -31,6 +31,38 @@ _OPTIONS = {
         "no autocast, and float32 weights",
     ),
     "fuse": ("Pass fused=True to {}", "Set optim='adamw_torch_fused'", "Pass fused=True to {}"),
+    "pin": ("pin_memory=True", "dataloader_pin_memory=True", "pin_memory=True"),
+    "non-blocking": (
+        "with non_blocking=True",
+        "with accelerator_config={{'non_blocking': True}}",
+        "the batch with .to(device, non_blocking=True)",
+    ),
+    "gpu": (
+        "Set Trainer(accelerator='gpu')",
+        "Set use_cpu=False in TrainingArguments",
+        "Move the model and each batch with .to('cuda')",
+    ),
+    "no checkpointing": (
+        "call the layers without checkpoint()",
+        "gradient_checkpointing=False, and no gradient_checkpointing_enable() on the model",
+        "call the layers without checkpoint()",
+    ),
+    "no sync": (
+        "self.trainer.model.no_sync()",
+        "accelerator.no_sync(model)",
+        "`with model.no_sync():`",
+    ),
+    "no benchmark": (
+        "Trainer(benchmark=False)",
+        "torch.backends.cudnn.benchmark = False",
+        "torch.backends.cudnn.benchmark = False",
+    ),
+    "pad": (
+        ", in the DataLoader's collate_fn",
+        ", with a data collator such as DataCollatorWithPadding and no padding='max_length'",
+        ", in the DataLoader's collate_fn",
+    ),
+    "keep the cache": ("", ", and leave torch_empty_cache_steps unset", ""),
     "log every": ("Trainer(log_every_n_steps={})", "logging_steps={}", "every {} steps"),
     "validate less": (
         "(val_check_interval, check_val_every_n_epoch) or on fewer batches (limit_val_batches)",

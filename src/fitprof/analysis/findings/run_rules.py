@@ -1,11 +1,22 @@
 """Rules about what happens between the steps, and about the limits of memory."""
 
-from fitprof.analysis.findings.finding import Finding, matters
+from fitprof.analysis.findings.finding import FAULT, Finding, matters
 from fitprof.analysis.findings.growth_rules import memory_growth, slowdown
-from fitprof.analysis.findings.line_rules import with_lines
+from fitprof.analysis.findings.line_rules import advice_for, named, slowest_group, where, with_lines
 from fitprof.analysis.findings.options import mixed_precision, option
+from fitprof.analysis.findings.setup_rules import RECOMPILE_LESS, compiled_at
 from fitprof.analysis.units import plural, seconds, share, size
-from fitprof.record.parts import LOADING, REST, STARTING, STEPPING, Record, Steps
+from fitprof.record.parts import (
+    BETWEEN_STEPS,
+    LOADING,
+    OPERATORS,
+    REST,
+    STARTING,
+    STEPPING,
+    VALIDATING,
+    Record,
+    Steps,
+)
 
 _NO_HOOKS = (STARTING, LOADING, STEPPING, REST)
 _LEAST_HOOK_S = 0.05  # each time that it runs
@@ -43,7 +54,7 @@ def loader_startup(record: Record, steps: Steps) -> Finding | None:
     else:
         advice = "Make epochs longer, or set the dataset up once instead of every epoch."
     evidence = f"Restarting the data loader for {plural(restarts, 'epoch')} took {cost[1]}."
-    return Finding("loader_startup", evidence, advice, cost[0])
+    return Finding("loader_startup", evidence, advice, cost[0], expected_ms=cost[0])
 
 
 def validation_startup(record: Record, steps: Steps) -> Finding | None:
@@ -56,7 +67,7 @@ def validation_startup(record: Record, steps: Steps) -> Finding | None:
     times = plural(totals.validations - 1, "more time")
     evidence = f"Starting the validation DataLoader's workers {times} took {cost[1]}."
     advice = "Set persistent_workers=True on the validation DataLoader."
-    return Finding("loader_startup", evidence, advice, cost[0])
+    return Finding("loader_startup", evidence, advice, cost[0], expected_ms=cost[0])
 
 
 def _slow_hooks(record: Record, steps: Steps, hooks: dict[str, float], times: int) -> list[Finding]:
@@ -66,7 +77,7 @@ def _slow_hooks(record: Record, steps: Steps, hooks: dict[str, float], times: in
         if slow and (cost := _spread(record, steps, spent_s, 0.1)):
             evidence = f"{name[:1].upper()}{name[1:]} took {cost[1]}."
             advice = "Do that work only every N epochs, or in a background thread."
-            lines = (line for line in record.lines if line.hook == name)
+            lines = (line for line in record.lines if line.hook in (name, BETWEEN_STEPS))
             found.append(with_lines(Finding("slow_hooks", evidence, advice, cost[0]), lines))
     return found
 
@@ -84,6 +95,16 @@ def validation_heavy(record: Record, steps: Steps) -> Finding | None:
         cost_s -= parts[STARTING]
     for hook in _slow_hooks(record, steps, parts, totals.validations):
         cost_s -= (hook.saving_ms or 0.0) * totals.steps / 1000
+    hooks = parts.keys() - _NO_HOOKS
+    lines = [line for line in record.lines if line.phase in (VALIDATING, BETWEEN_STEPS)]
+    lines = [line for line in lines if line.hook not in hooks and totals.validations]
+    group = slowest_group([line for line in lines if line.activity != OPERATORS], steps.total_ms)
+    group_s = sum(line.own_ms for line in group) * totals.steps / 1000
+    if group and group_s > cost_s / 3 and (cost := _spread(record, steps, group_s, 0.1)):
+        evidence = f"In validation, {named(group)} took {cost[1]}"
+        evidence += f", in {group[0].called}." if group[0].called else "."
+        advice = advice_for(group[0]).replace("move it to the data loader's workers, ", "")
+        return Finding("slow_line", evidence, advice, cost[0], where(group[0]), FAULT, cost[0])
     cost = _spread(record, steps, cost_s, 0.25)
     if cost is None or not totals.validations:
         return None
@@ -94,7 +115,7 @@ def validation_heavy(record: Record, steps: Steps) -> Finding | None:
     if (loading_s := parts.get(LOADING, 0.0)) > cost_s / 2:
         evidence += f"; its data loader took {seconds(loading_s)} of that"
         advice = f"Give the validation DataLoader more workers. Or {advice[0].lower()}{advice[1:]}"
-    return Finding("validation_heavy", f"{evidence}.", advice, cost[0])
+    return with_lines(Finding("validation_heavy", f"{evidence}.", advice, cost[0]), lines)
 
 
 def checkpoint_heavy(record: Record, steps: Steps) -> Finding | None:
@@ -114,11 +135,11 @@ def recompilation(record: Record, steps: Steps) -> Finding | None:
     if cost is None or totals.recompiles < 2:  # once is how torch finds a dynamic dimension
         return None
     evidence = f"torch.compile recompiled in {totals.recompiles} steps, which took {cost[1]}."
-    advice = (
-        "Run with TORCH_LOGS=recompiles to see what changes. Pad batches to a few fixed shapes, "
-        "and keep changing Python numbers out of the compiled code."
-    )
-    return Finding("recompilation", evidence, advice, cost[0])
+    event = next(iter(record.conditions.recompilations), None) if record.conditions else None
+    if event is not None:
+        evidence += f" The last guard that failed for {compiled_at(event)} was: {event.reason}."
+    at = event.where if event else None
+    return Finding("recompilation", evidence, RECOMPILE_LESS, cost[0], at, FAULT, cost[0])
 
 
 def memory_near_limit(record: Record) -> Finding | None:
@@ -128,13 +149,13 @@ def memory_near_limit(record: Record) -> Finding | None:
     reserved = (fullest and fullest.reserved_bytes) or memory.reserved_bytes
     whose = f" on rank {fullest.rank}" if fullest and fullest.reserved_bytes else ""
     on_device = f"Reserved memory{whose}" if reserved else "Peak memory"
-    for what, used, limit, where in (
+    for what, used, limit, owner in (
         (on_device, reserved or memory.peak_bytes, memory.device_total_bytes, "device"),
         ("Peak memory", memory.process_peak_bytes, memory.host_total_bytes, "host"),
     ):
         if used and limit and used >= _NEAR_LIMIT * limit:
-            evidence = f"{what}, {size(used)}, is {share(used / limit)} of the {where}'s memory."
-            return Finding("memory_near_limit", evidence, _less_memory(record, where == "device"))
+            evidence = f"{what}, {size(used)}, is {share(used / limit)} of the {owner}'s memory."
+            return Finding("memory_near_limit", evidence, _less_memory(record, owner == "device"))
     return None
 
 

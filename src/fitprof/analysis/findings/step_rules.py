@@ -1,97 +1,33 @@
 """Rules about the parts of a step."""
 
-import math
-
 from fitprof.analysis import ranks
-from fitprof.analysis.findings.finding import Finding, matters
-from fitprof.analysis.findings.line_rules import slow_line, with_lines
+from fitprof.analysis.findings.finding import FAULT, TIP, Finding, Kind, matters
+from fitprof.analysis.findings.line_rules import with_lines
 from fitprof.analysis.findings.options import can_fuse, option
-from fitprof.analysis.roofline import passes_ms
 from fitprof.analysis.units import ms, plural, share
-from fitprof.record.parts import GETITEM, LOGGING, REDUCING, TRANSFORM, Record, Steps
+from fitprof.record.parts import LOGGING, REDUCING, Record, Steps
 
-_PARALLEL_SHARE = 0.5  # of forward and backward, taken to slow in step with a loss of threads
-_CHEAPER_SAMPLES = (
-    "Load each sample faster, or cache the preprocessed samples. Workers would take cores that "
-    "the model needs."
-)
+_FUSED_LEFT = 0.3  # of an optimizer's time: one pass over its tensors in place of about ten
+_WORTH_FUSING = 0.28  # of a step; a smaller gain is a tip, since fused kernels round differently
 
 
-def _takes(what: str, cost_ms: float, steps: Steps) -> str:
+def takes(what: str, cost_ms: float, steps: Steps) -> str:
     part = share(cost_ms / steps.total_ms)
     return f"{what} takes {part} of a step ({ms(cost_ms)} of {ms(steps.total_ms)})"
 
 
-def _more_workers(
-    record: Record, steps: Steps, wait_ms: float, workers: int, cores: int
-) -> tuple[str, float]:
-    """The advice and its saving. The workers get only the cores that the training leaves."""
-    setup, rest_ms = record.setup, max(steps.total_ms - wait_ms, 1e-3)
-    # Workers that cannot keep up deliver one batch per step between them.
-    batch_ms = steps.total_ms * workers if workers else wait_ms
-    wanted = min(cores, max(workers + 1, 2, math.ceil(1.25 * batch_ms / rest_ms)))
-    busy_ms = record.cores.busy_share * steps.total_ms if record.cores else 0.0
-    # The share of its time in which the loader needs a core, and does not wait for storage.
-    working = 1.0 if workers else min(1.0, max(0.0, busy_ms - rest_ms) / wait_ms)
-    shared_ms = (min(rest_ms, busy_ms) + working * batch_ms) / cores if busy_ms else 0.0
-    advice = f"Try {option(setup, 'workers', wanted)}"
-    advice += "." if setup.persistent_workers else f" with {option(setup, 'persistent')}."
-    threads, left = setup.torch_threads or 1, max(1, cores - wanted)
-    if setup.device_type == "cpu" and threads > left and working > 0.5:
-        if _PARALLEL_SHARE * passes_ms(record) * (threads / left - 1) > wait_ms:
-            return _CHEAPER_SAMPLES, wait_ms
-        advice += f" Leave cores for them with torch.set_num_threads({left})."
-    if setup.iterable_dataset and not workers:
-        advice += (
-            " First split the IterableDataset's samples with get_worker_info(), or each "
-            "worker repeats all of them."
-        )
-    return advice, steps.total_ms - max(rest_ms, batch_ms / wanted, shared_ms)
-
-
-def loader_bound(record: Record, steps: Steps) -> Finding | None:
-    host_ms = steps.host_phases_ms or steps.phases_ms
-    wait_ms = host_ms.get("loader", 0.0)
-    # On such a device the batch's copy waits for earlier work, which then hid the loader.
-    hidden = not record.setup.splits_time and matters(host_ms.get("transfer", 0), steps.total_ms)
-    if hidden or not matters(wait_ms, steps.total_ms):
-        return None
-    evidence, saving_ms = _takes("The data loader", wait_ms, steps), wait_ms
-    setup = record.setup
-    workers, cores = setup.num_workers, setup.cpu_cores or 1
-    if workers is None:
-        advice = "Load batches in the background, for example in a DataLoader with workers."
-    elif workers >= cores:
-        evidence += f" with num_workers={workers} on {plural(cores, 'core')}"
-        advice = "Every core has a worker, so load each sample faster, or get more cores."
-    else:
-        evidence += f" with num_workers={workers} on {plural(cores, 'core')}"
-        advice, saving_ms = _more_workers(record, steps, wait_ms, workers, cores)
-    lines = [line for line in record.lines if line.phase == "loader"]
-    transforms = {n: s.total_ms for n, s in record.sections.items() if n.startswith(TRANSFORM)}
-    if transforms and GETITEM in record.sections:
-        name = max(transforms, key=transforms.__getitem__)
-        loading_ms = sum(s.total_ms for n, s in record.sections.items() if n.startswith("loader/"))
-        part = share(transforms[name] / loading_ms) if loading_ms else share(None)
-        evidence += f"; {name.removeprefix(TRANSFORM)} is {part} of the loading time"
-    elif workers is not None and record.settings.get("transforms") == "False" and not lines:
-        advice += " transforms=True shows which transform is slow."
-    finding = Finding("loader_bound", evidence + ".", advice, max(0.0, saving_ms))
-    return with_lines(finding, lines, "its workers' time" if workers else "that")
-
-
 def slow_transfer(record: Record, steps: Steps) -> Finding | None:
-    cost_ms = steps.phases_ms.get("transfer", 0.0)
+    cost_ms, setup = steps.phases_ms.get("transfer", 0.0), record.setup
     if not matters(cost_ms, steps.total_ms):
         return None
     advice = "Move work out of the batch transfer hooks and into the data loader's workers."
-    if record.setup.device_type == "cuda":
+    if setup.device_type == "cuda":
         advice = (
-            "Set pin_memory=True on the DataLoader, so that copies run at full speed."
-            if record.setup.pin_memory is False
+            f"Set {option(setup, 'pin')} {option(setup, 'on the loader')}, for faster copies."
+            if setup.pin_memory is False
             else "Send fewer bytes: keep images as uint8 and convert them on the device."
         )
-    evidence = _takes("Moving the batch to the device", cost_ms, steps)
+    evidence = takes("Moving the batch to the device", cost_ms, steps)
     lines = (line for line in record.lines if line.phase == "transfer")
     return with_lines(Finding("slow_transfer", evidence + ".", advice, cost_ms), lines)
 
@@ -100,13 +36,17 @@ def slow_optimizer(record: Record, steps: Steps) -> Finding | None:
     cost_ms, setup = steps.phases_ms.get("optimizer", 0.0), record.setup
     if not matters(cost_ms, steps.total_ms, least_share=0.3):
         return None
+    evidence = takes(f"The optimizer ({setup.optimizer or 'unknown'})", cost_ms, steps) + "."
+    lines = [line for line in record.lines if line.phase == "optimizer"]
     if can_fuse(setup):
+        gain_ms = (1 - _FUSED_LEFT) * cost_ms
+        kind: Kind = FAULT if matters(gain_ms, steps.total_ms, _WORTH_FUSING) else TIP
         advice = option(setup, "fuse", setup.optimizer) + "."
-    else:
-        twice = 2 * (setup.accumulate_grad_batches or 1)
-        advice = f"Step less often, with a larger batch or {option(setup, 'accumulate', twice)}."
-    evidence = _takes(f"The optimizer ({setup.optimizer or 'unknown'})", cost_ms, steps)
-    return Finding("slow_optimizer", evidence + ".", advice, cost_ms)
+        return Finding("slow_optimizer", evidence, advice, cost_ms, None, kind, gain_ms)
+    twice = 2 * (setup.accumulate_grad_batches or 1)
+    advice = f"Step less often, with a larger batch or {option(setup, 'accumulate', twice)}."
+    finding = Finding("slow_optimizer", evidence, advice, cost_ms, None, TIP, cost_ms / 2)
+    return with_lines(finding, lines if 2 * sum(line.ms for line in lines) > cost_ms else [])
 
 
 def slow_hooks(record: Record, steps: Steps) -> Finding | None:
@@ -129,7 +69,8 @@ def slow_hooks(record: Record, steps: Steps) -> Finding | None:
         advice = "Raise the progress bar's refresh_rate, or set enable_progress_bar=False."
     else:
         advice = f"Do the work in {name} only every N steps, or in a background thread."
-    finding = Finding("slow_hooks", _takes(name, cost_ms, steps) + ".", advice, cost_ms)
+    evidence = takes(name, cost_ms, steps) + "."
+    finding = Finding("slow_hooks", evidence, advice, cost_ms, expected_ms=cost_ms)
     return with_lines(finding, (line for line in record.lines if line.hook == name))
 
 
@@ -145,8 +86,8 @@ def straggler(record: Record, steps: Steps) -> Finding | None:
         "loader": "its shard of the data, its storage and its free cores",
         "hooks": "callbacks that run on this rank only",
     }.get(lag.phase, "whether its batches are larger, or its device is throttled or shared")
-    return Finding("straggler", evidence, f"On rank {lag.rank}, check {suspects}.", lag.ms)
+    advice = f"On rank {lag.rank}, check {suspects}."
+    return Finding("straggler", evidence, advice, lag.ms, expected_ms=lag.ms)
 
 
-RULES = (straggler, loader_bound, slow_transfer, slow_optimizer, slow_hooks, slow_line)
-RULES_WITHOUT_A_SPLIT = (loader_bound,)
+RULES = (straggler, slow_transfer, slow_optimizer, slow_hooks)

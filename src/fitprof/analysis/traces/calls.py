@@ -8,12 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitprof.analysis.traces import tensor_parallel
-from fitprof.analysis.traces.events import ANNOTATION, OPERATOR, Events, Mask
-from fitprof.analysis.traces.names import BOTH_PASSES, PHASE_ANNOTATION, STEP_ANNOTATION
-from fitprof.analysis.traces.operators import device_times
+from fitprof.analysis.traces.events import ANNOTATION, OPERATOR, Events
+from fitprof.analysis.traces.names import (
+    BACKWARD_NODE,
+    BOTH_PASSES,
+    PHASE_ANNOTATION,
+    STEP_ANNOTATION,
+)
+from fitprof.analysis.traces.operators import ancestor, covering, device_times
 from fitprof.costs.traced import OperatorCall
 
-_BACKWARD_NODE = "autograd::engine::evaluate_function: "
 _SHARDING_HOOKS = ("FSDP::", "FullyShardedDataParallel._")
 _PASSES = [PHASE_ANNOTATION + name for name in ("forward", "backward", BOTH_PASSES)]
 
@@ -25,14 +29,15 @@ def calls_by_step(
     operators, annotations = events.of_kind(OPERATOR), events.of_kind(ANNOTATION)
     candidates = operators & events.named(wanted)
     rows = np.flatnonzero(candidates)
+    starts = events.start[rows]
     # By time, since a device's backward pass runs on a thread of its own.
-    passes = _covering(events, annotations & events.named(_PASSES.__contains__), rows)
-    steps = _covering(events, annotations & events.named(_is_step), rows)
-    nodes = _ancestor(parent, events.named(lambda name: name.startswith(_BACKWARD_NODE)), rows)
-    kept = (passes >= 0) & (steps >= 0) & (_ancestor(parent, candidates, rows) < 0)
+    passes = covering(events, annotations & events.named(_PASSES.__contains__), starts)
+    steps = covering(events, annotations & events.named(_is_step), starts)
+    nodes = ancestor(parent, events.named(lambda name: name.startswith(BACKWARD_NODE)), rows)
+    kept = (passes >= 0) & (steps >= 0) & (ancestor(parent, candidates, rows) < 0)
     # FSDP divides and adds up gradients in its hooks, which is no work of the model's.
     hooks = events.named(lambda name: name.startswith(_SHARDING_HOOKS))
-    kept &= _ancestor(parent, hooks, rows) < 0
+    kept &= ancestor(parent, hooks, rows) < 0
     parts = tensor_parallel.parts(events, parent, rows[kept], passes[kept])
     active = np.zeros(len(parent), bool)
     active[parent[(parent >= 0) & ~events.named(lambda name: name.endswith("detach"))]] = True
@@ -42,7 +47,7 @@ def calls_by_step(
 
     found: Counter[tuple[OperatorCall, int]] = Counter()
     for row, step, node, count in zip(rows[kept], steps[kept], nodes[kept], parts.tolist()):
-        node_name = name(node).removeprefix(_BACKWARD_NODE) if node >= 0 else None
+        node_name = name(node).removeprefix(BACKWARD_NODE) if node >= 0 else None
         call = OperatorCall(name(row), events.inputs[row], node_name, not active[row])
         found[call, int(name(step).removeprefix(STEP_ANNOTATION))] += count
     return [(call, count, step) for (call, step), count in found.items()]
@@ -54,7 +59,7 @@ def timed_calls(
     """The count and the microseconds of the outermost calls, on the device if there is one."""
     candidates = events.of_kind(OPERATOR) & events.named(wanted)
     rows = np.flatnonzero(candidates)
-    rows, on_device = rows[_ancestor(parent, candidates, rows) < 0], device_times(events, parent)
+    rows, on_device = rows[ancestor(parent, candidates, rows) < 0], device_times(events, parent)
     times = events.duration if on_device is None else on_device
     found: dict[OperatorCall, tuple[int, float]] = {}
     for row, name, us in zip(rows.tolist(), events.name[rows].tolist(), times[rows].tolist()):
@@ -66,21 +71,3 @@ def timed_calls(
 
 def _is_step(name: str) -> bool:
     return name.startswith(STEP_ANNOTATION) and name.removeprefix(STEP_ANNOTATION).isdecimal()
-
-
-def _covering(events: Events, spans: Mask, rows: NDArray[Any]) -> NDArray[Any]:
-    """For each row, the span in which it starts, or -1. The spans do not overlap."""
-    ordered = np.flatnonzero(spans)[np.argsort(events.start[spans], kind="stable")]
-    if not len(ordered):
-        return np.full(len(rows), -1)
-    places = np.searchsorted(events.start[ordered], events.start[rows], side="right") - 1
-    inside = (places >= 0) & (events.start[rows] <= events.end[ordered[places]])
-    return np.where(inside, ordered[places], -1)
-
-
-def _ancestor(parent: NDArray[Any], kind: Mask, rows: NDArray[Any]) -> NDArray[Any]:
-    """For each row, the nearest event of that kind around it, or -1."""
-    found: NDArray[Any] = parent[rows]
-    while (climbing := (found >= 0) & ~kind[found]).any():
-        found[climbing] = parent[found[climbing]]
-    return found

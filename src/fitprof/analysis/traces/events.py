@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fitprof.analysis.traces.names import RECORDING_ANNOTATION
+from fitprof.analysis.traces.names import LINE_CATEGORY, NODE_CATEGORY, RECORDING_ANNOTATION
 from fitprof.analysis.traces.reader import ArgsWithInputs, Event, Id, TraceReader
 
-OPERATOR, ANNOTATION, RUNTIME, KERNEL, COPY, MEMSET, ALLOCATION = range(7)
+OPERATOR, ANNOTATION, RUNTIME, KERNEL, COPY, MEMSET, ALLOCATION, LINE, NODE = range(9)
 # In lower case. The short names are those of 2021.
 _KINDS = {
     "cpu_op": OPERATOR,
@@ -25,6 +25,8 @@ _KINDS = {
     "memcpy": COPY,
     "gpu_memset": MEMSET,
     "memset": MEMSET,
+    LINE_CATEGORY: LINE,
+    NODE_CATEGORY: NODE,
 }
 _KINDS_BY_PROCESS: dict[Id, int] = {"CPU functions": OPERATOR}
 HOST_MEMORY, DEVICE_MEMORY = "cpu", "device"
@@ -70,14 +72,20 @@ class _Categories(dict[str | None, int | None]):
 
 
 class Events:
-    """A trace's events, one a row. `link` joins device work to its operator, or holds a size."""
+    """A trace's events, one a row.
+
+    `link` joins device work to its operator, or holds a size. `key` is -1, or an operator's
+    sequence number, the correlation of a launch and its work, or the bytes that are reserved after
+    an allocation. For a line, the two are the names of its entry into the model and of its loop.
+    """
 
     def __init__(self, batches: TraceReader) -> None:
         self.inputs: list[Inputs] = []  # empty unless the reader gives them
         distinct_inputs, with_inputs = {_NO_INPUTS: _NO_INPUTS}, batches.with_inputs
         self._allocators: dict[tuple[bool, Id], _Allocator] = {}
         kinds, names, threads, links = array("b"), array("i"), array("i"), array("q")
-        starts, durations = array("d"), array("d")
+        starts, durations, keys = array("d"), array("d"), array("q")
+        self.sites: dict[str, Any] = {}  # by "file:line", what the trace says of that line
         name_ids: dict[Id, int] = {}
         thread_ids: dict[tuple[str, str], int] = {}
         kinds_by_category = _Categories()
@@ -97,8 +105,15 @@ class Events:
                         continue
                     given = (args.external_id or args.old_external_id) if args else 0
                     link = given if type(given) is int and 0 <= given < 1 << 62 else _integer(given)
+                    key = args and (args.sequence if args.correlation is None else args.correlation)
+                    if kind == LINE and args:
+                        self.sites |= args.sites if isinstance(args.sites, dict) else {}
+                        link, key = (
+                            name_ids.setdefault(other, len(name_ids)) if type(other) is str else -1
+                            for other in (args.entry, args.loop)
+                        )
                 elif name == "[memory]" and args and args.size:
-                    kind, link = ALLOCATION, _integer(args.size)
+                    kind, link, key = ALLOCATION, _integer(args.size), args.reserved
                     name = DEVICE_MEMORY if args.device_type else HOST_MEMORY
                     self._allocate(event)
                 else:
@@ -113,6 +128,7 @@ class Events:
                     thread = thread_ids.setdefault((str(pid), str(tid)), len(thread_ids))
                 threads.append(thread)
                 links.append(link)
+                keys.append(key if type(key) is int and 0 <= key < 1 << 62 else -1)
                 starts.append(start)
                 durations.append(event.dur or 0.0)
         self.names = [str(name) for name in name_ids]
@@ -120,6 +136,7 @@ class Events:
         self.name: NDArray[Any] = np.asarray(names)
         self.thread: NDArray[Any] = np.asarray(threads)
         self.link: NDArray[Any] = np.asarray(links)
+        self.key: NDArray[Any] = np.asarray(keys)
         self.duration: NDArray[Any] = np.asarray(durations)
         self.start: NDArray[Any] = np.asarray(starts)
         self._restarts = sorted(self.start[self.named(RECORDING_ANNOTATION.__eq__)])

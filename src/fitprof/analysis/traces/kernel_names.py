@@ -21,6 +21,14 @@ _COMMUNICATION = re.compile(
     r"|cross_device_reduce|allreduce_fusion|(deep|hybrid)_ep::(?!.*epilogue)",
     re.IGNORECASE,
 )
+_SYNC = re.compile(
+    r"^(cuda|hip|cu)(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream)?$"
+)
+
+
+def synchronises(name: str) -> bool:
+    """Whether a call of the device's runtime waits for the device."""
+    return bool(_SYNC.search(name))
 
 
 def on_tensor_cores(name: str) -> bool:

@@ -6,6 +6,12 @@ MODULE_ANNOTATION = "[module] "
 STEP_ANNOTATION = "ProfilerStep#"
 # It marks a trace as fitprof's, and stands again where memory may have been freed unseen.
 RECORDING_ANNOTATION = "[recording begins]"
+# The events that fitprof adds to a trace: the user's lines, and nodes of the backward pass.
+LINE_CATEGORY, NODE_CATEGORY = "user_line", "autograd_node"
+UNUSED_NODE, PARTLY_UNUSED_NODE = "[unused gradients]", "[unused gradient of a weight]"
+OWN_ANNOTATION = "[fitprof]"  # its work inside a traced step
+GRAPH_STEPS = 3  # the first of a trace, which make its step graph
+BACKWARD_NODE = "autograd::engine::evaluate_function: "
 
 NO_KERNELS = (
     "The trace of this GPU run has no kernels, so the device's figures are absent. If CUDA was "

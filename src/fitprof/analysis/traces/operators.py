@@ -17,6 +17,7 @@ from fitprof.analysis.traces.events import (
     OPERATOR,
     RUNTIME,
     Events,
+    Mask,
 )
 from fitprof.record.parts import Operator
 
@@ -44,6 +45,24 @@ def parents(events: Events) -> NDArray[Any]:
             found[row] = open_rows[-1]
         open_rows.append(row)
     return np.asarray(found)
+
+
+def covering(events: Events, spans: Mask, times: NDArray[Any]) -> NDArray[Any]:
+    """For each time, the row of the span that holds it, or -1. The spans do not overlap."""
+    ordered = np.flatnonzero(spans)[np.argsort(events.start[spans], kind="stable")]
+    if not len(ordered):
+        return np.full(len(times), -1)
+    places = np.searchsorted(events.start[ordered], times, side="right") - 1
+    inside = (places >= 0) & (times <= events.end[ordered[places]])
+    return np.where(inside, ordered[places], -1)
+
+
+def ancestor(parent: NDArray[Any], kind: Mask, rows: NDArray[Any]) -> NDArray[Any]:
+    """For each row, the nearest event of that kind around it, or -1."""
+    found: NDArray[Any] = parent[rows]
+    while (climbing := (found >= 0) & ~kind[found]).any():
+        found[climbing] = parent[found[climbing]]
+    return found
 
 
 def operator_table(events: Events, parent: NDArray[Any]) -> list[Operator]:

@@ -39,6 +39,12 @@ class Args(Struct, gc=False):
     device_type: int | None = field(name="Device Type", default=None)
     device_id: Id = field(name="Device Id", default=None)
     allocated: int | None = field(name="Total Allocated", default=None)
+    reserved: Id = field(name="Total Reserved", default=None)
+    correlation: Id = None
+    sequence: Id = field(name="Sequence number", default=None)
+    sites: Any = None  # these three are fitprof's, for a line
+    entry: Any = None
+    loop: Any = None
 
 
 class Event(Struct, gc=False):

@@ -1,6 +1,5 @@
 """The figures of one trace."""
 
-import re
 from collections import Counter
 from typing import Any
 
@@ -28,10 +27,6 @@ from fitprof.record.storage import InputError
 
 SHORT_KERNEL_US = 10
 TOP_KERNELS = 15
-
-_SYNC = re.compile(
-    r"^(cuda|hip|cu)(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream)?$"
-)
 
 
 def summarise(reader: TraceReader, events: Events, parent: NDArray[Any]) -> Trace:
@@ -133,7 +128,7 @@ def _is_ours(events: Events) -> bool:
 
 
 def _syncs(events: Events, steps: Mask) -> Mask:
-    syncs = events.of_kind(RUNTIME) & events.named(_SYNC.search)
+    syncs = events.of_kind(RUNTIME) & events.named(kernel_names.synchronises)
     if steps.any():  # the profiler itself synchronises when it stops
         starts, ends = events.merged(steps)
         if not _is_ours(events):

@@ -1,29 +1,23 @@
 """Gives each sample to a line of the user's, and says what that line was doing."""
 
-import os
 import re
-import sys
 from typing import NamedTuple
 
+from fitprof.collect.lines.ownership import TRACKERS, WORKER, is_framework, is_helper, is_loop
 from fitprof.collect.lines.sampler import Sample, Site
-from fitprof.record.parts import DEBUG, GARBAGE, LOGS, OPERATORS, PYTHON, SYNC
+from fitprof.record.parts import COMMUNICATES, DEBUG, GARBAGE, LOGS, OPERATORS, PYTHON, SYNC
 
-# A user's code may be installed like any library, so it is told by what it is not.
-_FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
-_FRAMEWORKS |= {"accelerate", "fitprof", "typing_extensions", "tqdm", "rich", "hydra", "triton"}
-_FRAMEWORKS |= {"deepspeed"}
-_TRACKERS = ("mlflow.", "wandb.")
-# Their lines own time only where no line of the user's has called them.
-_HELPERS = (
-    *("numpy.", "pandas.", "scipy.", "sklearn.", "PIL.", "cv2.", "matplotlib.", "einops."),
-    *("torchmetrics.", "torchvision.transforms.", "albumentations.", *_TRACKERS),
-)
-_LOOPS = ("lightning.pytorch.loops.", "pytorch_lightning.loops.", "transformers.trainer.")
-_WORKER = "torch.utils.data._utils.worker"
 _NO_OPERATORS = ("torch.serialization", "torch.utils.data", "torch._tensor_str", "torch.utils.tens")
 _METRICS = ("torchmetrics.metric", "torchmetrics.collections")  # a function of it may be a loss
 _READS = ("item", "tolist", "cpu", "numpy", "synchronize")
-_STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<")
+_COLLECTIVES = "torch.distributed.distributed_c10d"
+_DDP = "torch.nn.parallel.distributed"
+# These only pass a sample on, so their names would not tell a user which of their objects it is.
+_CONTAINER = re.compile(
+    r"_.*|Compose|Sequential|Module|OneOf|SomeOf|Random(Apply|Choice|Order)|Subset"
+    r"|(Basic|Dual|ImageOnly|Map)?Transform|.*(Dataset|Folder|Loader|Fetcher)"
+)
+_RANDOM_CLASS = re.compile(r"Rand|Jitter|Aug|Noise|Mix[Uu]p|CutMix|Elastic|Masking")
 
 
 class Booked(NamedTuple):
@@ -33,42 +27,41 @@ class Booked(NamedTuple):
     owner: int | None
     activity: str
     called: str | None
-
-
-def is_framework(module: str, file: str) -> bool:
-    """Whether it is the code of torch, of a training loop or of Python itself."""
-    package = module.partition(".")[0]
-    standard = package in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
-    generated = file.startswith("<eval_with_key>") or (file, module) == ("<string>", "None")
-    return standard or generated or package in _FRAMEWORKS
-
-
-def is_helper(module: str) -> bool:
-    return f"{module}.".startswith(_HELPERS)
+    through: str | None = None  # in a loader, the class of the transform that runs
+    repeatable: bool = False  # it works on a sample, and has drawn no random numbers
 
 
 def book(sample: Sample) -> Booked | None:
     """None for time that is fitprof's own, or that a worker spends waiting for work."""
     stack, innermost = sample.stack, sample.stack[-1]
-    in_loop = [f"{site.module}.".startswith(_LOOPS) or site.module == _WORKER for site in stack]
+    in_loop = [is_loop(site.module) for site in stack]
     first = max((index for index, found in enumerate(in_loop) if found), default=0)
-    idle = stack[first].module == _WORKER and not any(s.function == "fetch" for s in stack[first:])
+    idle = stack[first].module == WORKER and not any(s.function == "fetch" for s in stack[first:])
     if idle or (innermost.module.startswith("fitprof.") and not is_app(innermost)):
         return None
     stack = tuple(s for s in stack[first:] if not s.module.startswith("fitprof.") or is_app(s))
     # What a tracker calls, such as its database's driver, is no code of the user's.
-    last = next(
-        (i for i, site in enumerate(stack) if site.module.startswith(_TRACKERS)), len(stack)
-    )
+    last = next((i for i, site in enumerate(stack) if site.module.startswith(TRACKERS)), len(stack))
     stack = stack[: last + 1]
-    outside = [i for i, s in enumerate(stack) if is_app(s) or not is_framework(s.module, s.file)]
+    outside = [i for i, s in enumerate(stack) if not is_framework(s.module, s.file)]
     outside = [index for index in outside if index or not in_loop[first]]
     users = [index for index in outside if not is_helper(stack[index].module)]
     if not outside:
         return Booked(stack, None, OPERATORS, None)
     owner = users[-1] if users else outside[0]
     below = stack[owner + 1 :]
-    return Booked(stack, owner, _activity(sample, below), _called(sample, below))
+    activity, called = _activity(sample, below), _called(sample, below)
+    return Booked(stack, owner, activity, called, *_in_data_set(sample.stack))
+
+
+def _in_data_set(stack: tuple[Site, ...]) -> tuple[str | None, bool]:
+    fetches = [index for index, site in enumerate(stack) if site.function == "fetch"]
+    inside = stack[fetches[0] + 1 :] if fetches else ()
+    calls = [i for i, site in enumerate(inside) if site.function in ("__call__", "forward")]
+    owners = (site.owner for site in inside[calls[0] :]) if calls else ()
+    through = next((name for name in owners if name and not _CONTAINER.fullmatch(name)), None)
+    gets = any(site.function.startswith("__getitem") for site in inside)
+    return through, gets and not any(s.random or _RANDOM_CLASS.search(s.owner) for s in inside)
 
 
 def is_app(site: Site) -> bool:
@@ -78,6 +71,8 @@ def is_app(site: Site) -> bool:
 
 def _called(sample: Sample, below: tuple[Site, ...]) -> str | None:
     """The first function that says something: a wrapper's name does not."""
+    if below and below[-1].module == _DDP:
+        return f"{_DDP}.{below[-1].function}"
     telling = (site for site in below if not site.function.startswith(("_", "<", "wrap", "decor")))
     if site := next(telling, below[0] if below else None):
         is_log = site.function in ("log", "log_dict") and "lightning" in site.module
@@ -93,6 +88,8 @@ def _activity(sample: Sample, below: tuple[Site, ...]) -> str:
         site.function in ("log", "log_dict") and "lightning" in site.module for site in below
     ):
         return LOGS
+    if _COLLECTIVES in modules and _DDP not in modules:
+        return COMMUNICATES
     name = below[-1].function if below else re.split("[. ]", native.name)[-1] if native else ""
     if native is not None and native.name == "gc.collect":
         return GARBAGE

@@ -3,6 +3,7 @@
 import builtins
 import dis
 import io
+import re
 import socket
 import sys
 import threading
@@ -17,6 +18,10 @@ _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _ON_OPERANDS = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "STORE_SLICE")
 _PYTHONS_OWN = (list, dict, set, str, io.FileIO, socket.socket, np.ndarray, type(threading.Lock()))
 _FOREIGN_METHODS = {name for kind in _PYTHONS_OWN for name in dir(kind)} - set(dir(torch.Tensor))
+_RANDOM = re.compile(
+    r"(^|_)rand(?!om_state$)|^Rand|^(uniform|normal|bernoulli)_?$|^(choice|shuffle|_?rng|R)$|augment"
+    r"|^_?(get|make)_params$"
+)
 
 
 class Callee(NamedTuple):
@@ -49,6 +54,13 @@ def callee(code: CodeType, offset: int, names: dict[str, Any]) -> Callee | None:
         if pushed >= 1:
             return _named([s for s in steps[first:at] if s.opname != "PUSH_NULL"], method, names)
     return Callee("", True)
+
+
+def has_drawn(code: CodeType, offset: int) -> bool:
+    """Whether the code up to there names a source of random numbers."""
+    names = set(filter(_RANDOM.search, (*code.co_names, *code.co_varnames)))
+    earlier = (step for step in _instructions(code) if step.offset <= offset) if names else ()
+    return any(isinstance(step.argval, str) and step.argval in names for step in earlier)
 
 
 def _is_method(step: dis.Instruction) -> bool:

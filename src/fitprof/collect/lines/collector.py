@@ -1,28 +1,32 @@
-"""The collector of lines: from a few steps, from slow epoch hooks, and from a loader's worker."""
+"""The collector of lines: from a few steps, from what runs between steps, and from a worker."""
 
-import time
 from collections import Counter
 from contextlib import suppress
 
 from fitprof.analysis.derive.measurements import Measurements, SampledLines
 from fitprof.collect.lines.sampler import Sample, Sampler, restore_switch_interval
 from fitprof.collect.lines.table import LineTable
+from fitprof.collect.lines.tracer import obstacle
 from fitprof.collect.lines.workers import WorkerSamples
 from fitprof.collect.protocol import Collector, Context, Request
+from fitprof.collect.steps import slots
 from fitprof.collect.steps.batches import flatten_loaders
 from fitprof.collect.steps.slots import APART, BACKWARD, GRADIENT_WAIT, LOADER, OTHER, STARTUP
 from fitprof.collect.steps.step import Step
-from fitprof.record.parts import EPOCH_HOOKS, PHASES
+from fitprof.record.parts import BETWEEN_STEPS, EPOCH_HOOKS, PHASES, REST, VALIDATING
 
 _REQUEST = Request(
     most_steps=10, least_steps=2, after_clean_steps=3, latest_start=15, takes_trace_warmup=True
 )
-_ENOUGH_NS = 1e9
-_SLOW_HOOK_S, _MOST_HOOKS, _SAMPLED_EPOCHS = 0.05, 8, 3
+_ENOUGH_NS, _SAMPLED_EPOCHS = 1e9, 3
+_MOSTLY_HELD, _LEAST_HELD_NS = 0.2, 4e6  # of a step, in which native code kept the sampler out
+_BETWEEN_INTERVAL_S, _SLOW_NS = 0.004, 50e6
+_MOST_SLOW, _MOST_STRETCHES = 3, 100  # of each kind; after that, only every so many is sampled
+_TRAINING = (STARTUP, LOADER, slots.TRANSFER, slots.FORWARD)
 
 
 class LineCollector(Collector):
-    """Samples on rank 0. A hook that was slow is sampled the next time that it runs."""
+    """Samples on rank 0."""
 
     part, kind = "sampling lines", "lines"
 
@@ -31,9 +35,11 @@ class LineCollector(Collector):
         self._sampler = Sampler(context.slot)
         self._steps = self._fetches = 0
         self._tables: dict[str, LineTable] = {}  # of the steps, by slot
-        self._hook_tables: dict[str, LineTable] = {}
-        self._slow_hooks: set[str] = set()
-        self._hook, self._hook_began = "", 0.0  # that runs
+        self._exact = False  # a tracer runs beside the sampler
+        self._between = Sampler(context.slot, _BETWEEN_INTERVAL_S)
+        self._between_tables: dict[str, LineTable] = {}  # by hook, or by part of validation
+        self._stretch, self._in_sampled_step = "", False
+        self._stretches, self._slow_stretches = Counter[str](), Counter[str]()
         self._workers, self._samples_workers = WorkerSamples(), True
         self.guard.on = self.settings.lines and not self.run.rank
         if self.settings.lines:
@@ -41,13 +47,24 @@ class LineCollector(Collector):
 
     def step_begins(self, step: Step) -> None:
         if step.owner is self:
+            self._stretch_ends()
+            self._in_sampled_step = True
             self._sampler.start()
+
+    def slot_begins(self, slot: str) -> None:
+        if self._exact and self._in_sampled_step:
+            self._sampler.tracer.start()
 
     def step_ends(self, step: Step) -> None:
         if step.owner is not self:
             return
+        self._in_sampled_step = False
         self._sampler.stop()
-        if (samples := self._sampler.take()) and step.complete:
+        samples = self._sampler.take()
+        held = self._sampler.held_ns > max(_MOSTLY_HELD * samples.total(), _LEAST_HELD_NS)
+        if held and not (self._exact or self._steps or obstacle()):
+            self._exact = True  # and these samples may have the wrong lines
+        elif samples and step.complete:
             self._add(samples, step)
         sampled_ns = sum(table.total_ns for table in self._tables.values())
         if self._steps > _REQUEST.least_steps and sampled_ns > _ENOUGH_NS:
@@ -70,29 +87,51 @@ class LineCollector(Collector):
         self._steps, self._fetches = self._steps + 1, self._fetches + (not step.at_loader_boundary)
 
     def between_steps(self, stretch: str, hook: str) -> None:
-        if self._hook:
-            self._hook_ends(self._hook)
-        self._hook, self._hook_began = hook, time.monotonic()
-        if hook in self._slow_hooks:
-            self._sampler.start()
-        elif stretch is STARTUP and self._samples_workers:
-            with suppress(OSError):  # no temporary folder; the other lines need none
-                self._workers.attach(flatten_loaders(self.run.loaders()))
+        if stretch is STARTUP:
+            self._stretch_ends()
+            if self._samples_workers:
+                with suppress(OSError):  # no temporary folder; the other lines need none
+                    self._workers.attach(flatten_loaders(self.run.loaders()))
+        elif (hook or stretch is not slots.IDLE) and not self._in_sampled_step:
+            kind = slots.EPOCH_HOOK if stretch is slots.IDLE else stretch
+            if not (self._between.running and kind == self._stretch):
+                self._stretch_ends()
+                self._stretch_begins(kind)
 
-    def _hook_ends(self, name: str) -> None:
-        if name in self._slow_hooks:
-            self._slow_hooks.discard(name)
-            self._sampler.stop()
-            table = _table(self._sampler.take(), EPOCH_HOOKS, name)
-            if table.total_ns > _SLOW_HOOK_S / 2 * 1e9:  # it may be slow only now and then
-                self._hook_tables[name] = table
-        elif name not in self._hook_tables and len(self._hook_tables) < _MOST_HOOKS:
-            slow = time.monotonic() - self._hook_began >= _SLOW_HOOK_S
-            self._slow_hooks.update([name] * slow)
+    def _stretch_begins(self, kind: str) -> None:
+        """Only its end shows whether it is slow, and a last evaluation has no next time."""
+        self._stretches[kind] += 1
+        count = self._stretches[kind]
+        due = count <= _MOST_STRETCHES or count % _MOST_STRETCHES == 0
+        if due and self._slow_stretches[kind] < _MOST_SLOW:
+            self._stretch = kind
+            self._between.start(until=_TRAINING)
+
+    def _stretch_ends(self) -> None:
+        if not self._stretch:
+            return
+        self._between.stop()
+        samples, kind, self._stretch = self._between.take(), self._stretch, ""
+        self._slow_stretches[kind] += samples.total() > _SLOW_NS
+        for sample, ns in samples.items():
+            stretch, name = slots.stretch_and_name(sample.slot)
+            phase = EPOCH_HOOKS
+            if self.run.found_by_hooks:  # what is validation shows only afterwards
+                phase = name = BETWEEN_STEPS
+            elif stretch == slots.VALIDATION:
+                phase, name = VALIDATING, name or REST
+            if name and stretch != slots.PROFILER:
+                if name not in self._between_tables:
+                    self._between_tables[name] = LineTable(phase, name)
+                self._between_tables[name].add(sample, ns)
+
+    def finish(self, error: BaseException | None) -> None:
+        self._stretch_ends()
 
     def detach(self) -> None:
         try:
             self._sampler.stop()
+            self._between.stop()
             restore_switch_interval()
         finally:
             self._workers.close()
@@ -101,18 +140,18 @@ class LineCollector(Collector):
         steps = {slot: self._fetches if slot is LOADER else self._steps for slot in self._tables}
         return Measurements(
             step_lines={slot: self._tables[slot].result(n) for slot, n in steps.items() if n},
-            hook_lines={name: table.result() for name, table in self._hook_tables.items()},
+            hook_lines={name: table.result() for name, table in self._between_tables.items()},
             worker_lines=self._worker_lines(),
         )
 
     def _worker_lines(self) -> SampledLines:
         samples = self._workers.read()
-        lines = _table(samples, LOADER).result()
+        lines = _table(samples).result()
         return lines._replace(idle_ms=samples.total() / 1e6 - lines.ms)
 
 
-def _table(samples: Counter[Sample], phase: str, hook: str | None = None) -> LineTable:
-    table = LineTable(phase, hook, everything=True)
+def _table(samples: Counter[Sample]) -> LineTable:
+    table = LineTable(LOADER, everything=True)
     for sample, ns in samples.items():
         table.add(sample, ns)
     return table

@@ -2,7 +2,8 @@
 
 A profile hook, as pyinstrument's, would displace the user's own, slow each call, and give a loop's
 time to the next line that calls something. Sampling keeps a little of that bias, between calls
-that take only microseconds.
+that take only microseconds. It also books native code that keeps the interpreter lock to the next
+call, unless a `LineTracer` runs beside it, which lets it in at the end of each line.
 """
 
 import math
@@ -11,10 +12,13 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
+from types import CodeType
 from typing import Any, NamedTuple
 
-from fitprof.collect.lines.callee import Callee, callee
+from fitprof.collect.lines.callee import Callee, callee, has_drawn
+from fitprof.collect.lines.tracer import ON_LINE, LineTracer
 from fitprof.private import python_api
 
 # Else a thread that runs Python keeps the interpreter for 5 ms, and is caught at its next operator.
@@ -22,6 +26,7 @@ _SWITCH_INTERVAL_S = 0.000011  # which no user would choose
 _DEFAULT_SWITCH_INTERVAL_S = 0.005
 _MOST_SAMPLES = 1000  # the interval grows, so that any length takes a few times this many
 _MOST_FRAMES = 200
+_HELD_NS = 1_500_000  # a sample that comes this much too late has waited for the interpreter lock
 _lock = threading.Lock()
 
 
@@ -53,6 +58,15 @@ class Site(NamedTuple):
     file: str
     function: str
     line: int
+    owner: str = ""  # the class of a method
+    random: bool = False  # its function has drawn random numbers by then, to judge by names
+
+
+def _site(code: CodeType, offset: int, names: dict[str, Any]) -> Site:
+    owner = ["", *getattr(code, "co_qualname", "").split(".")][-2]
+    place = (str(names.get("__name__")), code.co_filename, code.co_name)
+    line = python_api.line_at(code, offset)
+    return Site(*place, line, owner if owner.isidentifier() else "", has_drawn(code, offset))
 
 
 class Sample(NamedTuple):
@@ -73,18 +87,26 @@ class Sampler:
         self._places: dict[tuple[int, int], tuple[Site, Any, dict[str, Any]]] = {}
         self._callees: dict[tuple[int, int], Callee | None] = {}
         self._error: Exception | None = None
+        self.tracer, self.held_ns = LineTracer(), 0
 
-    def start(self) -> None:
+    def start(self, until: Collection[str] = ()) -> None:
+        """It ends by itself in any of the slots `until`."""
         self._stop.clear()
-        self._thread = threading.Thread(target=self.run, name="fitprof-lines", daemon=True)
+        self.held_ns, run = 0, partial(self.run, math.inf, until)
+        self._thread = threading.Thread(target=run, name="fitprof-lines", daemon=True)
         self._thread.start()
 
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
+
     def stop(self) -> None:
+        self.tracer.stop()
         self._stop.set()
         if self._thread.is_alive():
             self._thread.join(5.0)
 
-    def run(self, longest_s: float = float("inf")) -> None:
+    def run(self, longest_s: float, until: Collection[str] = ()) -> None:
         """On another thread, until `stop`."""
         if not _lock.acquire(blocking=False):  # a second fit, in a thread of its own
             return
@@ -92,10 +114,13 @@ class Sampler:
             _change_switch_interval(_DEFAULT_SWITCH_INTERVAL_S, _SWITCH_INTERVAL_S)
             began = last = time.perf_counter_ns()
             while (last - began) / 1e9 < longest_s:
-                if self._stop.wait(max(self._interval_s, (last - began) / 1e9 / _MOST_SAMPLES)):
+                interval_s = max(self._interval_s, (last - began) / 1e9 / _MOST_SAMPLES)
+                if self._stop.wait(interval_s) or (slot := self._slot()) in until:
                     break
                 earlier, last = last, time.perf_counter_ns()
-                self._spent[self._slot(), self._stack()] += last - earlier
+                self._spent[slot, self._stack()] += last - earlier
+                if (late_ns := last - earlier - int(1e9 * interval_s)) > _HELD_NS:
+                    self.held_ns += late_ns
         except Exception as error:  # noqa: BLE001  # `take` raises it, inside the boundary
             self._error = error
         finally:
@@ -109,14 +134,15 @@ class Sampler:
             # A device's backward pass runs its Python functions on a thread that Python never made.
             known = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy-")}
             frames = next((f for ident, f in stacks.items() if ident not in known), []) + frames
-        keys = []
+        keys, offset = [], None
+        if frames and frames[0].f_code is ON_LINE:  # the time is that of the line before
+            frames, offset = frames[1:], self.tracer.interrupted_offset()
         for frame in frames[:_MOST_FRAMES]:
             code, names = frame.f_code, frame.f_globals
-            keys.append(key := (id(code), frame.f_lasti))
+            keys.append(key := (id(code), frame.f_lasti if offset is None else offset))
+            offset = None
             if key not in self._places:
-                line = python_api.line_at(code, key[1])
-                site = Site(str(names.get("__name__")), code.co_filename, code.co_name, line)
-                self._places[key] = (site, code, names)
+                self._places[key] = (_site(code, key[1], names), code, names)
         return tuple(keys)
 
     def take(self) -> Counter[Sample]:

@@ -1,15 +1,13 @@
 """Adds samples up, by line and by stack."""
 
-import linecache
 from collections import Counter
 from functools import cache
 from statistics import median
 
 from fitprof.analysis.derive.measurements import SampledLines
-from fitprof.collect.lines import booking
+from fitprof.collect.lines import booking, ownership
 from fitprof.collect.lines.sampler import Sample, Site
 from fitprof.record.parts import OPERATORS, Line, Stack, StackFrame
-from fitprof.record.redact import redact_source
 
 _MOST_STACKS, _MOST_DEPTH = 200, 24
 
@@ -22,16 +20,8 @@ class _Row:
         self.by_activity: Counter[str] = Counter()
         self.by_call: Counter[tuple[bool, str | None]] = Counter()
         self.own_by_step: Counter[int] = Counter()  # without the operators
-
-
-def _text(text: str) -> str:
-    return text.encode(errors="replace").decode()
-
-
-def _source(site: Site) -> str | None:
-    return (
-        _text(redact_source(linecache.getline(site.file, site.line).strip()[:1000])[:160]) or None
-    )
+        self.by_transform: Counter[str] = Counter()
+        self.repeatable_ns = 0
 
 
 class LineTable:
@@ -40,7 +30,7 @@ class LineTable:
     def __init__(self, phase: str, hook: str | None = None, everything: bool = False) -> None:
         self.phase, self.hook, self._everything = phase, hook, everything
         self.total_ns = 0
-        self._source = cache(_source)  # hiding its secrets is slow
+        self._source = cache(ownership.source)  # hiding its secrets is slow
         self._rows: dict[tuple[str, int], _Row] = {}
         self._stacks: Counter[tuple[tuple[Site, bool], ...]] = Counter()
 
@@ -56,6 +46,8 @@ class LineTable:
             row.by_activity[booked.activity] += ns
             row.by_call[own, booked.called] += ns
             row.own_by_step[step] += ns * own
+            row.repeatable_ns += ns * booked.repeatable
+            row.by_transform.update({booked.through: ns} if booked.through else {})
 
     def result(self, steps: int = 1) -> SampledLines:
         """`steps` is how many were sampled: a pause in one of them is no line's usual time."""
@@ -70,7 +62,7 @@ class LineTable:
             calls = {name: ns for (is_own, name), ns in row.by_call.items() if is_own == own}
             found.append(
                 Line(
-                    file=_text(site.file),
+                    file=ownership.text(site.file),
                     line=site.line,
                     function=site.function,
                     phase=self.phase,
@@ -79,7 +71,9 @@ class LineTable:
                     activity=max(others, key=others.__getitem__) if own and others else OPERATORS,
                     called=max(calls, key=calls.__getitem__, default=None),
                     hook=self.hook,
-                    source=self._source(site),
+                    transforms_ms={name: ns / 1e6 for name, ns in row.by_transform.items()},
+                    repeatable_ms=row.repeatable_ns / 1e6,
+                    source=self._source(site.file, site.line),
                 )
             )
         return found
@@ -88,7 +82,11 @@ class LineTable:
         def frame(site: Site, users: bool) -> StackFrame:
             if not users:
                 return StackFrame(".".join(filter(None, (site.module, site.function))))
-            return StackFrame(site.function, f"{_text(site.file)}:{site.line}", self._source(site))
+            return StackFrame(
+                site.function,
+                f"{ownership.text(site.file)}:{site.line}",
+                self._source(site.file, site.line),
+            )
 
         root = StackFrame(self.hook or self.phase)
         return [
@@ -104,7 +102,7 @@ def _shown(booked: booking.Booked, sample: Sample) -> tuple[tuple[Site, bool], .
     frames = [
         (site, True)
         for site in booked.stack[: booked.owner]
-        if not booking.is_framework(site.module, site.file) or booking.is_app(site)
+        if not ownership.is_framework(site.module, site.file)
     ]
     frames = [*frames[1 - _MOST_DEPTH :], (booked.stack[booked.owner], True)]
     return (*frames, *[(Site("", "", booked.called or "", 0), False)] * bool(booked.called))

@@ -33,6 +33,7 @@ def _sample(sampler: Sampler, file: Path) -> None:
             found.update(sampler.take())
             write_atomically(file, msgspec.json.encode(found.most_common(_MOST_STACKS)))
             length_s *= 1.3
+    sampler.tracer.left = 0
 
 
 class _SamplingInit:
@@ -49,6 +50,7 @@ class _SamplingInit:
             file = self._folder / f"{os.getpid()}.json"
             with suppress(RuntimeError):  # no more threads
                 threading.Thread(target=_sample, args=(sampler, file), daemon=True).start()
+                sampler.tracer.start()  # its budget lasts only where native calls take the time
 
     def __reduce__(self) -> Any:
         if get_spawning_popen() is not None:

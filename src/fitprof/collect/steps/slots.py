@@ -9,6 +9,7 @@ STARTUP, VALIDATION, CHECKPOINT = "(startup)", "(validation)", "(checkpoint)"
 PROFILER, IDLE, SETUP, EPOCH_HOOK = "(profiler)", "(idle)", "(setup)", "(epoch hook)"
 # A named part of one of them is its slot and then the name, as in "(validation)its loader".
 REBUILDING = f"{STARTUP}rebuilding"
+IN_STEP = f"{VALIDATION}in a step"  # a stretch for collectors, and no slot
 APART = frozenset((STARTUP, VALIDATION, CHECKPOINT, PROFILER, IDLE, SETUP))
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from fitprof.analysis.derive.measurements import CountedStep, Measurements
 from fitprof.analysis.derive.traces import comparable, is_slower, medians
@@ -86,6 +87,10 @@ class TraceCollector(Collector):
     def slot_begins(self, slot: str) -> None:
         if self._window is not None:
             self._window.slot_begins(slot)
+
+    def loss_ready(self, loss: Any) -> None:
+        if self._window is not None:
+            self._window.loss_ready(loss)
 
     def step_ends(self, step: Step) -> None:
         window, settings = self._window, self.settings
@@ -232,6 +237,7 @@ class TraceCollector(Collector):
                 window.export(recording, self._folder)
                 if handler := self.settings.on_trace_ready:
                     self._handler(handler, recording.profile)
+                window.add_own_events()
             elif window.recorded and recording.complete and not self._over_budget:
                 self._over_budget = True
                 self._note(f"A trace was dropped, since its last step took it past {self._budget}.")

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import msgspec
 
+from fitprof.analysis.graph.building import step_graph
 from fitprof.analysis.traces.calls import calls_by_step, timed_calls
 from fitprof.analysis.traces.events import Events
 from fitprof.analysis.traces.names import STEP_ANNOTATION
@@ -35,8 +36,8 @@ _LAUNCH_CATEGORY = re.compile(rb'"cat":\s*"cuda_(runtime"|driver"(?=,\s*"name":\
 _CONTROLS = bytes(set(range(32)) - {10})
 _CONTROLS_TO_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
 _EVENTS_BEGIN = re.compile(rb'"traceEvents"\s*:\s*\[')
-_EVENTS_END = re.compile(rb'\]\s*(,\s*"\w+"\s*:\s*("[^"]*"|[\d.]+)\s*)*\}\s*$')
-_TAIL_BYTES = 1 << 16
+EVENTS_END = re.compile(rb'\]\s*(,\s*"\w+"\s*:\s*("[^"]*"|[\d.]+)\s*)*\}\s*$')
+TAIL_BYTES = 1 << 16
 
 
 def pack(raws: list[Path], target: Path, no_steps: Iterable[str] = ()) -> None:
@@ -77,6 +78,7 @@ def _analyse(
         if trace.figures["kernels"] or not trace.used_gpu:  # else the times are of launches
             calls.timed = timed_calls(events, parent, wanted)
         calls.in_steps = calls_by_step(events, parent, wanted) if by_step else []
+    trace.graph = step_graph(events, parent, trace.batches)
     traced.add_counts(trace, calls.where(lambda name: name not in deferred), traced.built_in_cost)
     return trace, calls.where(lambda name: name in deferred)
 
@@ -85,8 +87,8 @@ def _joined(raws: list[Path]) -> Iterator[tuple[int, bytes]]:
     """By part: the first part's opening, every part's events, and the last part's ending."""
     for position, raw in enumerate(raws, 1):
         with raw.open("rb") as source:
-            tail_at = source.seek(max(0, raw.stat().st_size - _TAIL_BYTES))
-            ending = _EVENTS_END.search(source.read())
+            tail_at = source.seek(max(0, raw.stat().st_size - TAIL_BYTES))
+            ending = EVENTS_END.search(source.read())
             source.seek(0)
             opening = _EVENTS_BEGIN.search(source.read(BLOCK_BYTES))
             if ending is None or opening is None:

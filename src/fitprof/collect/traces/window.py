@@ -1,24 +1,33 @@
 """A window: the steps of one trace file."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fitprof.analysis.traces.names import (
     BOTH_PASSES,
+    GRAPH_STEPS,
+    OWN_ANNOTATION,
     PHASE_ANNOTATION,
     RECORDING_ANNOTATION,
     STEP_ANNOTATION,
 )
 from fitprof.collect import annotations
+from fitprof.collect.lines.tracer import LineTracer
 from fitprof.collect.run import RunInfo
-from fitprof.collect.steps.slots import BACKWARD, FORWARD
+from fitprof.collect.steps.slots import APART_MARK, BACKWARD, FORWARD, LOADER
 from fitprof.collect.steps.step import Step, TraceWindow
+from fitprof.collect.traces import user_events
 from fitprof.collect.traces.analysis_queue import remove
+from fitprof.collect.traces.gradients import UnusedGradients
 from fitprof.collect.traces.recording import Recording
 from fitprof.collect.traces.standing_memory import StandingMemory
+from fitprof.private import autograd_api
 from fitprof.record.parts import PHASES
 from fitprof.settings import Settings
+
+_MOST_VISITS = 50_000  # of lines, in one recording
 
 
 class Window:
@@ -41,6 +50,8 @@ class Window:
         self._step_range: Any = None
         self._phase_range: Any = None
         self._phase = ""
+        self._in_graph, self._follows_lines, self._began_ns = False, settings.lines, 0
+        self._lines, self._gradients = LineTracer(), UnusedGradients(run.optimizers)
         self._names = {name: name for name in PHASES[:-1]}
         if run.found_by_hooks:  # ranges must nest
             self._names[FORWARD] = self._names[BACKWARD] = BOTH_PASSES
@@ -48,13 +59,32 @@ class Window:
     def resume(self, recording: Recording) -> None:
         self.recording, self.recorded = recording, []
         recording.start()
+        self._lines, self._began_ns = LineTracer(), time.time_ns()
         if not self.unbroken_steps:
             annotations.end(annotations.begin(RECORDING_ANNOTATION))
 
     def step_begins(self, step: Step) -> None:
         self._step_range = annotations.begin(f"{STEP_ANNOTATION}{step.index}")
+        self._in_graph = len(self.recorded) + len(self.whole_steps) < GRAPH_STEPS
+
+    def loss_ready(self, loss: Any) -> None:
+        self._walk(getattr(loss, "grad_fn", None))
+
+    def _walk(self, node: Any) -> None:
+        if self._in_graph and node is not None:
+            walking = annotations.begin(OWN_ANNOTATION)
+            self._gradients.walk(node)
+            annotations.end(walking)
 
     def slot_begins(self, slot: str) -> None:
+        # The sampler has the loader's lines, and would not slow it.
+        follows = self._in_graph and self._follows_lines and slot and slot is not LOADER
+        if follows and slot[0] != APART_MARK and len(self._lines.visits) < _MOST_VISITS:
+            self._lines.start()
+        else:
+            self._lines.stop()
+        if slot is BACKWARD:
+            self._walk(autograd_api.running_node())
         phase = self._names.get(slot, "")
         if phase != self._phase:
             annotations.end(self._phase_range)
@@ -81,12 +111,17 @@ class Window:
         whole = (s for s in self.recorded if not (s.cut_short or s.index in self.cut_steps))
         self.whole_steps |= {step.index: step for step in whole}
 
+    def add_own_events(self) -> None:
+        """To the last export, once a handler has had it as torch wrote it."""
+        user_events.append(self.raws[-1], self._lines, self._gradients.take(), self._began_ns)
+
     def standing_bytes(self) -> int | None:
         """Gradients from before the trace are freed unseen, so its first step is not whole."""
         whole = self._most_unbroken_steps > 1 and not self.cut_steps
         return self._standing.bytes_left() if self._standing and whole else None
 
     def abandon(self) -> None:
+        self._lines.stop()
         remove(self.raws)
         if self.recording is not None:
             self.recording.stop(keep=False)

@@ -10,6 +10,7 @@ import pytorch_lightning
 
 from fitprof.collect.run import SHARDED, RunInfo, SideSteps
 from fitprof.loops.description import (
+    ddp_in,
     describe_machine,
     describe_optimizers,
     describe_precision,
@@ -94,6 +95,7 @@ def describe(trainer: Any, stage: str, given_peak: float | None) -> RunInfo:
         epoch_length=lambda: n if math.isfinite(n := trainer.num_training_batches) else None,
         rank=trainer.global_rank,
         wrapper=strategy.model,
+        ddp=ddp_in(strategy.model),
         root_dir=trainer.default_root_dir,
         data_parallel=spans_devices(model),
         dry_run=bool(trainer.fast_dev_run),  # under which Lightning's loggers are off too

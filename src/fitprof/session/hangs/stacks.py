@@ -5,7 +5,7 @@ import traceback
 from types import FrameType
 from typing import NamedTuple
 
-from fitprof.collect.lines.booking import is_framework, is_helper
+from fitprof.collect.lines.ownership import is_framework, is_helper
 from fitprof.private import python_api, torch_api
 from fitprof.record.redact import redact_source
 

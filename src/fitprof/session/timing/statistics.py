@@ -264,4 +264,7 @@ class StepStatistics:
             stalls=stalls,
             stall_ms=stall_ms,
             gradient_wait_ms=gradient_wait_ms,
+            updates=sum(n for (updates, _), n in self._steps.items() if updates)
+            / self._steps.total(),
+            shapes=len({layout for group, _ in groups for layout in group.layouts}) or None,
         )

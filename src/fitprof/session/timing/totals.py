@@ -22,6 +22,8 @@ class RunTotals:
         self._steps_ns += sum(step.spent.values())
         if step.complete:
             counts, (samples, tokens) = self.counts, step.batch[:2] if step.batch else (None, None)
+            if not counts.steps:
+                counts.first_step_s = sum(step.spent.values()) / 1e9
             counts.steps += 1
             counts.samples = _plus(counts.samples, samples)
             counts.tokens = _plus(counts.tokens, tokens)

@@ -1,0 +1,147 @@
+"""Rules whose evidence is the set-up: the device, DDP's and cuDNN's flags, and torch.compile."""
+
+from pathlib import PurePath
+
+from fitprof.analysis.findings.finding import Finding, matters
+from fitprof.analysis.findings.options import option
+from fitprof.analysis.findings.traced_step import TracedStep
+from fitprof.analysis.graph import keys
+from fitprof.analysis.roofline import passes_ms
+from fitprof.analysis.units import ms, plural, share
+from fitprof.record.conditions import CompilerEvent, Conditions
+from fitprof.record.parts import Record, Steps
+
+_LEAST_FOR_A_GPU_MS = 5.0  # a GPU's launches would take as long
+_LEAST_SHAPES = 8
+# The functions in which DDP spends the time that each option costs, and the fix.
+_DDP_OPTIONS = {
+    "find_unused_parameters": (
+        ("_post_forward", "_find_tensors"),
+        "Remove find_unused_parameters=True; if some weights never get a gradient, freeze them.",
+    ),
+    "broadcast_buffers": (
+        ("_distributed_broadcast_coalesced", "_sync_module_buffers", "_sync_buffers"),
+        "Set broadcast_buffers=False, unless the ranks' buffers must be equal in every step.",
+    ),
+}
+
+
+def compiled_at(event: CompilerEvent) -> str:
+    source = f" (`{event.source}`)" if event.source else ""
+    return f"{PurePath(event.where or '').name} in {event.function}{source}"
+
+
+def unused_gpu(found: Conditions, record: Record, steps: Steps, _: object) -> Finding | None:
+    cost_ms = passes_ms(record)
+    if not found.unused_gpu or cost_ms < max(_LEAST_FOR_A_GPU_MS, 0.3 * steps.total_ms):
+        return None
+    evidence = (
+        f"This machine has a GPU, and the model trains on the CPU, where forward and backward take "
+        f"{ms(cost_ms)} per step."
+    )
+    advice = f"{option(record.setup, 'gpu')}."
+    if found.unused_gpu == "hidden":
+        advice = (
+            "torch.cuda.is_available() is False. Install a CUDA build of torch that matches the "
+            "driver."
+        )
+    return Finding("unused_gpu", evidence, advice, cost_ms)
+
+
+def cudnn_benchmark(
+    found: Conditions, record: Record, steps: Steps, step: TracedStep | None
+) -> Finding | None:
+    """With few shapes, the search ends early in the run and pays for itself."""
+    shapes = steps.shapes or 0
+    if not found.cudnn_benchmark or shapes < max(_LEAST_SHAPES, min(steps.count / 4, 500)):
+        return None
+    costs = [c for c in step.costs if "conv" in c.part.origin] if step else []
+    if not (costs or any("Conv" in row.type for row in record.modules.values())):
+        return None
+    where = step.most(costs, lambda part: part.where) if step else None
+    origin = step.most(costs, lambda part: part.origin) if step else None
+    most_ms = step.price(keys.operator(origin), None) if step and origin else None
+    evidence = (
+        f"torch.backends.cudnn.benchmark is on, and {plural(steps.count, 'step')} had "
+        f"{shapes:,} different input shapes. cuDNN times its algorithms anew for each shape."
+    )
+    advice = f"Set {option(record.setup, 'no benchmark')}, or pad batches to a few fixed shapes."
+    return Finding("cudnn_benchmark", evidence, advice, most_ms or None, where)
+
+
+def ddp_options(found: Conditions, record: Record, steps: Steps, _: object) -> Finding | None:
+    spent = {
+        name: sum(s.ms for s in record.stacks if s.frames and s.frames[-1].name.endswith(inside))
+        for name, (inside, _) in _DDP_OPTIONS.items()
+        if name in found.ddp_options
+    }
+    name = max(spent, key=spent.__getitem__, default="")
+    if not (name and matters(spent[name], steps.total_ms)):
+        return None
+    evidence = (
+        f"DDP's {name}=True takes {share(spent[name] / steps.total_ms)} of a step "
+        f"({ms(spent[name])}), around the forward pass."
+    )
+    gain_ms = spent[name] if record.setup.clock != "device" else None
+    return Finding("ddp_options", evidence, _DDP_OPTIONS[name][1], spent[name], expected_ms=gain_ms)
+
+
+def _overhead_ms(step: TracedStep) -> float:
+    """The host's time in forward and backward, beyond what large kernels take."""
+    costs = [cost for cost in step.costs if cost.part.phase in ("forward", "backward")]
+    if step.on_device:
+        return sum(step.price(keys.phase(p), None) for p in ("forward", "backward")) - sum(
+            cost.ms for cost in costs
+        )
+    return sum(cost.ms for cost in costs if "::" not in cost.part.operator and cost.part.counted)
+
+
+def graph_breaks(
+    found: Conditions, record: Record, steps: Steps, step: TracedStep | None
+) -> Finding | None:
+    """torch keeps the breaks of the whole process, so the trace must show that graphs are many."""
+    graphs = step.graph.compiled_calls if step else 0
+    if not (step and found.graph_breaks and graphs >= 3):
+        return None
+    cost_ms, first = _overhead_ms(step) * (1 - 1 / graphs), found.graph_breaks[0]
+    if not matters(cost_ms, steps.total_ms):
+        return None
+    evidence = (
+        f"A graph break at {compiled_at(first)} cuts the compiled code into "
+        f"{plural(graphs, 'graph')} per step. torch's reason: {first.reason.rstrip('.')}."
+    )
+    advice = (
+        "Rewrite that line without reading tensors' values or calling Python, for example with "
+        "torch.where. torch.compile(fullgraph=True) raises at every break that is left."
+    )
+    return Finding("graph_breaks", evidence, advice, cost_ms, first.where)
+
+
+def eager_fallback(
+    found: Conditions, record: Record, steps: Steps, step: TracedStep | None
+) -> Finding | None:
+    if found.eager_fallback is None:
+        return None
+    event = next(iter(found.recompilations or found.graph_breaks), None)
+    evidence = (
+        f"torch.compile gave up on a function, which runs in eager mode: {found.eager_fallback}"
+    )
+    evidence = evidence.rstrip(".") + "."
+    advice = "Run with torch.compile(fullgraph=True), which raises where compiling fails."
+    if event and found.recompilations:
+        evidence += f" {compiled_at(event)} was recompiled after this guard failed: {event.reason}."
+        advice = RECOMPILE_LESS
+    elif event:
+        evidence += f" A graph break is at {compiled_at(event)}: {event.reason.rstrip('.')}."
+    matmul_ms = sum(cost.ms for cost in step.costs if cost.part.kind) if step else 0.0
+    most_ms = max(0.0, passes_ms(record) - matmul_ms)
+    if not matters(most_ms, steps.total_ms):
+        return None
+    return Finding("eager_fallback", evidence, advice, most_ms, event.where if event else None)
+
+
+RECOMPILE_LESS = (
+    "Pass changing numbers as tensors, and pad batches to a few fixed shapes or compile with "
+    "dynamic=True. TORCH_LOGS=recompiles shows every guard that fails."
+)
+RULES = (unused_gpu, cudnn_benchmark, ddp_options, graph_breaks, eager_fallback)

@@ -1,0 +1,1 @@
+"""The step graph of a trace: who owns each moment of a step, and what waits for what."""

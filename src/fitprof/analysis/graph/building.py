@@ -1,0 +1,194 @@
+"""Sums a trace's slices up into the parts of its step graph, and has that replayed."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from fitprof.analysis.graph.causes import replays
+from fitprof.analysis.graph.device import Waits, Work, device_side
+from fitprof.analysis.graph.host import Host, Rows, at
+from fitprof.analysis.graph.replay import Replay, Scenario
+from fitprof.analysis.graph.slices import FORWARD, OPTIMIZER, ROLES, Slices
+from fitprof.analysis.traces.events import ALLOCATION, ANNOTATION, OPERATOR, Events
+from fitprof.analysis.traces.names import MODULE_ANNOTATION
+from fitprof.record.graph import Lookup, Part, Site, StepGraph
+from fitprof.record.parts import PHASES
+
+_MOST_EVENTS = 300_000  # in the analysed steps; more would take seconds
+_MOST_PARTS = 200
+_BRIEF_US = 300
+_LEAST_REUSE = 4  # calls of each module, for a loop to be no walk through a model's layers
+
+
+def step_graph(events: Events, parent: Rows, batches: int) -> StepGraph | None:
+    """In a trace without steps, each of the loader's `batches` is one."""
+    if not events.of_kind(OPERATOR, ANNOTATION).any():
+        return None
+    host = Host(events, parent)
+    if len(host.rows) > _MOST_EVENTS or host.step_ends[-1] <= host.step_starts[0]:
+        return None
+    host.link()
+    work, waits = device_side(host)
+    slices, shared = Slices(host, work, waits), 1 if host.marked else max(1, batches)
+    _drop_loops_over_layers(host, slices)
+    sites = _sites(events)
+    found = StepGraph(
+        parts=_parts(host, slices, work, waits, shared), lookups=_lookups(host, slices)
+    )
+    named = {where for part in found.parts for where in (part.where, part.loop, part.entry)}
+    found.sites = {where: site for where, site in sites.items() if where in named}
+    found.math_attention = slices.work.why_math_attention(on_device=bool(len(work.rows)))
+    steps = len(host.step_starts) * shared
+    compiled = host.mask & events.named(lambda name: name.startswith("Torch-Compiled Region"))
+    found.compiled_calls = float(compiled.sum()) / steps
+    found.reducing_steps = _reducing_steps(host, slices)
+    made = events.of_kind(ALLOCATION) & (events.link > 0)
+    again = at(host.recomputes, at(host.call, parent[made]), False)
+    found.recomputed_bytes = int(events.link[made][again].sum() / steps) or None
+    last = max(slices.edges[-1], events.end[work.rows].max(initial=0.0))
+    found.traced_us = round(float(last - slices.edges[0]), 1)
+    if len(work.rows):
+        found.replayed_us = _unchanged(events, slices, work, waits)
+        found.replays = replays(events, slices, work, waits, sites, steps)
+    return found
+
+
+def _sites(events: Events) -> dict[str, Site]:
+    with suppress(msgspec.ValidationError):
+        return msgspec.convert(events.sites, dict[str, Site])
+    return {}
+
+
+def _unchanged(events: Events, slices: Slices, work: Work, waits: Waits) -> float:
+    """Work from before the steps is not in the graph, so waits for it stay as they were."""
+    earlier = np.zeros(len(slices.us), bool)
+    for began, ended in zip(waits.began[waits.after < 0], waits.ended[waits.after < 0]):
+        earlier[slices.of(began) : slices.of(ended)] = True
+    firsts = work.rows[np.unique(work.stream, return_index=True)[1]]
+    same = Scenario(
+        slices.us * (earlier | ~slices.waiting), work.us, np.ones(len(waits.rows), bool)
+    )
+    free = events.start[firsts] - slices.edges[0]
+    return round(float(Replay(slices.edges, work, waits).ends([same], 1, free)[0, 0]), 1)
+
+
+def _drop_loops_over_layers(host: Host, slices: Slices) -> None:
+    rows = np.flatnonzero(host.module == np.arange(len(host.module)))
+    rows = rows[host.node[rows] < 0]
+    loops, steps = slices.loop[slices.of(host.events.start[rows])], len(host.step_starts)
+    for loop in np.unique(loops[loops >= 0]):
+        called = host.events.name[rows[loops == loop]]
+        if len(called) < _LEAST_REUSE * steps * len(np.unique(called)):
+            slices.loop[slices.loop == loop] = -1
+
+
+def _parts(host: Host, slices: Slices, work: Work, waits: Waits, shared: int) -> list[Part]:
+    events, costs, call = host.events, slices.work, slices.call
+    labels = {
+        "phase": slices.phase,
+        "role": slices.role,
+        "where": slices.where,
+        "loop": slices.loop,
+        "entry": slices.entry,
+        "in_layer": slices.in_layer,
+        "operator": slices.operator,
+        "origin": slices.origin,
+        "kind": at(costs.kind, call),
+        "counted": np.where(call >= 0, costs.counted[call], _holds_no_work(slices)),
+        "no_grad": slices.no_grad & (slices.phase == FORWARD),
+    }
+    part = np.zeros(len(call), int)
+    for values in labels.values():  # one at a time, since sorting whole rows is slow
+        part = np.unique(part * (values.max() + 2) + values + 1, return_inverse=True)[1]
+    firsts = np.unique(part, return_index=True)[1]
+    rows, begins = np.unique(slices.operator_row, return_index=True)
+    rows, begins = rows[rows >= 0], begins[rows >= 0]
+    figures = {
+        "calls": slices.summed(begins),
+        "events": slices.events,
+        "host_us": slices.us * ~slices.waiting,
+        "wait_us": slices.us * slices.waiting,
+        "syncs": slices.summed(slices.of_wait[waits.syncs]),
+        "launches": slices.summed(slices.of_work),
+        "device_us": slices.device_us,
+        "idle_us": _idle_us(events, slices, work),
+        "flops": slices.summed(begins, costs.flops[rows]),
+        "bytes": slices.summed(begins, costs.bytes[rows]),
+    }
+    steps, count = len(host.step_starts), len(firsts)
+    cell = (slices.step + 1) * count + part
+    medians = {}
+    for name, values in figures.items():  # the lower one, so that a pause in one step is no cause
+        by_step = np.bincount(cell, values, (steps + 1) * count).reshape(-1, count)[1:]
+        medians[name] = np.sort(by_step, axis=0)[(steps - 1) // 2] / shared
+    cost = medians["host_us"] + medians["wait_us"] + medians["device_us"]
+    order = np.lexsort((-cost, medians["syncs"] == 0))
+    modules = _main_modules(slices, part)
+    texts: dict[str, Any] = {"phase": PHASES, "role": ROLES, "kind": costs.kinds}
+    found = []
+    for place in order[cost[order] > 0][:_MOST_PARTS].tolist():
+        fields: dict[str, Any] = {n: round(float(v[place]), 1) for n, v in medians.items()}
+        for name, values in labels.items():
+            value = values[firsts[place]].item()
+            if isinstance(value, bool) or value >= 0:
+                fields[name] = (
+                    value if values.dtype == bool else texts.get(name, events.names)[value]
+                )
+        if (module := modules.get(place)) is not None:
+            fields["module"] = events.names[module].removeprefix(MODULE_ANNOTATION)
+        found.append(Part(**fields))
+    rest = order[cost[order] > 0][_MOST_PARTS:]
+    for phase in np.unique(slices.phase[firsts[rest]]).tolist():
+        small = rest[slices.phase[firsts[rest]] == phase]
+        sums: dict[str, Any] = {n: round(float(v[small].sum()), 1) for n, v in medians.items()}
+        found.append(Part(phase=PHASES[phase], operator="smaller parts", **sums))
+    return found
+
+
+def _holds_no_work(slices: Slices) -> Any:
+    """Outside any call: a custom Function's or a compiled graph's own kernels cannot be counted."""
+    long = (slices.operator_row >= 0) & (slices.us > _BRIEF_US) & ~slices.waiting
+    return (slices.device_us == 0) & ~long
+
+
+def _idle_us(events: Events, slices: Slices, work: Work) -> NDArray[Any]:
+    if not len(work.rows):
+        return np.zeros(len(slices.us))
+    mask = np.zeros(len(events.kind), bool)
+    mask[work.rows] = True
+    starts, ends = events.merged(mask)
+    busy = np.repeat(np.append(0.0, np.cumsum(ends - starts)), 2)[1:-1]
+    busy_us = np.diff(np.interp(slices.edges, np.stack((starts, ends), 1).ravel(), busy))
+    idle: NDArray[Any] = (slices.us - busy_us).clip(min=0)
+    return idle
+
+
+def _main_modules(slices: Slices, part: NDArray[Any]) -> dict[int, int]:
+    """For each part, the module that has over half of its time, if one has."""
+    us, width = slices.us + slices.device_us, slices.module.max() + 2
+    pairs, pair = np.unique(part * width + slices.module + 1, return_inverse=True)
+    main = (2 * np.bincount(pair, us) > np.bincount(part, us)[pairs // width]) & (pairs % width > 0)
+    return dict(zip((pairs[main] // width).tolist(), (pairs[main] % width - 1).tolist()))
+
+
+def _lookups(host: Host, slices: Slices) -> list[Lookup]:
+    """Of the first step."""
+    found = []
+    for row, rows, width, looked_up in slices.work.lookups():
+        if slices.step[place := slices.of(host.events.start[row])] == 0:
+            where = host.events.names[slices.where[place]] if slices.where[place] >= 0 else None
+            found.append(Lookup(where, rows, width, looked_up))
+    return sorted(found, key=lambda lookup: -lookup.rows * lookup.width)[:_MOST_PARTS]
+
+
+def _reducing_steps(host: Host, slices: Slices) -> int:
+    """DDP launches its all-reduces from the nodes that hand weights their gradients."""
+    events = host.events
+    reduces = at(events.named(lambda name: name.startswith("c10d::allreduce")), slices.call, False)
+    reduces &= at(events.named(lambda name: name.endswith("AccumulateGrad")), slices.node, False)
+    updates = at(events.named(lambda name: name.startswith("Optimizer.step")), slices.inner, False)
+    updates |= (slices.phase == OPTIMIZER) & (slices.call >= 0)
+    return len(set(slices.step[reduces].tolist()) - set(slices.step[updates].tolist()) - {-1})

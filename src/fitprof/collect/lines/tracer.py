@@ -1,0 +1,157 @@
+"""Follows which line of the user's a thread is in, exactly, by a trace function.
+
+A sampler cannot place an operator that takes microseconds to launch, nor a native call that keeps
+the interpreter lock. A trace function can, and slows Python, so it gets a budget of events.
+It never displaces a debugger's or a coverage tool's.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from types import CodeType, FrameType
+from typing import Any
+
+from fitprof.collect.lines import ownership
+from fitprof.private import torch_api
+
+BUDGET = 20_000  # calls and lines, which cost about 10 ms
+Context = tuple[Any, ...]  # the caller's context, a code object and its line; () is nobody's
+
+
+def obstacle() -> str | None:
+    """Why lines cannot be followed now."""
+    if sys.version_info < (3, 11):  # a trace function there copies locals out and back in
+        return "that needs Python 3.11"
+    if not (sys.gettrace() is None or _installed()):
+        return "a debugger or a coverage tool is following them"
+    if torch_api.compiled_graphs():
+        return "torch.compile would take fitprof's code for the model's"
+    return None
+
+
+def _installed() -> "LineTracer | None":
+    owner = getattr(sys.gettrace(), "__self__", None)
+    return owner if isinstance(owner, LineTracer) else None
+
+
+def _stop_in_child() -> None:
+    if tracer := _installed():
+        tracer.stop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)
+
+
+class _Call:
+    """A running function of the user's."""
+
+    __slots__ = ("caller", "context", "hits", "offset")
+
+    def __init__(self, caller: Context, frame: FrameType) -> None:
+        self.caller, self.context = caller, (caller, frame.f_code, frame.f_lineno)
+        self.offset, self.hits = frame.f_lasti, dict[int, int]()
+
+
+class LineTracer:
+    """Follows the thread that makes it. `visits` has when each context began, by the wall clock."""
+
+    def __init__(self) -> None:
+        self.left = 0  # another thread may set this to 0, which ends the tracing
+        self.visits: list[tuple[int, Context]] = []
+        self.repeats: Counter[tuple[CodeType, int]] = Counter()  # the most, in one call
+        self._thread = threading.get_ident()
+        self._calls: list[_Call] = []
+        self._is_users: dict[tuple[str, str], bool] = {}
+
+    def start(self, budget: int = BUDGET) -> None:
+        """If it runs already, this renews its budget."""
+        if threading.get_ident() != self._thread or obstacle():
+            return
+        if (running := _installed()) is not self:
+            (running or self).stop()
+            self._install()
+        self.left = budget
+
+    def _install(self) -> None:
+        context: Context = ()
+        for frame in reversed(self._frames_in_loop()):
+            if frame.f_trace is None and self._users(frame):
+                self._calls.append(_Call(context, frame))
+                context, frame.f_trace = self._calls[-1].context, self._in_users_code
+        self.visits.append((time.time_ns(), context))
+        sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        self.left = 0
+        if threading.get_ident() != self._thread:
+            return
+        if _installed() is self:
+            sys.settrace(None)
+            self.visits.append((time.time_ns(), ()))
+        while self._calls:
+            self._count(self._calls.pop())
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if frame.f_trace == self._in_users_code:
+                frame.f_trace = None
+            frame = frame.f_back
+
+    def _frames_in_loop(self) -> list[FrameType]:
+        """The innermost first. The line that calls `fit` owns none of the loop's time."""
+        frames: list[FrameType] = []
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and not ownership.is_loop(_module(frame)):
+            frames.append(frame)
+            frame = frame.f_back
+        return frames
+
+    def _users(self, frame: FrameType) -> bool:
+        key = (_module(frame), frame.f_code.co_filename)
+        if (found := self._is_users.get(key)) is None:
+            found = self._is_users[key] = ownership.is_users(*key)
+        return found
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        self.left -= 1
+        if self.left <= 0:
+            return self.stop()
+        if not self._users(frame):
+            return None
+        self._calls.append(_Call(self._calls[-1].context if self._calls else (), frame))
+        return self._in_users_code
+
+    def _in_users_code(self, frame: FrameType, event: str, _: Any) -> Any:
+        self.left -= 1
+        if self.left <= 0 or not self._calls:
+            frame.f_trace = None
+            return self.stop()
+        call = self._calls[-1]
+        if event == "line":
+            line, hits = frame.f_lineno, call.hits
+            hits[line] = hits.get(line, 0) + 1
+            call.context, call.offset = (call.caller, frame.f_code, line), frame.f_lasti
+            self.visits.append((time.time_ns(), call.context))
+        elif event == "return":
+            self._count(self._calls.pop())
+            self.visits.append((time.time_ns(), call.caller))
+        return self._in_users_code
+
+    def _count(self, call: _Call) -> None:
+        for line, hits in call.hits.items():
+            if hits > 1 and hits > self.repeats[key := (call.context[1], line)]:
+                self.repeats[key] = hits
+
+    def interrupted_offset(self) -> int | None:
+        """For a sampler that finds the thread entering the trace function: where it comes from."""
+        calls = self._calls[-1:]
+        return calls[0].offset if calls else None
+
+
+ON_LINE = LineTracer._in_users_code.__code__
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -1,0 +1,99 @@
+"""Adds to an exported trace what torch does not record: the user's lines and unused gradients."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import msgspec
+
+from fitprof.analysis.traces.names import (
+    LINE_CATEGORY,
+    NODE_CATEGORY,
+    PARTLY_UNUSED_NODE,
+    UNUSED_NODE,
+)
+from fitprof.collect.lines import ownership
+from fitprof.collect.lines.tracer import Context, LineTracer
+from fitprof.collect.traces.trace_file import EVENTS_END, TAIL_BYTES
+
+_BASE_TIME = re.compile(rb'"baseTimeNanoseconds"\s*:\s*(\d+)')
+_SHORTEST_NS = 2000  # no operator fits into less, under the profiler
+_LEAST_REPEATS = 8  # of a line in one call, for it to be a loop's
+
+
+def append(file: Path, tracer: LineTracer, unused: dict[int, bool], began_ns: int) -> None:
+    with file.open("r+b") as trace:
+        head = trace.read(TAIL_BYTES)
+        tail_at = trace.seek(max(0, file.stat().st_size - TAIL_BYTES))
+        tail = trace.read()
+        ending, base = EVENTS_END.search(tail), _BASE_TIME.search(head + tail)
+        if not (ending and base):
+            return
+        lines, at_us = _lines(tracer, int(base[1])), (began_ns - int(base[1])) / 1000
+        nodes = (
+            _event(NODE_CATEGORY, name, at_us, 0.0, {"Sequence number": number})
+            for number, whole in unused.items()
+            for name in [UNUSED_NODE if whole else PARTLY_UNUSED_NODE]
+        )
+        trace.seek(tail_at + ending.start())
+        trace.write(b"".join(b",\n" + msgspec.json.encode(each) for each in (*lines, *nodes)))
+        trace.write(b"\n" + ending[0])
+
+
+def _event(category: str, name: str, at_us: float, us: float, args: Any) -> dict[str, Any]:
+    place = {"pid": os.getpid(), "tid": 0}  # a lane of its own
+    return {"ph": "X", "cat": category, "name": name, **place, "ts": at_us, "dur": us, "args": args}
+
+
+def _lines(tracer: LineTracer, base_ns: int) -> Iterator[dict[str, Any]]:
+    described: set[str] = set()
+
+    @cache
+    def where(code: CodeType, line: int) -> str:
+        return f"{ownership.text(code.co_filename)}:{line}"
+
+    def loop(context: Context) -> tuple[CodeType, int] | None:
+        while context and tracer.repeats[context[1:]] < _LEAST_REPEATS:
+            context = context[0]
+        return context[1:] or None
+
+    def entry(context: Context) -> tuple[CodeType, int]:
+        """The line outside the model that led there."""
+        found = context
+        while context:
+            found = context[0] if context[1].co_name == "forward" and context[0] else found
+            context = context[0]
+        return found[1:]
+
+    def site(code: CodeType, line: int) -> dict[str, Any]:
+        """Only a line's first event has its text."""
+        if where(code, line) in described:
+            return {}
+        described.add(where(code, line))
+        source = ownership.source(code.co_filename, line)
+        return {where(code, line): (_function(code), source, tracer.repeats[code, line] or 1)}
+
+    for (began, context), (ended, _) in zip(tracer.visits, tracer.visits[1:]):
+        if context and ended - began >= _SHORTEST_NS:
+            outer = entry(context)
+            args: dict[str, Any] = {
+                "sites": site(*context[1:]) | site(*outer),
+                "entry": where(*outer),
+            }
+            if repeating := loop(context):
+                args["loop"] = where(*repeating)
+                args["sites"] |= site(*repeating)
+            at_us, us = (began - base_ns) / 1000, (ended - began) / 1000
+            yield _event(LINE_CATEGORY, where(*context[1:]), at_us, us, args)
+
+
+def _function(code: CodeType) -> str:
+    """Such as "Block.forward". A comprehension is a part of its function."""
+    names = getattr(code, "co_qualname", code.co_name).split(".")
+    while len(names) > 1 and names[-1].startswith("<"):
+        names.pop()
+    return ".".join(names).rpartition("<locals>.")[2]

@@ -9,7 +9,7 @@ A case is a file with `train(fixed, watch)`. It attaches `watch` to its loop in 
     with watch.plain(model, optimizer) as run: for batch in run.steps(loader): ...
 
 `GPU = True` runs it on the simulated GPU. `RANKS = 2` calls it in two processes that share a gloo
-group.
+group. KEEP_PROFILES in the environment names a folder for the profile.
 """
 
 import contextlib
@@ -95,8 +95,8 @@ class Profiled:
         import msgspec
 
         profile = self.run.profile
-        if kept := os.environ.get("KEEP_PROFILE"):
-            Path(kept).write_bytes(msgspec.json.encode(profile))
+        if kept := os.environ.get("KEEP_PROFILES"):
+            profile.save(Path(kept, f"{Path(sys.argv[1]).stem}.{sys.argv[3]}.json"))
         return {"findings": msgspec.to_builtins(profile.findings()), "notes": profile.notes}
 
 

@@ -49,6 +49,8 @@ NOT_IN_THIS_FIT = (
     "_dump_",
     "_pin_",
     "compiled_",
+    "graph_break_reasons",
+    "guard_failures",
 )
 
 

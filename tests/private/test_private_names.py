@@ -244,7 +244,7 @@ def test_a_stages_exception_passes_the_wrapper():
 @pytest.mark.parametrize("enabled", [False, True])
 def test_reading_the_threads_frames_leaves_the_collector_as_it_was(enabled):
     gc.enable() if enabled else gc.disable()
-    frames, after = python_api.current_stacks(), gc.isenabled()
+    (_, frames), after = python_api.stacks_after(), gc.isenabled()
     gc.enable()
     assert (threading.get_ident() in frames, after) == (False, enabled)
 

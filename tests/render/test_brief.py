@@ -84,8 +84,10 @@ def test_any_run_fits_17_rows_and_accounts_for_every_finding_and_note():
         longest = max(longest, rows(text))
         assert rows(text) <= 17 and text.replace("\n", "").isprintable(), text
         omitted = "".join(re.findall("^Omitted.*", text, re.MULTILINE))
-        is_verdict = bool(found) and run.status != "failed" and not run.hang
-        shown = {"finding": is_verdict + text.count("\nAlso: "), "note": text.count("\nNote ")}
+        faulty = bool(found) and found[0].kind == "fault"
+        is_verdict = faulty and run.status != "failed" and not run.hang
+        listed = text.count("\nAlso: ") + text.count("\nTip: ")
+        shown = {"finding": is_verdict + listed, "note": text.count("\nNote ")}
         for noun, total in (("finding", found), ("note", run.notes)):
             counted = sum(map(int, re.findall(rf"(\d+) (?:more )?{noun}", omitted)))
             assert shown[noun] + counted == len(total), text

@@ -34,6 +34,7 @@ class ConditionCollector(Collector):
         self._found = Conditions(length_grouping=self.run.length_grouping)
         self._given_up = compiler_api.frames_given_up()[0]
         self._earlier_failures = Counter({e[:3]: n for e, n in compiler_api.guard_failures()})
+        self._earlier_breaks = len([*compiler_api.graph_breaks()])
         self._trained = False
         if (ddp := self.run.ddp) is not None:
             buffers = ddp.broadcast_buffers and next(ddp.buffers(), None) is not None
@@ -60,12 +61,15 @@ class ConditionCollector(Collector):
             self._found.unused_gpu = _unused_gpu() if self.run.device.type == "cpu" else None
 
     def result(self) -> Measurements:
-        breaks = Counter(reversed([*compiler_api.graph_breaks()]))
+        breaks = [*compiler_api.graph_breaks()]
+        new, old = Counter(breaks[self._earlier_breaks :]), Counter(reversed(breaks))
+        earlier = [replace(each, in_this_run=False) for each in _events(old - new)]
         failures = Counter(
             {e: n - self._earlier_failures[e[:3]] for e, n in compiler_api.guard_failures()}
         )
         given_up, why = compiler_api.frames_given_up()
-        found = replace(self._found, graph_breaks=_events(breaks), recompilations=_events(failures))
+        found = replace(self._found, graph_breaks=_events(new) + earlier)
+        found.recompilations = _events(failures)
         if given_up > self._given_up:
             found.eager_fallback = _first_line(why or "compiling it failed")
         return Measurements(conditions=found)

@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate, chain, repeat, takewhile, tee
-from operator import eq, methodcaller
-from types import CodeType, FrameType
+from operator import attrgetter, eq, methodcaller
+from types import CodeType
 from typing import Any
 
 from fitprof.private.names import Private
@@ -19,6 +19,7 @@ _reset_after_fork = Private("ctypes:pythonapi.PyOS_AfterFork_Child")
 _lock_imports, _unlock_imports = Private("_imp:acquire_lock"), Private("_imp:release_lock")
 _current_frames = Private("sys:_current_frames")
 Call = Callable[[], object]
+Frame = tuple[CodeType, int, dict[str, Any]]  # its code, the offset in that, and its globals
 
 
 def fork_with(clone: Callable[[], int], first_in_child: Iterable[Call], give_up: Call) -> int:
@@ -56,22 +57,23 @@ def rebind_pathlib() -> None:
             setattr(accessor, name, getattr(io if name == "open" else os, name))
 
 
-def current_stacks() -> dict[int, list[FrameType]]:
-    """The other threads' frames, each one's innermost first.
+def stacks_after(*first: Call) -> tuple[list[Any], dict[int, list[Frame]]]:
+    """Makes the calls, and then reads the other threads' frames, each one's innermost first.
 
+    The calls must be written in C. Iterators make them and read the frames, so no bytecode runs
+    in between, at which another thread could take the interpreter and move on to another line.
     Reading a frame makes an object of it. Under Python 3.11 that can set off a collection, which
-    then deadlocks, or lets the frame's thread move on. So iterators, between which no other thread
-    can run, switch the collector off, read all the frames, and switch it on again.
+    then deadlocks, so the collector is off meanwhile.
     """
     call = methodcaller("__call__")
     ways: Any = {False: [partial(dict, _stacks(call))]}
     ways[True] = [gc.disable, *ways[False], gc.enable]
-    (stacks,) = filter(
-        None, map(call, chain.from_iterable(map(ways.get, map(call, [gc.isenabled]))))
-    )
+    reading = filter(None, map(call, chain.from_iterable(map(ways.get, map(call, [gc.isenabled])))))
+    results: list[Any]
+    *results, stacks = chain(map(call, first), reading)
     # A cycle through this very frame would keep the others' tensors alive.
-    del ways, stacks[threading.get_ident()]
-    return stacks  # type: ignore[no-any-return]
+    del ways, reading, stacks[threading.get_ident()]
+    return results, stacks
 
 
 def _stacks(call: Any) -> Any:
@@ -79,7 +81,8 @@ def _stacks(call: Any) -> Any:
     innermost: Any = zip(chain.from_iterable(map(dict.values, frames)))
     outwards: Any = map(chain, innermost, repeat(repeat("f_back")))
     callers = map(takewhile, repeat(bool), map(accumulate, outwards, repeat(getattr)))
-    return zip(chain.from_iterable(threads), map(list, callers))
+    read: Any = map(map, repeat(attrgetter("f_code", "f_lasti", "f_globals")), callers)
+    return zip(chain.from_iterable(threads), map(list, read))
 
 
 def line_at(code: CodeType, offset: int) -> int:

@@ -11,6 +11,7 @@ class CompilerEvent(Struct):
     source: str | None
     reason: str
     count: int = 1
+    in_this_run: bool = True  # torch keeps those of the whole process
 
 
 class Conditions(Struct, kw_only=True, omit_defaults=True):

@@ -8,9 +8,9 @@ PARTLY_UNUSED = "unused weight gradient"  # beside the input's, which is about a
 MATH_ATTENTION = "math attention"
 COPY, COMMUNICATION, ALLOCATOR = "copy", "communication", "allocator"
 UPLOAD, READ_BACK = "upload", "read-back"  # the host waits for the device in these two
-# The cost of tracing one event, in µs, at which a step is replayed. A clean step tells which fits.
-OVERHEADS_US = (0.0, 1.5, 3.0, 6.0)
-LEAST_LEFT = 0.25  # of a traced time, once that cost is taken out
+# A step is replayed with its `overhead_us` taken out so many times. A clean step tells which fits.
+OVERHEADS = (0.0, 0.7, 1.4, 2.5, 4.0)
+LEAST_LEFT = 0.15  # of a traced time, once that cost is taken out
 
 
 class Site(Struct, array_like=True):
@@ -34,7 +34,7 @@ class Part(Struct, kw_only=True, omit_defaults=True):
     operator: str = ""  # empty for the Python between operators
     origin: str = ""  # the operator that the line called; for a backward one, its forward
     calls: float = 0.0
-    events: float = 0.0  # that were recorded, and each slowed the host
+    overhead_us: float = 0.0  # of tracing, by what its events usually cost
     host_us: float = 0.0  # without `wait_us`
     wait_us: float = 0.0  # of the host for the device
     syncs: float = 0.0
@@ -64,7 +64,7 @@ class StepGraph(Struct, kw_only=True, omit_defaults=True):
     sites: dict[str, Site] = {}
     traced_us: float = 0.0  # of the analysed steps, until the device had finished
     replayed_us: float | None = None  # the same by an unchanged replay; it needs a device
-    # By what is left out, "" for nothing: a step's µs, for each of OVERHEADS_US.
+    # By what is left out, "" for nothing: a step's µs, for each of OVERHEADS.
     replays: dict[str, list[float]] = {}
     lookups: list[Lookup] = []
     math_attention: str | None = None  # why attention took the math kernel, if its inputs tell

@@ -359,6 +359,7 @@ class Line(Struct, kw_only=True):
     hook: str | None = None
     source: str | None = None
     transforms_ms: dict[str, float] = {}  # in a loader, by the class of the transform
+    added_ms: float = 0.0  # of `ms`, what the first sampled steps did not usually take
     repeatable_ms: float = 0.0  # of its work on a sample, before any random number is drawn
 
 
@@ -470,6 +471,7 @@ class Record(Struct, kw_only=True):
     debug_modes: list[str] = []
     padding: float | None = None  # the share of positions that an attention mask leaves out
     needless_padding: float | None = None  # the share beyond each batch's longest sample
+    untraced_events: int | None = None  # of a step that had too many to be traced
     conditions: Conditions | None = None
     limits: Limits | None = None
     sections: dict[str, Section] = {}

@@ -10,6 +10,7 @@ from fitprof.record.parts import BETWEEN_STEPS, PHASES, REST, Line, Record, Step
 from fitprof.settings import Settings
 
 _MOST_LINES, _MOST_STACKS = 100, 200
+_ENOUGH_MS = 500  # of the later samples, which are 10 ms apart
 _NONE = "No lines were sampled: the run was too short, or its steps were too quick."
 
 
@@ -32,6 +33,7 @@ def _scaled(line: Line, scale: float) -> Line:
         line,
         ms=scale * line.ms,
         own_ms=scale * min(line.own_ms, line.ms),
+        added_ms=scale * max(0.0, line.added_ms),
         repeatable_ms=scale * line.repeatable_ms,
         transforms_ms={name: scale * ms for name, ms in line.transforms_ms.items()},
     )
@@ -43,6 +45,7 @@ def _in_steps(record: Record, measured: Measurements) -> Iterator[tuple[SampledL
     if steps is None:
         yield from ((table, 1 / table.steps) for table in tables.values())
         return
+    tables = _with_later(tables, measured.later_lines or {}, steps)
     wait_ms, workers = _host_ms(steps, "loader"), measured.worker_lines
     if workers and workers.ms and wait_ms and matters(wait_ms, steps.total_ms):
         tables.pop("loader", None)
@@ -57,6 +60,25 @@ def _in_steps(record: Record, measured: Measurements) -> Iterator[tuple[SampledL
     for slot, table in tables.items():
         if table.ms and by_slot[slot]:
             yield table, fits * by_slot[slot] / table.ms
+
+
+def _with_later(
+    first: dict[str, SampledLines], later: dict[str, SampledLines], steps: Steps
+) -> dict[str, SampledLines]:
+    """The later samples stand for each phase that took clearly longer in them than at first."""
+    if (later_ms := sum(table.ms for table in later.values())) < _ENOUGH_MS:
+        return first
+    scale, found = steps.total_ms / later_ms, dict(first)
+    for slot, table in later.items():
+        early = first.get(slot, SampledLines([], [], 0.0))
+        if scale * table.ms < 1.15 * early.ms / early.steps + 0.03 * steps.total_ms:
+            continue
+        usual = {(x.file, x.line): (x.ms - max(0.0, x.added_ms)) / early.steps for x in early.lines}
+        lines = [_scaled(line, scale) for line in table.lines]
+        lines = [replace(x, added_ms=x.ms - usual.get((x.file, x.line), 0.0)) for x in lines]
+        stacks = [replace(stack, ms=scale * stack.ms) for stack in table.stacks]
+        found[slot] = SampledLines(lines, stacks, scale * table.ms)
+    return found
 
 
 def _host_ms(steps: Steps, slot: str, on_device: bool = False) -> float:

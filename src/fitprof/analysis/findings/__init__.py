@@ -62,6 +62,8 @@ def _in_steps(record: Record, steps: Steps, step: TracedStep | None) -> Iterator
         yield from (rule(record, steps) for rule in step_rules.RULES)
         yield from (rule(record, steps, step) for rule in compute_rules.RULES)
         yield line_rules.slow_line(record, steps, step)
+        if record.conditions and not (step and step.graph.sites):
+            yield line_rules.sampled_operators(record, steps)
     if found := record.conditions:
         yield from (rule(found, record, steps, step) for rule in setup_rules.RULES)
     if trace := main_trace(record):

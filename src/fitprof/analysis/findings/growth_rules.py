@@ -5,6 +5,7 @@ from itertools import groupby, pairwise
 from statistics import median
 
 from fitprof.analysis.findings.finding import Finding, matters
+from fitprof.analysis.findings.line_rules import with_added_line
 from fitprof.analysis.units import ms, size
 from fitprof.record.parts import Point, Record, Steps
 
@@ -45,7 +46,8 @@ def slowdown(record: Record, steps: Steps) -> Finding | None:
         advice = (
             "Look for a list or a metric that grows until the epoch ends, and is read each step."
         )
-        return Finding("slowdown", evidence, advice, max(0.0, steps.total_ms - before_ms))
+        cost_ms = max(0.0, steps.total_ms - before_ms)
+        return with_added_line(Finding("slowdown", evidence, advice, cost_ms), record, cost_ms)
     series = _series(record.series, "total_ms")
     if (times := _slowing(series, 5)) is None:
         return None
@@ -56,7 +58,8 @@ def slowdown(record: Record, steps: Steps) -> Finding | None:
     advice = "Look for a list or cache that grows, a throttled device, or another job."
     if record.settings.get("trace_on_slowdown", "None") == "None":
         advice += " trace_on_slowdown=1.3 records a trace when it happens."
-    return Finding("slowdown", evidence, advice, times[1] - times[0])
+    finding = Finding("slowdown", evidence, advice, times[1] - times[0])
+    return with_added_line(finding, record, steps.total_ms - times[0])
 
 
 def _growth(series: Series) -> str | None:

@@ -3,7 +3,7 @@
 from statistics import median
 
 from fitprof.analysis.findings.finding import FAULT, Finding, matters
-from fitprof.analysis.findings.line_rules import described, where
+from fitprof.analysis.findings.line_rules import described, where, with_added_line
 from fitprof.analysis.findings.options import option
 from fitprof.analysis.metrics import main_trace
 from fitprof.analysis.roofline import passes_ms
@@ -87,7 +87,8 @@ def gc_pauses(record: Record, steps: Steps) -> Finding | None:
             "small Python objects in each step."
         )
         return Finding("gc_pauses", evidence, advice, cost_ms, expected_ms=_on_cpu(record, cost_ms))
-    line = next((line for line in record.lines if line.activity == GARBAGE), None)
+    calls = (x for x in record.lines if x.activity == GARBAGE or "gc.collect(" in (x.source or ""))
+    line = next(calls, None)
     evidence += f" gc.collect() is called{f' at {described(line)}' if line else ''}."
     advice = "Remove the gc.collect() call, or call it once per epoch."
     at = where(line) if line else None
@@ -174,7 +175,9 @@ def stalls(record: Record, steps: Steps) -> Finding | None:
         "loader": "Look for large samples, slow storage, or the opening of a new shard.",
         "other": "Look for a hook or a logger that runs every N steps.",
     }.get(phase or "", "Look for work that runs every N steps, or for very large batches.")
-    return Finding("stalls", evidence, advice, steps.stall_ms)
+    return with_added_line(
+        Finding("stalls", evidence, advice, steps.stall_ms), record, steps.stall_ms
+    )
 
 
 RULES = (

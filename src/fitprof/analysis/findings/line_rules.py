@@ -1,5 +1,6 @@
 """Rules that read the sampled lines, and the naming of a line in other rules' findings."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import PurePath
@@ -7,15 +8,27 @@ from pathlib import PurePath
 from msgspec.structs import replace
 
 from fitprof.analysis.findings.device_rules import TracedSteps
-from fitprof.analysis.findings.finding import FAULT, LEAST_SHARE, Finding, matters
+from fitprof.analysis.findings.finding import FAULT, LEAST_SHARE, TIP, Finding, matters
+from fitprof.analysis.findings.place_rules import LESS_WORK, VECTORISE
 from fitprof.analysis.findings.traced_step import TracedStep
 from fitprof.analysis.graph import keys
 from fitprof.analysis.metrics import main_trace
 from fitprof.analysis.units import ms, plural, share
-from fitprof.record.parts import COMMUNICATES, LOGS, PYTHON, SYNC, Line, Record, Steps
+from fitprof.record.parts import (
+    COMMUNICATES,
+    LOGS,
+    OPERATORS,
+    PHASES,
+    PYTHON,
+    SYNC,
+    Line,
+    Record,
+    Steps,
+)
 
 _LEAST_PART = 0.15  # of a phase or a hook, for a line to be named as its cause
 _MOST_NAMED = 2
+_MANY_EVENTS = 50_000
 _STEPS_OWN = ("forward", "backward", "optimizer", "other")
 
 
@@ -59,6 +72,16 @@ def with_lines(
     return replace(finding, evidence=evidence, where=where(ordered[0]))
 
 
+def with_added_line(finding: Finding, record: Record, cost_ms: float) -> Finding:
+    """Adds the line that takes most beyond its usual time, if that is much of `cost_ms` a step."""
+    in_steps = (line for line in record.lines if line.phase in PHASES)
+    line = max(in_steps, key=lambda line: line.added_ms, default=None)
+    if line is None or line.added_ms < 0.3 * cost_ms:
+        return finding
+    evidence = f"{finding.evidence} The time goes to {described(line)}."
+    return replace(finding, evidence=evidence, where=where(line))
+
+
 def at_longest_wait(finding: Finding | None, record: Record) -> Finding | None:
     line = next((line for line in record.lines if line.activity == SYNC), None)
     if finding is None or line is None:
@@ -85,6 +108,34 @@ def slow_line(record: Record, steps: Steps, step: TracedStep | None) -> Finding 
     evidence = f"{named(group)} takes {share(cost_ms / steps.total_ms)} of a step ({ms(cost_ms)})"
     evidence += f", in {line.called}." if line.called else ", in its own Python code."
     return Finding("slow_line", evidence, advice_for(line), cost_ms, where(line), FAULT, gain_ms)
+
+
+def sampled_operators(record: Record, steps: Steps) -> Finding | None:
+    """Without a step graph that has lines: the function whose own operators take the longest.
+
+    Samples cannot give it its backward pass, which would about triple its time.
+    """
+    lines = [
+        replace(line, own_ms=line.ms)
+        for line in record.lines
+        if line.phase in _STEPS_OWN and line.activity == OPERATORS and not line.hook
+        if not re.search("forward|backward|step|call", line.called or "")
+    ]
+    if not (group := slowest_group(lines, 1.5 * steps.total_ms)):
+        return None
+    cost_ms, many = sum(line.ms for line in group), record.untraced_events
+    evidence = f"{named(group)} takes {share(cost_ms / steps.total_ms)} of a step ({ms(cost_ms)})"
+    if many and many >= _MANY_EVENTS:
+        evidence += (
+            f" to call operators, and a step has too many of those to trace: {many:,} events."
+        )
+        return Finding(
+            "operator_loop", evidence, VECTORISE, min(3 * cost_ms, steps.total_ms), where(group[0])
+        )
+    if record.setup.clock == "device" or record.setup.compiled:  # the host only waits there
+        return None
+    evidence += " in its operators, without their backward pass."
+    return Finding("slow_operator", evidence, LESS_WORK, cost_ms, where(group[0]), TIP)
 
 
 def slowest_group(lines: list[Line], of_ms: float) -> list[Line]:

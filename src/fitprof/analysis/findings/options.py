@@ -62,6 +62,11 @@ _OPTIONS = {
         ", with a data collator such as DataCollatorWithPadding and no padding='max_length'",
         ", in the DataLoader's collate_fn",
     ),
+    "read less": (
+        "Log without prog_bar=True, or raise the progress bar's refresh_rate and log_every_n_steps",
+        "Set logging_nan_inf_filter=False, so that the loss is not read, and raise logging_steps",
+        "Read values from the GPU only every N steps",
+    ),
     "keep the cache": ("", ", and leave torch_empty_cache_steps unset", ""),
     "log every": ("Trainer(log_every_n_steps={})", "logging_steps={}", "every {} steps"),
     "validate less": (

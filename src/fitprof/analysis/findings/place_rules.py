@@ -54,11 +54,11 @@ _TEMPORARIES = (
     "Avoid the large intermediate tensors: use a matmul or a fused function (such as "
     "torch.cdist or F.scaled_dot_product_attention), compute less of it, or use torch.compile."
 )
-_VECTORISE = (
+VECTORISE = (
     "Replace the loop with operations on whole tensors, or with torch._foreach_ operations for a "
     "list of tensors."
 )
-_LESS_WORK = (
+LESS_WORK = (
     "Check that the step needs all of this work: do it once, less often or on less data, or use a "
     "cheaper algorithm."
 )
@@ -204,7 +204,7 @@ def _finding(step: TracedStep, place: _Place, kind: Kind) -> Finding:
             f"The loop at {step.line(where or '')} {what.format(count)} in each step, mostly "
             f"{operator}, and takes {step.of_step(spent_ms)}."
         )
-        advice = _VECTORISE
+        advice = VECTORISE
     else:
         costs = top if place.is_loop else costs
         where = step.most(costs, lambda part: part.where)
@@ -259,11 +259,11 @@ def _remedy(cost: Cost) -> str:
     if not cost.ms:
         return "Do that work on the GPU, once before training, or in the data loader's workers."
     if cost.floor_ms is None:
-        return _LESS_WORK
+        return LESS_WORK
     if cost.part.kind or _is_layer(cost.part):
-        return _SLOW_KERNEL if cost.ms > 2 * _USUAL * cost.floor_ms else _LESS_WORK
+        return _SLOW_KERNEL if cost.ms > 2 * _USUAL * cost.floor_ms else LESS_WORK
     pointwise = cost.part.role == NEEDED and cost.ms < 4 * _FAR * cost.floor_ms
-    return _TEMPORARIES if pointwise else _LESS_WORK
+    return _TEMPORARIES if pointwise else LESS_WORK
 
 
 def _users_line(step: TracedStep, costs: list[Cost], where: str | None) -> tuple[str | None, str]:

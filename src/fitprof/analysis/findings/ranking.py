@@ -29,7 +29,7 @@ _EXPOSED = ("loader_bound", "slow_transfer")
 # Of two findings in one function, the one that comes first here says more.
 _AT_A_LINE = (
     *("empty_cache", "gc_pauses", "graph_breaks", "host_tensors", "host_sync", "slow_hooks"),
-    *("operator_loop", "slow_operator", "slow_line", "forward_only"),
+    *("slowdown", "stalls", "operator_loop", "slow_operator", "slow_line", "forward_only"),
 )
 
 

@@ -96,14 +96,24 @@ def _overhead_ms(step: TracedStep) -> float:
     return sum(cost.ms for cost in costs if "::" not in cost.part.operator and cost.part.counted)
 
 
+def _costliest_break(found: Conditions, record: Record) -> CompilerEvent | None:
+    """The code after a break is a function whose name has the line, and samples show it."""
+
+    def after_ms(event: CompilerEvent) -> float:
+        name = f"resume_in_{event.function}_at_{(event.where or '').rpartition(':')[2]}"
+        return sum(s.ms for s in record.stacks if any(f.name.endswith(name) for f in s.frames))
+
+    live = (event for event in found.graph_breaks if event.in_this_run or after_ms(event))
+    return max(live, key=after_ms, default=None)
+
+
 def graph_breaks(
     found: Conditions, record: Record, steps: Steps, step: TracedStep | None
 ) -> Finding | None:
-    """torch keeps the breaks of the whole process, so the trace must show that graphs are many."""
-    graphs = step.graph.compiled_calls if step else 0
-    if not (step and found.graph_breaks and graphs >= 3):
+    graphs, first = step.graph.compiled_calls if step else 0, _costliest_break(found, record)
+    if not (step and first and graphs >= 2):
         return None
-    cost_ms, first = _overhead_ms(step) * (1 - 1 / graphs), found.graph_breaks[0]
+    cost_ms = _overhead_ms(step) * (1 - 1 / graphs)
     if not matters(cost_ms, steps.total_ms):
         return None
     evidence = (
@@ -122,7 +132,7 @@ def eager_fallback(
 ) -> Finding | None:
     if found.eager_fallback is None:
         return None
-    event = next(iter(found.recompilations or found.graph_breaks), None)
+    event = next(iter(found.recompilations), None) or _costliest_break(found, record)
     evidence = (
         f"torch.compile gave up on a function, which runs in eager mode: {found.eager_fallback}"
     )

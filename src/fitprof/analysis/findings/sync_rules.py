@@ -1,6 +1,6 @@
 """Rules about what makes the host wait for the device. Only a replay tells what a wait costs."""
 
-from fitprof.analysis.findings.finding import Finding, matters
+from fitprof.analysis.findings.finding import FAULT, TIP, Finding, Kind, matters
 from fitprof.analysis.findings.line_rules import described, where
 from fitprof.analysis.findings.options import option
 from fitprof.analysis.findings.traced_step import Cost, TracedStep
@@ -60,9 +60,13 @@ def host_sync(step: TracedStep, setup: Setup) -> Finding | None:
         advice = f"{'Copy' if setup.pin_memory else pin} {option(setup, 'non-blocking')}."
     elif "::" not in slowest.operator:
         advice = "Remove the torch.cuda.synchronize() call, or make it only every N steps."
-    return Finding(
-        name, evidence, advice, max(most_ms, gain_ms), slowest.where, expected_ms=gain_ms
-    )
+    kind: Kind = FAULT
+    # The loop's own reads come with a feature, which the user may want to keep.
+    if step.graph.sites and not (slowest.where or uploads):
+        kind, advice = TIP, f"{option(setup, 'read less')}."
+        if slowest.phase == "optimizer":
+            advice = "A GradScaler waits in each step: use a fused optimizer, or bfloat16."
+    return Finding(name, evidence, advice, max(most_ms, gain_ms), slowest.where, kind, gain_ms)
 
 
 def _in_model(part: Part) -> bool:

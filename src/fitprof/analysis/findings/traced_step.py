@@ -10,11 +10,10 @@ import numpy as np
 from fitprof.analysis import roofline
 from fitprof.analysis.metrics import main_trace
 from fitprof.analysis.units import ms, share
-from fitprof.record.graph import LEAST_LEFT, OVERHEADS_US, Part, StepGraph
+from fitprof.record.graph import LEAST_LEFT, OVERHEADS, Part, StepGraph
 from fitprof.record.parts import Limits, Record, Steps
 
 K = TypeVar("K", bound=Hashable)
-_USUAL_OVERHEAD_US = 3.0  # where the device sets the pace, and so a clean step cannot tell
 _MOST_STRETCH = 1.25  # a phase that is slower still in clean steps does work that was not traced
 
 
@@ -29,15 +28,17 @@ class Cost(NamedTuple):
 
 
 class TracedStep:
-    """Tracing slows the host by some microseconds an event, which `clean` steps tell."""
+    """Tracing slows the host a little with each event, and `clean` steps tell how much."""
 
     def __init__(self, graph: StepGraph, clean: Steps | None, limits: Limits | None) -> None:
         self.graph, self.limits, self.on_device = graph, limits, bool(graph.replays)
-        self._overhead_us = self._overhead(clean)
+        self._times = self._overhead(clean)
         host_ms = [self._untraced_ms(part) for part in graph.parts]
         traced_ms = self._replayed_ms("") if self.on_device else sum(host_ms)
         self.step_ms = clean.total_ms if clean else traced_ms
         self._scale = min(1.0, self.step_ms / traced_ms) if traced_ms else 1.0
+        device_ms = sum(part.device_us for part in graph.parts) / 1000
+        self._device_scale = min(1.0, self.step_ms / device_ms) if device_ms else 1.0
         scales: defaultdict[str, float] = defaultdict(lambda: self._scale)
         if clean and not self.on_device:
             by_phase = Counter[str]()
@@ -64,21 +65,21 @@ class TracedStep:
             inside = [part for part in self.graph.parts if part.phase in ("forward", "backward")]
             clean_ms = sum(clean.phases_ms.get(phase, 0.0) for phase in ("forward", "backward"))
             extra_us = sum(part.host_us for part in inside) - 1000 * clean_ms
-            events = sum(part.events for part in inside) or 1.0
-            return float(np.clip(extra_us / events, 0, OVERHEADS_US[-1]))
+            usual_us = sum(part.overhead_us for part in inside) or 1.0
+            return float(np.clip(extra_us / usual_us, 0, OVERHEADS[-1]))
         step_us = self.graph.replays[""]
         if step_us[0] - step_us[-1] < 0.03 * step_us[0]:
-            return _USUAL_OVERHEAD_US
-        return float(np.interp(-1000 * clean.total_ms, np.negative(step_us), OVERHEADS_US))
+            return 1.0  # the device sets the pace, so a clean step cannot tell
+        return float(np.interp(-1000 * clean.total_ms, np.negative(step_us), OVERHEADS))
 
     def _untraced_ms(self, part: Part) -> float:
-        return max(LEAST_LEFT * part.host_us, part.host_us - self._overhead_us * part.events) / 1000
+        return max(LEAST_LEFT * part.host_us, part.host_us - self._times * part.overhead_us) / 1000
 
     def _replayed_ms(self, key: str) -> float:
-        return float(np.interp(self._overhead_us, OVERHEADS_US, self.graph.replays[key])) / 1000
+        return float(np.interp(self._times, OVERHEADS, self.graph.replays[key])) / 1000
 
     def _cost(self, part: Part, host_ms: float, scale: float) -> Cost:
-        spent_ms = scale * (part.device_us / 1000 if self.on_device else host_ms)
+        spent_ms = self._device_scale * part.device_us / 1000 if self.on_device else scale * host_ms
         peak = roofline.peak_for(part.kind or "matrix float32", self.limits)
         if not (part.counted and peak and self.limits and self.limits.bytes_per_s):
             return Cost(part, spent_ms, scale * host_ms, None, None)

@@ -108,7 +108,7 @@ def _parts(host: Host, slices: Slices, work: Work, waits: Waits, shared: int) ->
     rows, begins = rows[rows >= 0], begins[rows >= 0]
     figures = {
         "calls": slices.summed(begins),
-        "events": slices.events,
+        "overhead_us": slices.overhead_us,
         "host_us": slices.us * ~slices.waiting,
         "wait_us": slices.us * slices.waiting,
         "syncs": slices.summed(slices.of_wait[waits.syncs]),

@@ -14,7 +14,7 @@ from fitprof.analysis.graph.slices import FORWARD, ROLES, Slices
 from fitprof.analysis.traces import kernel_names
 from fitprof.analysis.traces.events import Events, Mask
 from fitprof.record import graph
-from fitprof.record.graph import LEAST_LEFT, OVERHEADS_US, Site
+from fitprof.record.graph import LEAST_LEFT, OVERHEADS, Site
 from fitprof.record.parts import PHASES
 
 _MOST_OF_A_KIND = 3
@@ -34,7 +34,7 @@ def replays(
 ) -> dict[str, list[float]]:
     replay, in_steps = Replay(slices.edges, work, waits), slices.step >= 0
     traced_us = slices.us * (in_steps & ~slices.waiting)
-    untraced = [_without_overhead(slices, traced_us, each) for each in OVERHEADS_US]
+    untraced = [_without_overhead(slices, traced_us, each) for each in OVERHEADS]
     causes = list(_causes(events, slices, work, sites, traced_us))
     scenarios = []
     for _, removed, kernels in causes:
@@ -47,12 +47,12 @@ def replays(
     return {cause.key: times for cause, times in zip(causes, by_cause)}
 
 
-def _without_overhead(slices: Slices, traced_us: Any, overhead_us: float) -> Any:
+def _without_overhead(slices: Slices, traced_us: Any, times: float) -> Any:
     """Slices are too short to take it from each, so it is taken from stretches of 16."""
     stretch = np.arange(len(traced_us)) // 16
-    us, events = np.bincount(stretch, traced_us), np.bincount(stretch, slices.events)
+    us, overhead_us = np.bincount(stretch, traced_us), np.bincount(stretch, slices.overhead_us)
     # A long slice among them, such as a sleep, is hardly changed.
-    left = np.maximum(LEAST_LEFT, 1 - overhead_us * events / us.clip(min=1e-9))
+    left = np.maximum(LEAST_LEFT, 1 - times * overhead_us / us.clip(min=1e-9))
     return traced_us * left[stretch]
 
 

@@ -11,6 +11,7 @@ from fitprof.analysis.graph.work import MATH_KERNEL, CallWork
 from fitprof.analysis.traces import kernel_names, names
 from fitprof.analysis.traces.events import (
     ALLOCATION,
+    ANNOTATION,
     DEVICE_MEMORY,
     HOST_MEMORY,
     LINE,
@@ -31,6 +32,7 @@ ROLES = (
 )
 _COLLECTIVES = ("c10d::", "_c10d_functional", "torch::distributed::", "torch.distributed.")
 _ALLOCATES = ("cudaMalloc", "cudaFree", "hipMalloc", "hipFree")
+_ANNOTATION_US, _EVENT_US, _CALL_US = 15, 0.5, 0.7  # measured costs; the last is a Python call's
 _LEAST_WAIT_US = 200  # for a gap between operators, beside a collective on another thread
 
 
@@ -65,10 +67,7 @@ class Slices:
         self._sync = at(syncs, _span(events.start[syncs], events.end[syncs], self.middle))
         self.of_work, self.of_wait = self.of(work.launched), self.of(waits.began)
         self.device_us = self.summed(self.of_work, work.us)
-        recorded = host.in_steps(events.of_kind(RUNTIME, ALLOCATION)) | host.mask
-        # Half of an event's cost comes before it, and half within it.
-        begun = self.of(events.start[recorded])
-        self.events = (self.summed(begun) + self.summed((begun - 1).clip(min=0))) / 2
+        self.overhead_us = self._overhead_us()
         by_call = np.bincount(self.call + 1, self.device_us, len(events.kind) + 1)[1:]
         self.work = CallWork(host, by_call)
         self._find_places()
@@ -80,6 +79,21 @@ class Slices:
 
     def summed(self, slices: NDArray[Any], values: Any = None) -> NDArray[Any]:
         return np.bincount(slices, values, len(self.us)).astype(float)
+
+    def _overhead_us(self) -> Times:
+        """How much tracing slowed each slice, by what its events usually cost."""
+        host, events = self._host, self._host.events
+        rows = np.flatnonzero(host.in_steps(events.of_kind(RUNTIME, ALLOCATION)) | host.mask)
+        weights = np.where(events.kind[rows] == ANNOTATION, _ANNOTATION_US, _EVENT_US) / 4
+        found = np.zeros(len(self.us))
+        for edge in (self.of(events.start[rows]), self.of(events.end[rows])):  # on both sides
+            found += self.summed(edge, weights) + self.summed((edge - 1).clip(min=0), weights)
+        calls = np.zeros(len(events.kind))
+        calls[list(events.python_calls)] = list(events.python_calls.values())
+        line = np.where(self.call < 0, covering(events, self._lines, self.middle), -1)
+        python_us = np.bincount(line + 1, self.us)[line + 1]
+        found += _CALL_US * at(calls, line, 0) * self.us / python_us
+        return found
 
     def _find_places(self) -> None:
         """Names are by their number in `Events.names`."""

@@ -86,6 +86,7 @@ class Events:
         kinds, names, threads, links = array("b"), array("i"), array("i"), array("q")
         starts, durations, keys = array("d"), array("d"), array("q")
         self.sites: dict[str, Any] = {}  # by "file:line", what the trace says of that line
+        self.python_calls: dict[int, int] = {}  # by the row of a line
         name_ids: dict[Id, int] = {}
         thread_ids: dict[tuple[str, str], int] = {}
         kinds_by_category = _Categories()
@@ -107,6 +108,7 @@ class Events:
                     link = given if type(given) is int and 0 <= given < 1 << 62 else _integer(given)
                     key = args and (args.sequence if args.correlation is None else args.correlation)
                     if kind == LINE and args:
+                        self.python_calls[len(kinds)] = _integer(args.calls)
                         self.sites |= args.sites if isinstance(args.sites, dict) else {}
                         link, key = (
                             name_ids.setdefault(other, len(name_ids)) if type(other) is str else -1

@@ -42,7 +42,8 @@ class Args(Struct, gc=False):
     reserved: Id = field(name="Total Reserved", default=None)
     correlation: Id = None
     sequence: Id = field(name="Sequence number", default=None)
-    sites: Any = None  # these three are fitprof's, for a line
+    sites: Any = None  # these four are fitprof's, for a line
+    calls: Id = None
     entry: Any = None
     loop: Any = None
 

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import suppress
 
 from fitprof.analysis.derive.measurements import Measurements, SampledLines
+from fitprof.collect.lines.later import ChangeOfPace
 from fitprof.collect.lines.sampler import Sample, Sampler, restore_switch_interval
 from fitprof.collect.lines.table import LineTable
 from fitprof.collect.lines.tracer import obstacle
@@ -22,6 +23,7 @@ _ENOUGH_NS, _SAMPLED_EPOCHS = 1e9, 3
 _MOSTLY_HELD, _LEAST_HELD_NS = 0.2, 4e6  # of a step, in which native code kept the sampler out
 _BETWEEN_INTERVAL_S, _SLOW_NS = 0.004, 50e6
 _MOST_SLOW, _MOST_STRETCHES = 3, 100  # of each kind; after that, only every so many is sampled
+_LATER_INTERVAL_S, _LATER_S = 0.01, 10.0  # which costs so little that those steps stay clean
 _TRAINING = (STARTUP, LOADER, slots.TRANSFER, slots.FORWARD)
 
 
@@ -38,6 +40,8 @@ class LineCollector(Collector):
         self._exact = False  # a tracer runs beside the sampler
         self._between = Sampler(context.slot, _BETWEEN_INTERVAL_S)
         self._between_tables: dict[str, LineTable] = {}  # by hook, or by part of validation
+        self._pace, self._later = ChangeOfPace(), Sampler(context.slot, _LATER_INTERVAL_S)
+        self._later_tables: dict[str, LineTable] = {}
         self._stretch, self._in_sampled_step = "", False
         self._stretches, self._slow_stretches = Counter[str](), Counter[str]()
         self._workers, self._samples_workers = WorkerSamples(), True
@@ -48,6 +52,7 @@ class LineCollector(Collector):
     def step_begins(self, step: Step) -> None:
         if step.owner is self:
             self._stretch_ends()
+            self._later.stop()
             self._in_sampled_step = True
             self._sampler.start()
 
@@ -74,16 +79,25 @@ class LineCollector(Collector):
         if self._samples_workers and steps and steps[-1].epoch + 1 >= _SAMPLED_EPOCHS:
             self._samples_workers = False
             self._workers.detach()
+        if self._pace.times_left and not self._later.running:
+            self._take_later()
+            if self._pace.shows_in([sum(step.spent.values()) for step in steps if step.clean]):
+                self._stretch_ends()
+                self._later.start(longest_s=_LATER_S)
+
+    def _take_later(self) -> None:
+        self._later.stop()
+        samples = self._later.take()
+        for sample, ns in samples.items():
+            if sample.slot.startswith(slots.APART_MARK):
+                self._add_between(sample, ns)
+            else:
+                _table_of(sample, self._later_tables).add(sample, ns)
 
     def _add(self, samples: Counter[Sample], step: Step) -> None:
         for sample, ns in samples.items():
-            slot = BACKWARD if sample.slot is GRADIENT_WAIT else sample.slot
-            if slot not in APART and not (slot is LOADER and step.at_loader_boundary):
-                if slot not in self._tables:
-                    hook = None if slot in PHASES else slot
-                    everything = bool(hook) or slot is LOADER
-                    self._tables[slot] = LineTable(OTHER if hook else slot, hook, everything)
-                self._tables[slot].add(sample, ns, self._steps)
+            if sample.slot not in APART and not (sample.slot is LOADER and step.at_loader_boundary):
+                _table_of(sample, self._tables).add(sample, ns, self._steps)
         self._steps, self._fetches = self._steps + 1, self._fetches + (not step.at_loader_boundary)
 
     def between_steps(self, stretch: str, hook: str) -> None:
@@ -103,7 +117,7 @@ class LineCollector(Collector):
         self._stretches[kind] += 1
         count = self._stretches[kind]
         due = count <= _MOST_STRETCHES or count % _MOST_STRETCHES == 0
-        if due and self._slow_stretches[kind] < _MOST_SLOW:
+        if due and not self._later.running and self._slow_stretches[kind] < _MOST_SLOW:
             self._stretch = kind
             self._between.start(until=_TRAINING)
 
@@ -114,24 +128,28 @@ class LineCollector(Collector):
         samples, kind, self._stretch = self._between.take(), self._stretch, ""
         self._slow_stretches[kind] += samples.total() > _SLOW_NS
         for sample, ns in samples.items():
-            stretch, name = slots.stretch_and_name(sample.slot)
-            phase = EPOCH_HOOKS
-            if self.run.found_by_hooks:  # what is validation shows only afterwards
-                phase = name = BETWEEN_STEPS
-            elif stretch == slots.VALIDATION:
-                phase, name = VALIDATING, name or REST
-            if name and stretch != slots.PROFILER:
-                if name not in self._between_tables:
-                    self._between_tables[name] = LineTable(phase, name)
-                self._between_tables[name].add(sample, ns)
+            self._add_between(sample, ns)
+
+    def _add_between(self, sample: Sample, ns: int) -> None:
+        (stretch, name), phase = slots.stretch_and_name(sample.slot), EPOCH_HOOKS
+        if self.run.found_by_hooks:  # what is validation shows only afterwards
+            phase = name = BETWEEN_STEPS
+        elif stretch == slots.VALIDATION:
+            phase, name = VALIDATING, name or REST
+        if name and stretch not in (slots.PROFILER, STARTUP):
+            if name not in self._between_tables:
+                self._between_tables[name] = LineTable(phase, name)
+            self._between_tables[name].add(sample, ns)
 
     def finish(self, error: BaseException | None) -> None:
+        self._take_later()
         self._stretch_ends()
 
     def detach(self) -> None:
         try:
             self._sampler.stop()
             self._between.stop()
+            self._later.stop()
             restore_switch_interval()
         finally:
             self._workers.close()
@@ -141,6 +159,7 @@ class LineCollector(Collector):
         return Measurements(
             step_lines={slot: self._tables[slot].result(n) for slot, n in steps.items() if n},
             hook_lines={name: table.result() for name, table in self._between_tables.items()},
+            later_lines={slot: table.result() for slot, table in self._later_tables.items()},
             worker_lines=self._worker_lines(),
         )
 
@@ -148,6 +167,14 @@ class LineCollector(Collector):
         samples = self._workers.read()
         lines = _table(samples).result()
         return lines._replace(idle_ms=samples.total() / 1e6 - lines.ms)
+
+
+def _table_of(sample: Sample, tables: dict[str, LineTable]) -> LineTable:
+    slot = BACKWARD if sample.slot is GRADIENT_WAIT else sample.slot
+    if slot not in tables:
+        hook = None if slot in PHASES else slot
+        tables[slot] = LineTable(OTHER if hook else slot, hook, bool(hook) or slot is LOADER)
+    return tables[slot]
 
 
 def _table(samples: Counter[Sample]) -> LineTable:

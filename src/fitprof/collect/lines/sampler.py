@@ -13,6 +13,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 from fitprof.collect.lines.callee import Callee, callee, has_drawn
 from fitprof.collect.lines.tracer import ON_LINE, LineTracer
 from fitprof.private import python_api
+from fitprof.private.python_api import Frame
 
 # Else a thread that runs Python keeps the interpreter for 5 ms, and is caught at its next operator.
 _SWITCH_INTERVAL_S = 0.000011  # which no user would choose
@@ -82,17 +84,18 @@ class Sampler:
 
     def __init__(self, slot: Callable[[], str], interval_s: float = 0.001) -> None:
         self._slot, self._interval_s, self._target = slot, interval_s, threading.get_ident()
-        self._stop, self._thread = threading.Event(), threading.Thread()
+        self._go_on, self._thread = threading.Lock(), threading.Thread()  # held until `stop`
+        self._go_on.acquire()
         self._spent: Counter[tuple[str, tuple[tuple[int, int], ...]]] = Counter()
         self._places: dict[tuple[int, int], tuple[Site, Any, dict[str, Any]]] = {}
         self._callees: dict[tuple[int, int], Callee | None] = {}
         self._error: Exception | None = None
         self.tracer, self.held_ns = LineTracer(), 0
 
-    def start(self, until: Collection[str] = ()) -> None:
+    def start(self, until: Collection[str] = (), longest_s: float = math.inf) -> None:
         """It ends by itself in any of the slots `until`."""
-        self._stop.clear()
-        self.held_ns, run = 0, partial(self.run, math.inf, until)
+        self._go_on.acquire(blocking=False)
+        self.held_ns, run = 0, partial(self.run, longest_s, until)
         self._thread = threading.Thread(target=run, name="fitprof-lines", daemon=True)
         self._thread.start()
 
@@ -102,8 +105,9 @@ class Sampler:
 
     def stop(self) -> None:
         self.tracer.stop()
-        self._stop.set()
         if self._thread.is_alive():
+            with suppress(RuntimeError):  # it was stopped before, and did not end in time
+                self._go_on.release()
             self._thread.join(5.0)
 
     def run(self, longest_s: float, until: Collection[str] = ()) -> None:
@@ -115,10 +119,13 @@ class Sampler:
             began = last = time.perf_counter_ns()
             while (last - began) / 1e9 < longest_s:
                 interval_s = max(self._interval_s, (last - began) / 1e9 / _MOST_SAMPLES)
-                if self._stop.wait(interval_s) or (slot := self._slot()) in until:
+                wait = partial(self._go_on.acquire, True, interval_s)
+                came_from = partial(getattr, self.tracer, "offset")
+                (stopped, offset), stacks = python_api.stacks_after(wait, came_from)
+                if stopped or (slot := self._slot()) in until:
                     break
                 earlier, last = last, time.perf_counter_ns()
-                self._spent[slot, self._stack()] += last - earlier
+                self._spent[slot, self._stack(stacks, offset)] += last - earlier
                 if (late_ns := last - earlier - int(1e9 * interval_s)) > _HELD_NS:
                     self.held_ns += late_ns
         except Exception as error:  # noqa: BLE001  # `take` raises it, inside the boundary
@@ -127,22 +134,19 @@ class Sampler:
             restore_switch_interval()
             _lock.release()
 
-    def _stack(self) -> tuple[tuple[int, int], ...]:
-        stacks = python_api.current_stacks()
+    def _stack(self, stacks: dict[int, list[Frame]], came_from: int) -> tuple[tuple[int, int], ...]:
         frames = stacks.get(self._target, [])
-        if frames and frames[0].f_globals.get("__name__") == "torch.autograd.graph":
+        if frames and frames[0][2].get("__name__") == "torch.autograd.graph":
             # A device's backward pass runs its Python functions on a thread that Python never made.
             known = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy-")}
             frames = next((f for ident, f in stacks.items() if ident not in known), []) + frames
-        keys, offset = [], None
-        if frames and frames[0].f_code is ON_LINE:  # the time is that of the line before
-            frames, offset = frames[1:], self.tracer.interrupted_offset()
-        for frame in frames[:_MOST_FRAMES]:
-            code, names = frame.f_code, frame.f_globals
-            keys.append(key := (id(code), frame.f_lasti if offset is None else offset))
-            offset = None
+        if len(frames) > 1 and frames[0][0] is ON_LINE:  # the time is that of the line before
+            frames = [(frames[1][0], came_from, frames[1][2]), *frames[2:]]
+        keys = []
+        for code, offset, names in frames[:_MOST_FRAMES]:
+            keys.append(key := (id(code), offset))
             if key not in self._places:
-                self._places[key] = (_site(code, key[1], names), code, names)
+                self._places[key] = (_site(code, offset, names), code, names)
         return tuple(keys)
 
     def take(self) -> Counter[Sample]:

@@ -21,6 +21,7 @@ class _Row:
         self.by_call: Counter[tuple[bool, str | None]] = Counter()
         self.own_by_step: Counter[int] = Counter()  # without the operators
         self.by_transform: Counter[str] = Counter()
+        self.by_step: Counter[int] = Counter()
         self.repeatable_ns = 0
 
 
@@ -46,6 +47,7 @@ class LineTable:
             row.by_activity[booked.activity] += ns
             row.by_call[own, booked.called] += ns
             row.own_by_step[step] += ns * own
+            row.by_step[step] += ns
             row.repeatable_ns += ns * booked.repeatable
             row.by_transform.update({booked.through: ns} if booked.through else {})
 
@@ -57,6 +59,7 @@ class LineTable:
         found = []
         for row in self._rows.values():
             site, by_step = row.site, [*row.own_by_step.values(), *[0] * steps][:steps]
+            usual_ns = sorted([*row.by_step.values(), *[0] * steps][:steps])[steps // 5]
             others = {kind: ns for kind, ns in row.by_activity.items() if kind is not OPERATORS}
             own = 2 * sum(by_step) > sum(row.by_activity.values())
             calls = {name: ns for (is_own, name), ns in row.by_call.items() if is_own == own}
@@ -72,6 +75,7 @@ class LineTable:
                     called=max(calls, key=calls.__getitem__, default=None),
                     hook=self.hook,
                     transforms_ms={name: ns / 1e6 for name, ns in row.by_transform.items()},
+                    added_ms=(sum(row.by_activity.values()) - steps * usual_ns) / 1e6,
                     repeatable_ms=row.repeatable_ns / 1e6,
                     source=self._source(site.file, site.line),
                 )

@@ -16,7 +16,7 @@ from typing import Any
 from fitprof.collect.lines import ownership
 from fitprof.private import torch_api
 
-BUDGET = 20_000  # calls and lines, which cost about 10 ms
+BUDGET, _LINE = 60_000, 2  # in calls, which come to about 40 ms; a line counts as two
 Context = tuple[Any, ...]  # the caller's context, a code object and its line; () is nobody's
 
 
@@ -60,20 +60,21 @@ class LineTracer:
 
     def __init__(self) -> None:
         self.left = 0  # another thread may set this to 0, which ends the tracing
-        self.visits: list[tuple[int, Context]] = []
+        self.offset = 0  # of the last line, for a sampler that finds the thread entering the next
+        self.visits: list[tuple[int, Context, int]] = []  # each with the budget then left
         self.repeats: Counter[tuple[CodeType, int]] = Counter()  # the most, in one call
         self._thread = threading.get_ident()
         self._calls: list[_Call] = []
-        self._is_users: dict[tuple[str, str], bool] = {}
+        self._is_users: dict[str, bool] = {}  # by file
 
-    def start(self, budget: int = BUDGET) -> None:
+    def start(self) -> None:
         """If it runs already, this renews its budget."""
         if threading.get_ident() != self._thread or obstacle():
             return
         if (running := _installed()) is not self:
             (running or self).stop()
             self._install()
-        self.left = budget
+        self.left = BUDGET
 
     def _install(self) -> None:
         context: Context = ()
@@ -81,7 +82,7 @@ class LineTracer:
             if frame.f_trace is None and self._users(frame):
                 self._calls.append(_Call(context, frame))
                 context, frame.f_trace = self._calls[-1].context, self._in_users_code
-        self.visits.append((time.time_ns(), context))
+        self.visits.append((time.time_ns(), context, 0))
         sys.settrace(self._on_call)
 
     def stop(self) -> None:
@@ -90,7 +91,7 @@ class LineTracer:
             return
         if _installed() is self:
             sys.settrace(None)
-            self.visits.append((time.time_ns(), ()))
+            self.visits.append((time.time_ns(), (), 0))
         while self._calls:
             self._count(self._calls.pop())
         frame: FrameType | None = sys._getframe()
@@ -109,22 +110,23 @@ class LineTracer:
         return frames
 
     def _users(self, frame: FrameType) -> bool:
-        key = (_module(frame), frame.f_code.co_filename)
-        if (found := self._is_users.get(key)) is None:
-            found = self._is_users[key] = ownership.is_users(*key)
+        file = frame.f_code.co_filename
+        if (found := self._is_users.get(file)) is None:
+            found = self._is_users[file] = ownership.is_users(_module(frame), file)
         return found
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         self.left -= 1
         if self.left <= 0:
             return self.stop()
-        if not self._users(frame):
+        if self._is_users.get(frame.f_code.co_filename) is False or not self._users(frame):
             return None
         self._calls.append(_Call(self._calls[-1].context if self._calls else (), frame))
+        self.offset = frame.f_lasti
         return self._in_users_code
 
     def _in_users_code(self, frame: FrameType, event: str, _: Any) -> Any:
-        self.left -= 1
+        self.left -= _LINE
         if self.left <= 0 or not self._calls:
             frame.f_trace = None
             return self.stop()
@@ -132,22 +134,19 @@ class LineTracer:
         if event == "line":
             line, hits = frame.f_lineno, call.hits
             hits[line] = hits.get(line, 0) + 1
-            call.context, call.offset = (call.caller, frame.f_code, line), frame.f_lasti
-            self.visits.append((time.time_ns(), call.context))
+            call.context = (call.caller, frame.f_code, line)
+            self.offset = call.offset = frame.f_lasti
+            self.visits.append((time.time_ns(), call.context, self.left))
         elif event == "return":
             self._count(self._calls.pop())
-            self.visits.append((time.time_ns(), call.caller))
+            self.offset = self._calls[-1].offset if self._calls else 0
+            self.visits.append((time.time_ns(), call.caller, self.left))
         return self._in_users_code
 
     def _count(self, call: _Call) -> None:
         for line, hits in call.hits.items():
             if hits > 1 and hits > self.repeats[key := (call.context[1], line)]:
                 self.repeats[key] = hits
-
-    def interrupted_offset(self) -> int | None:
-        """For a sampler that finds the thread entering the trace function: where it comes from."""
-        calls = self._calls[-1:]
-        return calls[0].offset if calls else None
 
 
 ON_LINE = LineTracer._in_users_code.__code__

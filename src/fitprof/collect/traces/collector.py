@@ -47,11 +47,13 @@ class TraceCollector(Collector):
         self._slowdown, self._slowdowns = SlowdownWatch(factor) if factor else None, 0
         self._folder, self._save_soon = context.trace_folder, context.save_soon
         self._handler = Guard("on_trace_ready", self.notifier)
+        self._walking = Guard("finding unused gradients", self.notifier, kind="traces")
         self._window: Window | None = None
         self._exported: dict[str, tuple[Window, int | None]] = {}
         self._whole_steps: dict[int, Step] = {}
         self._steps_run = self._epochs_run = 0
         self._blocked: str | None = None
+        self._untraced_events: int | None = None
         self._budget, self._over_budget = f"max_trace_events={settings.max_trace_events}", False
         self._warmed, self._clock = run.device.type == "cpu", context.clock
         self._cupti, self._ending = cupti.Cupti(run.device), False
@@ -76,7 +78,7 @@ class TraceCollector(Collector):
             self._open(step.window, step.index)
         if self._window is not None and self._window.recording is None:
             if self._size.least_events > self.settings.max_trace_events:
-                self._step_too_large(f"over {self._size.least_events:,}")
+                self._step_too_large("over", self._size.least_events)
                 self._close()
             elif not self._start(self._window):
                 self._block()
@@ -107,7 +109,7 @@ class TraceCollector(Collector):
             window.disown(step)
             self._pause()
         if events > most:
-            self._step_too_large(f"about {round(events, -3):,}")
+            self._step_too_large("about", round(events, -3))
         if not window.granted.is_open:
             if window.granted.capped:
                 limit = f"max_trace_steps={settings.max_trace_steps}"
@@ -174,11 +176,11 @@ class TraceCollector(Collector):
             self.scheduler.release(self)
             self.notifier.warn(f"fitprof records no trace from here on: {reason}.")
 
-    def _step_too_large(self, events: str) -> None:
-        self._over_budget = True
+    def _step_too_large(self, about: str, events: int) -> None:
+        self._over_budget, self._untraced_events = True, events
         self._note(
-            f"A step was not traced: it has {events} events, past {self._budget}. Raise that to "
-            "trace it. Each event takes 4 KB of memory for a moment."
+            f"A step was not traced: it has {about} {events:,} events, past {self._budget}. Raise "
+            "that to trace it. Each event takes 4 KB of memory for a moment."
         )
 
     def _warm_up(self) -> None:
@@ -214,7 +216,7 @@ class TraceCollector(Collector):
         if not activities(settings, self.run.device):
             self._block(f"this machine cannot record activities={settings.activities}")
             return
-        self._window = Window(settings, self.run, granted, first_step)
+        self._window = Window(settings, self.run, granted, first_step, self._walking)
         if self.scheduler.traces.at_limit:
             limit = f"max_traces={settings.max_traces}"
             self._note(f"Tracing on the schedule ends at its limit, {limit}.")
@@ -306,6 +308,7 @@ class TraceCollector(Collector):
             traced_steps=list(self._counted_steps()),
             traced_peak_bytes=max(self._peaks, default=None),
             around_trace=self._around.result(),
+            untraced_events=self._untraced_events,
             why_no_trace=self._why_none(),
             notes=[waiting] * bool(self._queue.jobs),
         )

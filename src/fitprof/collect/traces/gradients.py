@@ -22,8 +22,9 @@ class UnusedGradients:
         self._nodes: dict[int, tuple[int, bool]] = {}  # a weight behind it, and if nothing else is
         self._walked: set[int] = set()
 
-    def walk(self, root: Any) -> None:
-        """From the node at which a backward pass begins."""
+    def walk(self, loss: Any) -> None:
+        """From a loss, or else from the node at which a backward pass has just begun."""
+        root = autograd_api.running_node() if loss is None else getattr(loss, "grad_fn", None)
         if root is None or (number := autograd_api.sequence_number(root)) in self._walked:
             return
         self._walked.add(number)

@@ -1,9 +1,11 @@
 """Adds to an exported trace what torch does not record: the user's lines and unused gradients."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -21,7 +23,7 @@ from fitprof.collect.lines.tracer import Context, LineTracer
 from fitprof.collect.traces.trace_file import EVENTS_END, TAIL_BYTES
 
 _BASE_TIME = re.compile(rb'"baseTimeNanoseconds"\s*:\s*(\d+)')
-_SHORTEST_NS = 2000  # no operator fits into less, under the profiler
+_SHORTEST_NS = 2000
 _LEAST_REPEATS = 8  # of a line in one call, for it to be a loop's
 
 
@@ -77,13 +79,17 @@ def _lines(tracer: LineTracer, base_ns: int) -> Iterator[dict[str, Any]]:
         source = ownership.source(code.co_filename, line)
         return {where(code, line): (_function(code), source, tracer.repeats[code, line] or 1)}
 
-    for (began, context), (ended, _) in zip(tracer.visits, tracer.visits[1:]):
-        if context and ended - began >= _SHORTEST_NS:
+    # A visit too short for an operator becomes a part of the one before it.
+    pairs = zip(tracer.visits, [*(visit[0] for visit in tracer.visits[1:]), math.inf])
+    visits = [visit for visit, then in pairs if then - visit[0] >= _SHORTEST_NS]
+    for (began, context, left), (ended, _, then_left) in pairwise(visits):
+        if context:
             outer = entry(context)
             args: dict[str, Any] = {
                 "sites": site(*context[1:]) | site(*outer),
                 "entry": where(*outer),
             }
+            args["calls"] = max(0, left - then_left) if then_left else 0
             if repeating := loop(context):
                 args["loop"] = where(*repeating)
                 args["sites"] |= site(*repeating)

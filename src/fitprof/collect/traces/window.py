@@ -23,7 +23,7 @@ from fitprof.collect.traces.analysis_queue import remove
 from fitprof.collect.traces.gradients import UnusedGradients
 from fitprof.collect.traces.recording import Recording
 from fitprof.collect.traces.standing_memory import StandingMemory
-from fitprof.private import autograd_api
+from fitprof.guard import Guard
 from fitprof.record.parts import PHASES
 from fitprof.settings import Settings
 
@@ -33,7 +33,11 @@ _MOST_VISITS = 50_000  # of lines, in one recording
 class Window:
     """The steps of one trace file. Its recording pauses between epochs and for validation."""
 
-    def __init__(self, settings: Settings, run: RunInfo, granted: TraceWindow, first: int) -> None:
+    def __init__(
+        self, settings: Settings, run: RunInfo, granted: TraceWindow, first: int, guard: Guard
+    ) -> None:
+        """A fault in the search for unused gradients goes to `guard`, and costs no trace."""
+        self._guard = guard
         self.granted, self.first_step = granted, first
         self.stem = f"rank{run.rank}.{first:09d}"
         self.recording: Recording | None = None
@@ -68,12 +72,12 @@ class Window:
         self._in_graph = len(self.recorded) + len(self.whole_steps) < GRAPH_STEPS
 
     def loss_ready(self, loss: Any) -> None:
-        self._walk(getattr(loss, "grad_fn", None))
+        self._walk(loss)
 
-    def _walk(self, node: Any) -> None:
-        if self._in_graph and node is not None:
+    def _walk(self, loss: Any) -> None:
+        if self._in_graph:
             walking = annotations.begin(OWN_ANNOTATION)
-            self._gradients.walk(node)
+            self._guard(self._gradients.walk, loss)
             annotations.end(walking)
 
     def slot_begins(self, slot: str) -> None:
@@ -84,7 +88,7 @@ class Window:
         else:
             self._lines.stop()
         if slot is BACKWARD:
-            self._walk(autograd_api.running_node())
+            self._walk(None)
         phase = self._names.get(slot, "")
         if phase != self._phase:
             annotations.end(self._phase_range)
@@ -113,7 +117,9 @@ class Window:
 
     def add_own_events(self) -> None:
         """To the last export, once a handler has had it as torch wrote it."""
-        user_events.append(self.raws[-1], self._lines, self._gradients.take(), self._began_ns)
+        user_events.append(
+            self.raws[-1], self._lines, self._guard(self._gradients.take) or {}, self._began_ns
+        )
 
     def standing_bytes(self) -> int | None:
         """Gradients from before the trace are freed unseen, so its first step is not whole."""

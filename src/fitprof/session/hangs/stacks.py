@@ -2,7 +2,6 @@
 
 import threading
 import traceback
-from types import FrameType
 from typing import NamedTuple
 
 from fitprof.collect.lines.ownership import is_framework, is_helper
@@ -26,13 +25,13 @@ class _Call(NamedTuple):
     summary: traceback.FrameSummary
 
 
-def _frames(frames: list[FrameType]) -> list[_Call]:
+def _frames(frames: list[python_api.Frame]) -> list[_Call]:
     """The innermost first. Source lines are read only when they are shown."""
     found = []
-    for frame in frames:
-        code, line = frame.f_code, python_api.line_at(frame.f_code, frame.f_lasti)
+    for code, offset, names in frames:
+        line = python_api.line_at(code, offset)
         summary = traceback.FrameSummary(code.co_filename, line, code.co_name, lookup_line=False)
-        found.append(_Call(str(frame.f_globals.get("__name__")), summary))
+        found.append(_Call(str(names.get("__name__")), summary))
     return found
 
 
@@ -40,7 +39,7 @@ class Stacks:
     """The stacks of all other threads, at one moment."""
 
     def __init__(self, training_thread: int) -> None:
-        frames = python_api.current_stacks()
+        _, frames = python_api.stacks_after()
         self._stacks = {ident: _frames(frame) for ident, frame in frames.items()}
         self._names = {thread.ident: thread.name for thread in threading.enumerate()}
         self._training_thread, self._training = (

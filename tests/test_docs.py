@@ -11,8 +11,8 @@ import fitprof
 from fitprof.analysis.metrics import summary
 from fitprof.collect.traces.trace_file import analyse_with_work
 from fitprof.record.parts import PredictedStep, Rank, Record
+from fitprof.render.verdict import TITLES
 from fitprof.settings import Settings, help_texts
-from tests.analysis.test_findings import PLANTED
 from tests.training import Tiny, loader, run
 
 ROOT = Path(__file__).parents[1]
@@ -96,7 +96,7 @@ def test_the_metrics_table():
 
 
 def test_the_tables_of_findings_and_of_the_file():
-    assert {row[0][0] for row in table("results.md", "id")} == PLANTED.keys()
+    assert {row[0][0] for row in table("results.md", "id")} == TITLES.keys()
     assert {name for row in table("api.md", "field") for name in row[0]} == set(
         Record.__struct_fields__
     )

@@ -42,23 +42,22 @@ def names_cause(finding, file):
     return any(re.search(p, text) for p in places) or any(w in plain for w in words_of(file))
 
 
-def saved_ms(file):
-    """The quickest of a few runs of each, in turns."""
+def saved_ms(file, step_ms):
+    """Of a step that takes `step_ms`: the machine's speed drifts between runs, but not shares."""
     runs = [
         [watched(file, "stopwatch", t)["step_ms"] for t in ("slow", "fixed")] for _ in range(PAIRS)
     ]
     slow_ms, fixed_ms = map(min, zip(*runs))
-    return slow_ms - fixed_ms
+    return step_ms * (1 - fixed_ms / slow_ms)
 
 
 def scored(file):
     faults = [f for f in watched(file, "fitprof", "fixed")["findings"] if f["kind"] == "fault"]
-    first = (
-        next(iter(watched(file, "fitprof", "slow")["findings"]), None) if words_of(file) else None
-    )
+    slow = watched(file, "fitprof", "slow") if words_of(file) else {"findings": []}
+    first = next(iter(slow["findings"]), None)
     right = bool(first) and names_cause(first, file)
     expected_ms = first["expected_ms"] if right else None
-    real_ms = expected_ms and saved_ms(file)
+    real_ms = expected_ms and saved_ms(file, slow["step_ms"])
     print(file.stem, right, real_ms, first, faults, sep="\n  ", file=sys.stderr, flush=True)
     return file.stem, first and first["id"], right, expected_ms, real_ms, [f["id"] for f in faults]
 

@@ -97,7 +97,11 @@ class Profiled:
         profile = self.run.profile
         if kept := os.environ.get("KEEP_PROFILES"):
             profile.save(Path(kept, f"{Path(sys.argv[1]).stem}.{sys.argv[3]}.json"))
-        return {"findings": msgspec.to_builtins(profile.findings()), "notes": profile.notes}
+        totals = profile.totals
+        between_s = totals.validation_s + totals.checkpoint_s + totals.epoch_hooks_s
+        between_s += totals.loader_restart_s + totals.recompile_s
+        step_ms = profile.steps and profile.steps.total_ms + 1000 * between_s / totals.steps
+        return {"findings": msgspec.to_builtins(profile.findings()), "step_ms": step_ms}
 
 
 def _now():

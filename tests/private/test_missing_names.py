@@ -51,6 +51,7 @@ NOT_IN_THIS_FIT = (
     "compiled_",
     "graph_break_reasons",
     "guard_failures",
+    "skip_code",
 )
 
 

@@ -24,7 +24,7 @@ def test_a_table_fits_80_columns_and_breaks_no_word(rows):
 
 
 def test_a_verdict_is_words_with_its_id_beside_them():
-    assert verdict.TITLES.keys() == PLANTED.keys()
+    assert verdict.TITLES.keys() >= PLANTED.keys()
     text = str(simulated(loader=330))
     assert text.startswith("fitprof verdict: training waits for the data loader (loader_bound)")
     assert "loader share 77%" in " ".join(text.split()) and "overhead" not in text

@@ -33,7 +33,7 @@ class ConditionCollector(Collector):
         super().__init__(context)
         self._found = Conditions(length_grouping=self.run.length_grouping)
         self._given_up = compiler_api.frames_given_up()[0]
-        self._earlier_failures = Counter({e[:3]: n for e, n in compiler_api.guard_failures()})
+        self._earlier_failures = Counter({c: n for _, n, c in compiler_api.guard_failures()})
         self._earlier_breaks = len([*compiler_api.graph_breaks()])
         self._trained = False
         if (ddp := self.run.ddp) is not None:
@@ -58,6 +58,9 @@ class ConditionCollector(Collector):
         )
         if step.backward_passes and not self._trained:
             self._trained = True
+            groups = [group for each in self.run.optimizers() for group in each.param_groups]
+            self._found.parameter_groups = len(groups)
+            self._found.optimized_tensors = sum(len(group["params"]) for group in groups)
             self._found.unused_gpu = _unused_gpu() if self.run.device.type == "cpu" else None
 
     def result(self) -> Measurements:
@@ -65,7 +68,7 @@ class ConditionCollector(Collector):
         new, old = Counter(breaks[self._earlier_breaks :]), Counter(reversed(breaks))
         earlier = [replace(each, in_this_run=False) for each in _events(old - new)]
         failures = Counter(
-            {e: n - self._earlier_failures[e[:3]] for e, n in compiler_api.guard_failures()}
+            {e: n - self._earlier_failures[code] for e, n, code in compiler_api.guard_failures()}
         )
         given_up, why = compiler_api.frames_given_up()
         found = replace(self._found, graph_breaks=_events(new) + earlier)
@@ -87,7 +90,7 @@ def _unused_gpu() -> str | None:
 def _events(counts: Counter[compiler_api.Event]) -> list[CompilerEvent]:
     return [
         CompilerEvent(
-            f"{ownership.text(event.file)}:{event.line}",
+            f"{ownership.text(event.file)}:{event.line}" if _is_users(event.file) else None,
             event.function,
             ownership.source(event.file, event.line),
             _first_line(event.reason),
@@ -95,6 +98,12 @@ def _events(counts: Counter[compiler_api.Event]) -> list[CompilerEvent]:
         )
         for event, count in (+counts).most_common(_MOST_EVENTS)
     ]
+
+
+def _is_users(file: str) -> bool:
+    """torch.compile begins at a module's wrapper, which may be torch's or fitprof's."""
+    ours = (Path(torch.__file__).parent, Path(compiler_api.__file__).parent)
+    return not any(Path(file).is_relative_to(folder) for folder in ours)
 
 
 def _first_line(reason: str) -> str:

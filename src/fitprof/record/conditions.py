@@ -20,6 +20,8 @@ class Conditions(Struct, kw_only=True, omit_defaults=True):
     unused_gpu: str | None = None  # "usable", or "hidden" from this build of torch
     cudnn_benchmark: bool = False
     ddp_options: list[str] = []  # the costly ones that are set, such as "broadcast_buffers"
+    parameter_groups: int | None = None  # of all optimizers
+    optimized_tensors: int | None = None
     dataset: str | None = None  # its class
     batch_bytes: int | None = None
     length_grouping: str | None = None  # the loop's option for that; "" if it is set already

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Subset
 
 import fitprof
 from fitprof.collect.lines.callee import callee
+from tests.causes import marked
 from tests.training import Tiny, dataset, fit, has_note, loader
 
 BARE = {"trace": False, "estimate": False, "modules": False}
@@ -213,3 +214,46 @@ def test_sampling_keeps_no_tensor_alive():
     finally:
         gc.enable()
     assert alive == [0] * 16
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a trace function needs Python 3.11")
+def test_native_work_that_keeps_the_lock_is_not_booked_to_the_next_line():
+    names = [str(index) for index in range(1_500_000)]
+
+    def work():
+        found = "absent" in names  # <-
+        torch.tensor(found)
+
+    assert finding(fit(Planted(work), loader(32), **BARE).profile, "slow_line").where == marked(
+        work
+    )
+
+
+def scores():
+    time.sleep(0.5)  # <-
+
+
+def test_a_slow_evaluation_is_sampled_although_it_runs_once():
+    class Scoring(Tiny):
+        def validation_step(self, batch):
+            scores()
+
+    found = finding(fit(Scoring(), loader(12), loader(1), **BARE).profile, "slow_line")
+    assert found.where == marked(scores) and "In validation" in found.evidence
+
+
+def test_a_plain_loops_slow_evaluation_is_sampled():
+    model = Tiny()
+    with fitprof.Profiler(model, mlflow=False, verbose=False, strict=True, **BARE) as held:
+        for batch in held.steps(loader(12)):
+            model.loss(batch).backward()
+        with torch.no_grad():
+            for batch in loader(3):
+                model.eval().loss(batch)
+                scores()
+    assert held.profile.findings()[0].where == marked(scores)
+
+
+def test_a_stall_that_begins_after_the_sampled_steps_gets_its_line():
+    model = Planted(lambda: model.global_step % 10 == 9 and model.global_step > 25 and scores())
+    assert finding(fit(model, loader(70), **BARE).profile, "stalls").where == marked(scores)

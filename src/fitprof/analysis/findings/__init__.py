@@ -68,7 +68,7 @@ def _in_steps(record: Record, steps: Steps, step: TracedStep | None) -> Iterator
         yield from (rule(found, record, steps, step) for rule in setup_rules.RULES)
     if trace := main_trace(record):
         traced = device_rules.TracedSteps(trace, record.setup, steps)
-        yield from (rule(traced) for rule in device_rules.RULES)
+        yield from (sync_rules.with_idle_place(r(traced), step) for r in device_rules.RULES)
         if not (step and step.on_device):
             yield line_rules.at_longest_wait(device_rules.host_sync(traced), record)
     yield sync_rules.empty_cache(step, record)

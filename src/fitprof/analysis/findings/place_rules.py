@@ -27,9 +27,16 @@ _LAYER = re.compile(
     r"|\w*relu\w*|gelu|silu|elu|mish|hard\w+|cross_entropy_loss|nll_loss\w*|scaled_dot\w+|lstm|gru"
     r"|rnn_\w+)"
 )
-# The fastest way to pass messages in a graph, though it computes next to nothing.
-_GATHERS = re.compile(r"aten::(index_(select|add_?|reduce_?)|scatter_(add|reduce)_?|gather)")
+# The fastest ways to join and split tensors or pass a graph's messages, which compute nothing.
+_GATHERS = re.compile(
+    r"aten::(index_(select|add_?|reduce_?)|scatter_(add|reduce)_?|gather"
+    r"|cat|stack|unbind|split|chunk)"
+)
 _REMEDIES = {
+    r"cross_entropy_loss|_log_softmax\w*|nll_loss\w*": (
+        "The logits are large. Compute them and the loss only for the positions that have a label, "
+        "or use a fused or chunked loss."
+    ),
     r"(select|slice)_backward": (
         "Each index or slice gets a gradient as large as the whole tensor. Split the tensor once, "
         "with unbind() or split(), or work on all of it at once."
@@ -105,6 +112,13 @@ def _is_layer(part: Part) -> bool:
     return part.in_layer or not part.where or bool(_LAYER.fullmatch(part.origin))
 
 
+def _fills(part: Part) -> bool:
+    """The gradient of a view is a whole tensor of zeros, which is then added to the others."""
+    views = part.origin in ("aten::select", "aten::slice", "aten::narrow")
+    fills = part.operator.endswith(("select_backward", "slice_backward"))
+    return fills or (views and part.phase == "backward")
+
+
 def _is_small(cost: Cost) -> bool:
     return cost.ms < _SMALL_MS * cost.part.calls
 
@@ -132,8 +146,7 @@ def _excess_ms(step: TracedStep, cost: Cost) -> float:
         large = cost.floor_ms > _SMALL_MS * part.calls and "attention" not in part.origin
         return cost.ms - _USUAL * cost.floor_ms if far and large else 0.0
     needed = _is_layer(part) or _GATHERS.fullmatch(part.origin)
-    fills = part.operator.endswith(("select_backward", "slice_backward"))
-    return cost.ms - cost.compute_ms if fills or not needed else 0.0
+    return cost.ms - cost.compute_ms if _fills(part) or not needed else 0.0
 
 
 def _costly_ms(step: TracedStep, cost: Cost) -> float:
@@ -143,7 +156,11 @@ def _costly_ms(step: TracedStep, cost: Cost) -> float:
         return 0.0
     if not _is_layer(part):
         return cost.ms * (0.5 * (not is_installed(part.where)) if part.kind else 1.0)
-    return 0.0 if cost.floor_ms is None else 0.6 * max(0.0, cost.ms - 2 * _USUAL * cost.floor_ms)
+    if cost.floor_ms is None:
+        return 0.0
+    if part.in_layer or is_installed(part.where):
+        return 0.6 * max(0.0, cost.ms - 2 * _USUAL * cost.floor_ms)
+    return max(0.0, cost.ms - _USUAL * cost.floor_ms)
 
 
 def _function(step: TracedStep, where: str | None) -> str | None:
@@ -179,7 +196,9 @@ def _loops(step: TracedStep, own: list[Cost]) -> Iterator[_Place]:
         for cost in group:
             floor_ms = cost.compute_ms if cost.part.kind else cost.floor_ms
             large = cost.ms > 5 * _SMALL_MS * cost.part.calls > 0 and cost.part.role != COPY
-            if floor_ms is not None and not (large and not cost.part.kind):
+            if _fills(cost.part):
+                gain_ms += cost.ms
+            elif floor_ms is not None and not (large and not cost.part.kind):
                 gain_ms += max(0.0, cost.ms - (2 if large else 1.2) * floor_ms)
         yield _Place(group, step.price(keys.loop(key), gain_ms), is_loop=True)
 
@@ -195,7 +214,7 @@ def _finding(step: TracedStep, place: _Place, kind: Kind) -> Finding:
         "",
     )
     top = [cost for cost in calls if cost.part.operator == operator]
-    stands_out = 2 * step.spent_ms(top) > step.spent_ms(costs) and not _is_small(slowest)
+    stands_out = 3 * step.spent_ms(top) > step.spent_ms(costs) and not all(map(_is_small, top))
     if place.is_loop and not (remedy and stands_out):
         name, where = "operator_loop", step.most(costs, lambda part: part.loop)
         count = sum(c.part.launches if step.on_device else c.part.calls for c in calls)

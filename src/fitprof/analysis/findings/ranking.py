@@ -7,14 +7,16 @@ from msgspec.structs import replace
 from fitprof.analysis.findings.finding import TIP, Finding
 
 _ON_HOST = ("slow_line", "gc_pauses", "debug_mode", "cpu_contention", "operator_loop")
+_OF_PHASES = ("slow_hooks", "slow_optimizer", "slow_transfer")
+_PLACED_TIPS = ("slow_operator", "forward_only", "math_attention", "host_sync", "padding")
 _COMPILER = ("graph_breaks", "eager_fallback")
 _WAITS = ("host_sync", "host_tensors", "empty_cache", "cudnn_benchmark")
 # A finding is left out if one of these causes explains half of its cost.
 _CAUSES = {
     "stalls": ("gc_pauses", "cpu_contention", "loader_bound", "slow_hooks", "slowdown"),
-    "device_idle": (*_ON_HOST, *_WAITS, *_COMPILER, "slow_hooks", "slow_operator", "straggler"),
+    "device_idle": (*_ON_HOST, *_WAITS, *_COMPILER, *_OF_PHASES, "slow_operator", "straggler"),
     "host_sync": ("debug_mode", "straggler", "host_tensors", *_WAITS[2:]),
-    "slow_optimizer": ("slow_line", "dense_embedding", "operator_loop"),
+    "slow_optimizer": ("slow_optimizer", "slow_line", "dense_embedding", "operator_loop"),
     "slow_precision": ("no_tensor_cores", "unused_gpu"),
     "exposed_communication": ("straggler", "needless_all_reduce", "ddp_options"),
     "needless_all_reduce": ("straggler",),
@@ -34,7 +36,7 @@ _AT_A_LINE = (
 
 
 def ranked(found: list[Finding | None], function: Callable[[str], object]) -> list[Finding]:
-    """Faults by their saving, then the tips that have a line, then the others.
+    """Faults by their saving, then the tips about this code, then the general ones.
 
     `function` tells the one that a line is in.
     """
@@ -51,13 +53,15 @@ def ranked(found: list[Finding | None], function: Callable[[str], object]) -> li
             first = _AT_A_LINE.index(cause.id) < _AT_A_LINE.index(finding.id)
             if function(cause.where) == function(finding.where):
                 return _gain_ms(cause) >= (0.5 if first else 2.001) * _gain_ms(finding)
+        if cause.id == finding.id and cause.kind == finding.kind:
+            return False
         known = cause.id in _CAUSES.get(finding.id, ())
         return known and 2 * (cause.saving_ms or 0.0) >= (finding.saving_ms or 0.0)
 
     def rank(finding: Finding) -> tuple[bool, bool, float]:
         # A straggler's delay is also its slow phase's finding; which rank it is says more.
         gain_ms = _gain_ms(finding) * (1.25 if finding.id == "straggler" else 1)
-        return finding.kind == TIP, finding.kind == TIP and not finding.where, -gain_ms
+        return finding.kind == TIP, finding.kind == TIP and finding.id not in _PLACED_TIPS, -gain_ms
 
     kept = (f for f in real if not any(explains(other, f) for other in real if other is not f))
     return sorted(kept, key=rank)

@@ -138,8 +138,9 @@ def recompilation(record: Record, steps: Steps) -> Finding | None:
     event = next(iter(record.conditions.recompilations), None) if record.conditions else None
     if event is not None:
         evidence += f" The last guard that failed for {compiled_at(event)} was: {event.reason}."
+    gain_ms = cost[0] * (1 - 1 / totals.recompiles)
     at = event.where if event else None
-    return Finding("recompilation", evidence, RECOMPILE_LESS, cost[0], at, FAULT, cost[0])
+    return Finding("recompilation", evidence, RECOMPILE_LESS, cost[0], at, FAULT, gain_ms)
 
 
 def memory_near_limit(record: Record) -> Finding | None:

@@ -13,6 +13,10 @@ from fitprof.record.parts import Record, Steps
 
 _LEAST_FOR_A_GPU_MS = 5.0  # a GPU's launches would take as long
 _LEAST_SHAPES = 8
+_MANY_GROUPS, _GROUP_MS = (
+    30,
+    0.3,
+)  # an optimizer that takes longer for a group is busy with its bytes
 # The functions in which DDP spends the time that each option costs, and the fix.
 _DDP_OPTIONS = {
     "find_unused_parameters": (
@@ -27,8 +31,10 @@ _DDP_OPTIONS = {
 
 
 def compiled_at(event: CompilerEvent) -> str:
+    if event.where is None:
+        return "the model"
     source = f" (`{event.source}`)" if event.source else ""
-    return f"{PurePath(event.where or '').name} in {event.function}{source}"
+    return f"{PurePath(event.where).name} in {event.function}{source}"
 
 
 def unused_gpu(found: Conditions, record: Record, steps: Steps, _: object) -> Finding | None:
@@ -67,6 +73,26 @@ def cudnn_benchmark(
     )
     advice = f"Set {option(record.setup, 'no benchmark')}, or pad batches to a few fixed shapes."
     return Finding("cudnn_benchmark", evidence, advice, most_ms or None, where)
+
+
+def parameter_groups(found: Conditions, record: Record, steps: Steps, _: object) -> Finding | None:
+    """An optimizer that works on lists of tensors launches its kernels once for each group."""
+    groups, tensors = found.parameter_groups or 0, found.optimized_tensors or 0
+    cost_ms, batched = (
+        steps.phases_ms.get("optimizer", 0.0),
+        record.setup.optimizer_kernels != "loop",
+    )
+    if not (batched and groups >= _MANY_GROUPS and tensors <= 3 * groups):
+        return None
+    if not matters(cost_ms, steps.total_ms, least_share=0.15) or cost_ms > _GROUP_MS * groups:
+        return None
+    evidence = (
+        f"The optimizer has {groups:,} parameter groups for {tensors:,} tensors, and launches its "
+        f"kernels for each group. It takes {share(cost_ms / steps.total_ms)} of a step "
+        f"({ms(cost_ms)})."
+    )
+    advice = "Merge the parameter groups that have the same learning rate and weight decay."
+    return Finding("slow_optimizer", evidence, advice, cost_ms, expected_ms=0.9 * cost_ms)
 
 
 def ddp_options(found: Conditions, record: Record, steps: Steps, _: object) -> Finding | None:
@@ -139,7 +165,7 @@ def eager_fallback(
     evidence = evidence.rstrip(".") + "."
     advice = "Run with torch.compile(fullgraph=True), which raises where compiling fails."
     if event and found.recompilations:
-        evidence += f" {compiled_at(event)} was recompiled after this guard failed: {event.reason}."
+        evidence += f" The last guard that failed for {compiled_at(event)} was: {event.reason}."
         advice = RECOMPILE_LESS
     elif event:
         evidence += f" A graph break is at {compiled_at(event)}: {event.reason.rstrip('.')}."
@@ -154,4 +180,4 @@ RECOMPILE_LESS = (
     "Pass changing numbers as tensors, and pad batches to a few fixed shapes or compile with "
     "dynamic=True. TORCH_LOGS=recompiles shows every guard that fails."
 )
-RULES = (unused_gpu, cudnn_benchmark, ddp_options, graph_breaks, eager_fallback)
+RULES = (unused_gpu, cudnn_benchmark, parameter_groups, ddp_options, graph_breaks, eager_fallback)

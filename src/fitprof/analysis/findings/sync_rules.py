@@ -1,11 +1,15 @@
 """Rules about what makes the host wait for the device. Only a replay tells what a wait costs."""
 
+from collections import Counter
+
+from msgspec.structs import replace
+
 from fitprof.analysis.findings.finding import FAULT, TIP, Finding, Kind, matters
 from fitprof.analysis.findings.line_rules import described, where
 from fitprof.analysis.findings.options import option
 from fitprof.analysis.findings.traced_step import Cost, TracedStep
 from fitprof.analysis.graph import keys
-from fitprof.analysis.units import plural
+from fitprof.analysis.units import plural, share
 from fitprof.record import graph
 from fitprof.record.graph import Part
 from fitprof.record.parts import Record, Setup
@@ -96,6 +100,21 @@ def host_tensors(step: TracedStep, setup: Setup) -> Finding | None:
         "them there with device=."
     )
     return Finding("host_tensors", evidence, advice, gain_ms, where, expected_ms=gain_ms)
+
+
+def with_idle_place(finding: Finding | None, step: TracedStep | None) -> Finding | None:
+    """Adds to `device_idle` where the host was in most of the device's gaps."""
+    if not (finding and finding.id == "device_idle" and step and step.graph.sites):
+        return finding
+    idle = Counter[tuple[str | None, str]]()
+    for part in (part for part in step.graph.parts if part.phase != "loader"):
+        idle[part.where, "" if part.where else part.phase] += round(part.idle_us)
+    (at, phase), idle_us = max(idle.items(), key=lambda pair: pair[1], default=((None, ""), 0))
+    if not idle_us or 4 * idle_us < idle.total():
+        return finding
+    place = f"at {step.line(at)}" if at else f"in the phase {phase}"
+    more = f" For {share(idle_us / idle.total())} of that, the CPU is {place}."
+    return replace(finding, evidence=finding.evidence + more, where=at)
 
 
 def empty_cache(step: TracedStep | None, record: Record) -> Finding | None:

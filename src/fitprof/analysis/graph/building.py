@@ -1,5 +1,6 @@
 """Sums a trace's slices up into the parts of its step graph, and has that replayed."""
 
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +21,8 @@ from fitprof.record.parts import PHASES
 _MOST_EVENTS = 300_000  # in the analysed steps; more would take seconds
 _MOST_PARTS = 200
 _BRIEF_US = 300
-_LEAST_REUSE = 4  # calls of each module, for a loop to be no walk through a model's layers
+# A loop is no walk through a model's layers with this many calls of each module, or operators.
+_LEAST_REUSE, _MOSTLY_OPERATORS = 4, 25
 
 
 def step_graph(events: Events, parent: Rows, batches: int) -> StepGraph | None:
@@ -34,11 +36,13 @@ def step_graph(events: Events, parent: Rows, batches: int) -> StepGraph | None:
     work, waits = device_side(host)
     slices, shared = Slices(host, work, waits), 1 if host.marked else max(1, batches)
     _drop_loops_over_layers(host, slices)
-    sites = _sites(events)
+    if slices.step.max() < 0:
+        return None
+    sites, part = _sites(events), _numbered(slices)
     found = StepGraph(
-        parts=_parts(host, slices, work, waits, shared), lookups=_lookups(host, slices)
+        parts=_parts(events, slices, part, work, waits, shared), lookups=_lookups(host, slices)
     )
-    named = {where for part in found.parts for where in (part.where, part.loop, part.entry)}
+    named = {where for p in found.parts for where in (p.where, p.loop, p.entry)}
     found.sites = {where: site for where, site in sites.items() if where in named}
     found.math_attention = slices.work.why_math_attention(on_device=bool(len(work.rows)))
     steps = len(host.step_starts) * shared
@@ -52,7 +56,9 @@ def step_graph(events: Events, parent: Rows, batches: int) -> StepGraph | None:
     found.traced_us = round(float(last - slices.edges[0]), 1)
     if len(work.rows):
         found.replayed_us = _unchanged(events, slices, work, waits)
-        found.replays = replays(events, slices, work, waits, sites, steps)
+        found.replays = replays(
+            events, slices, _without_pauses(slices, part), work, waits, sites, steps
+        )
     return found
 
 
@@ -81,13 +87,16 @@ def _drop_loops_over_layers(host: Host, slices: Slices) -> None:
     loops, steps = slices.loop[slices.of(host.events.start[rows])], len(host.step_starts)
     for loop in np.unique(loops[loops >= 0]):
         called = host.events.name[rows[loops == loop]]
-        if len(called) < _LEAST_REUSE * steps * len(np.unique(called)):
+        calls = np.unique(slices.call[(slices.loop == loop) & (slices.node < 0)])
+        reused = len(called) >= _LEAST_REUSE * steps * len(np.unique(called))
+        if not (reused or len(calls) > _MOSTLY_OPERATORS * len(called)):
             slices.loop[slices.loop == loop] = -1
 
 
-def _parts(host: Host, slices: Slices, work: Work, waits: Waits, shared: int) -> list[Part]:
-    events, costs, call = host.events, slices.work, slices.call
-    labels = {
+def _labels(slices: Slices) -> dict[str, NDArray[Any]]:
+    """The slices that agree in all of these make one part."""
+    costs, call = slices.work, slices.call
+    return {
         "phase": slices.phase,
         "role": slices.role,
         "where": slices.where,
@@ -100,9 +109,41 @@ def _parts(host: Host, slices: Slices, work: Work, waits: Waits, shared: int) ->
         "counted": np.where(call >= 0, costs.counted[call], _holds_no_work(slices)),
         "no_grad": slices.no_grad & (slices.phase == FORWARD),
     }
-    part = np.zeros(len(call), int)
-    for values in labels.values():  # one at a time, since sorting whole rows is slow
+
+
+def _numbered(slices: Slices) -> NDArray[Any]:
+    """Each slice's part."""
+    part = np.zeros(len(slices.us), int)
+    for values in _labels(slices).values():  # one at a time, since sorting whole rows is slow
         part = np.unique(part * (values.max() + 2) + values + 1, return_inverse=True)[1]
+    return part
+
+
+def _by_step(slices: Slices, part: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+    """The sum of each part in each step."""
+    count, rows = part.max() + 1, slices.step.max() + 2
+    return np.bincount((slices.step + 1) * count + part, values, rows * count).reshape(rows, -1)[1:]
+
+
+def _median(by_step: NDArray[Any]) -> NDArray[Any]:
+    """The lower one, so that a pause in one step is no cause."""
+    median: NDArray[Any] = np.sort(by_step, axis=0)[(len(by_step) - 1) // 2]
+    return median
+
+
+def _without_pauses(slices: Slices, part: NDArray[Any]) -> NDArray[Any]:
+    """The host's own time in the steps, with each part cut to little more than its usual."""
+    host_us = slices.us * (~slices.waiting & (slices.step >= 0))
+    by_step = _by_step(slices, part, host_us)
+    most_us = 1.5 * _median(by_step) + _BRIEF_US
+    left: NDArray[Any] = np.minimum(1, most_us / by_step.clip(min=1))[slices.step, part]
+    return left * host_us  # type: ignore[no-any-return]
+
+
+def _parts(
+    events: Events, slices: Slices, part: NDArray[Any], work: Work, waits: Waits, shared: int
+) -> list[Part]:
+    costs, labels = slices.work, _labels(slices)
     firsts = np.unique(part, return_index=True)[1]
     rows, begins = np.unique(slices.operator_row, return_index=True)
     rows, begins = rows[rows >= 0], begins[rows >= 0]
@@ -118,15 +159,10 @@ def _parts(host: Host, slices: Slices, work: Work, waits: Waits, shared: int) ->
         "flops": slices.summed(begins, costs.flops[rows]),
         "bytes": slices.summed(begins, costs.bytes[rows]),
     }
-    steps, count = len(host.step_starts), len(firsts)
-    cell = (slices.step + 1) * count + part
-    medians = {}
-    for name, values in figures.items():  # the lower one, so that a pause in one step is no cause
-        by_step = np.bincount(cell, values, (steps + 1) * count).reshape(-1, count)[1:]
-        medians[name] = np.sort(by_step, axis=0)[(steps - 1) // 2] / shared
+    medians = {name: _median(_by_step(slices, part, v)) / shared for name, v in figures.items()}
     cost = medians["host_us"] + medians["wait_us"] + medians["device_us"]
     order = np.lexsort((-cost, medians["syncs"] == 0))
-    modules = _main_modules(slices, part)
+    modules = _main_modules(events, slices, part)
     texts: dict[str, Any] = {"phase": PHASES, "role": ROLES, "kind": costs.kinds}
     found = []
     for place in order[cost[order] > 0][:_MOST_PARTS].tolist():
@@ -137,8 +173,7 @@ def _parts(host: Host, slices: Slices, work: Work, waits: Waits, shared: int) ->
                 fields[name] = (
                     value if values.dtype == bool else texts.get(name, events.names)[value]
                 )
-        if (module := modules.get(place)) is not None:
-            fields["module"] = events.names[module].removeprefix(MODULE_ANNOTATION)
+        fields["module"] = modules.get(place)
         found.append(Part(**fields))
     rest = order[cost[order] > 0][_MOST_PARTS:]
     for phase in np.unique(slices.phase[firsts[rest]]).tolist():
@@ -166,12 +201,18 @@ def _idle_us(events: Events, slices: Slices, work: Work) -> NDArray[Any]:
     return idle
 
 
-def _main_modules(slices: Slices, part: NDArray[Any]) -> dict[int, int]:
-    """For each part, the module that has over half of its time, if one has."""
+def _main_modules(events: Events, slices: Slices, part: NDArray[Any]) -> dict[int, str]:
+    """For each part, the innermost module that has over half of its time, if one has."""
     us, width = slices.us + slices.device_us, slices.module.max() + 2
     pairs, pair = np.unique(part * width + slices.module + 1, return_inverse=True)
-    main = (2 * np.bincount(pair, us) > np.bincount(part, us)[pairs // width]) & (pairs % width > 0)
-    return dict(zip((pairs[main] // width).tolist(), (pairs[main] % width - 1).tolist()))
+    shares = np.bincount(pair, us) / np.bincount(part, us)[pairs // width]
+    sums: defaultdict[tuple[int, str], float] = defaultdict(float)
+    for place, module, share in zip(*(v.tolist() for v in (*np.divmod(pairs, width), shares))):
+        name = events.names[module - 1].removeprefix(MODULE_ANNOTATION) if module else ""
+        while name:
+            sums[place, name] += share
+            name = name.rpartition(".")[0]
+    return dict(sorted((key for key in sums if sums[key] > 0.5), key=lambda key: len(key[1])))
 
 
 def _lookups(host: Host, slices: Slices) -> list[Lookup]:

@@ -30,10 +30,15 @@ class _Cause(NamedTuple):
 
 
 def replays(
-    events: Events, slices: Slices, work: Work, waits: Waits, sites: dict[str, Site], steps: float
+    events: Events,
+    slices: Slices,
+    traced_us: Any,
+    work: Work,
+    waits: Waits,
+    sites: dict[str, Site],
+    steps: float,
 ) -> dict[str, list[float]]:
     replay, in_steps = Replay(slices.edges, work, waits), slices.step >= 0
-    traced_us = slices.us * (in_steps & ~slices.waiting)
     untraced = [_without_overhead(slices, traced_us, each) for each in OVERHEADS]
     causes = list(_causes(events, slices, work, sites, traced_us))
     scenarios = []

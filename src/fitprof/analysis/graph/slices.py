@@ -62,6 +62,12 @@ class Slices:
         own = host.nearest(host.mask & events.named(names.OWN_ANNOTATION.__eq__))
         self.step[at(own, self.inner) >= 0] = -1
         self.call, self.node = at(host.call, self.inner), at(host.node, self.inner)
+        # The engine's time between two nodes belongs to the second.
+        between = np.append(False, np.append((self.node[:-2] >= 0) & (self.node[2:] >= 0), False))
+        between = np.flatnonzero(
+            between[: len(self.us)] & (self.node < 0) & (self.us < _LEAST_WAIT_US)
+        )
+        self.node[between] = self.node[between + 1]
         self.waiting = _span(waits.began, waits.ended, self.middle) >= 0
         syncs = waits.rows[waits.syncs]
         self._sync = at(syncs, _span(events.start[syncs], events.end[syncs], self.middle))
@@ -103,6 +109,7 @@ class Slices:
         source = np.where(backward, at(host.forward, self.node), self.inner)
         forward_at = at((events.start + events.end) / 2, source)
         line = covering(events, self._lines, np.where(backward, forward_at, self.middle))
+        line[at(events.named(names.NO_LINE.__eq__), line, False)] = -1
         module = at(host.module, source)
         self.where, self.loop = at(events.name, line), at(events.key, line)
         self.entry = at(events.link, line)

@@ -25,10 +25,13 @@ class CallWork:
         count, self.kinds = len(events.kind), list[str]()
         self.flops, self.bytes, self.kind = np.zeros(count), np.zeros(count), np.full(count, -1)
         counted_us, cost_of = np.zeros(count), cache(traced.built_in_cost)
+        unknown = np.zeros(count, bool)
         works = host.mask & events.of_kind(OPERATOR) & events.named(traced.does_work)
         for row in host.rows[host.outermost(works)[host.rows] == host.rows].tolist():
             call, owner = self.call(row), host.call[row]
-            if call.inputs[0] and (cost := cost_of(call)) is not None and owner >= 0:
+            if not call.inputs[0] or (cost := cost_of(call)) is None:
+                unknown[owner] |= owner >= 0
+            elif owner >= 0:
                 counted_us[owner] += events.duration[row]
                 self.flops[owner] += cost.flops
                 self.bytes[owner] += cost.moved_bytes
@@ -37,7 +40,8 @@ class CallWork:
                     self.kinds += [kind] * (kind not in self.kinds)
                     self.kind[owner] = self.kinds.index(kind)
         brief = (events.duration < _BRIEF_US) & (device_us == 0)
-        self.counted = brief | (2 * counted_us > events.duration) | (self.flops > 0)
+        on_device = (device_us > 0) & (self.flops > 0) & ~unknown
+        self.counted = brief | on_device | (2 * counted_us > events.duration)
 
     def call(self, row: int) -> OperatorCall:
         events = self._host.events

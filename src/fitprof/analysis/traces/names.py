@@ -8,6 +8,7 @@ STEP_ANNOTATION = "ProfilerStep#"
 RECORDING_ANNOTATION = "[recording begins]"
 # The events that fitprof adds to a trace: the user's lines, and nodes of the backward pass.
 LINE_CATEGORY, NODE_CATEGORY = "user_line", "autograd_node"
+NO_LINE = "[library code]"
 UNUSED_NODE, PARTLY_UNUSED_NODE = "[unused gradients]", "[unused gradient of a weight]"
 OWN_ANNOTATION = "[fitprof]"  # its work inside a traced step
 GRAPH_STEPS = 3  # the first of a trace, which make its step graph

@@ -9,12 +9,14 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
+from functools import cache
+from inspect import isfunction
 from types import CodeType, FrameType
 from typing import Any
 
 from fitprof.collect.lines import ownership
-from fitprof.private import torch_api
+from fitprof.private import compiler_api
+from fitprof.private.names import Unsupported
 
 BUDGET, _LINE = 60_000, 2  # in calls, which come to about 40 ms; a line counts as two
 Context = tuple[Any, ...]  # the caller's context, a code object and its line; () is nobody's
@@ -26,8 +28,19 @@ def obstacle() -> str | None:
         return "that needs Python 3.11"
     if not (sys.gettrace() is None or _installed()):
         return "a debugger or a coverage tool is following them"
-    if torch_api.compiled_graphs():
-        return "torch.compile would take fitprof's code for the model's"
+    return _hide_from_compiler()
+
+
+@cache
+def _hide_from_compiler() -> str | None:
+    """All that the trace function calls is in this module or in `ownership`."""
+    spaces = (globals(), vars(ownership), vars(LineTracer), vars(_Call))
+    try:
+        compiler_api.never_compile(
+            *(f for space in spaces for f in space.values() if isfunction(f))
+        )
+    except Unsupported as error:
+        return str(error)
     return None
 
 
@@ -52,17 +65,18 @@ class _Call:
 
     def __init__(self, caller: Context, frame: FrameType) -> None:
         self.caller, self.context = caller, (caller, frame.f_code, frame.f_lineno)
-        self.offset, self.hits = frame.f_lasti, dict[int, int]()
+        self.offset = frame.f_lasti
+        self.hits: dict[int, int] = {}  # by line
 
 
 class LineTracer:
     """Follows the thread that makes it. `visits` has when each context began, by the wall clock."""
 
     def __init__(self) -> None:
-        self.left = 0  # another thread may set this to 0, which ends the tracing
+        self._events = self._last_event = 0
         self.offset = 0  # of the last line, for a sampler that finds the thread entering the next
-        self.visits: list[tuple[int, Context, int]] = []  # each with the budget then left
-        self.repeats: Counter[tuple[CodeType, int]] = Counter()  # the most, in one call
+        self.visits: list[tuple[int, Context, int]] = []  # each with the events until then
+        self.repeats: dict[tuple[CodeType, int], int] = {}  # the most, in one call
         self._thread = threading.get_ident()
         self._calls: list[_Call] = []
         self._is_users: dict[str, bool] = {}  # by file
@@ -74,7 +88,12 @@ class LineTracer:
         if (running := _installed()) is not self:
             (running or self).stop()
             self._install()
-        self.left = BUDGET
+        else:
+            self._visit(self._calls[-1].context if self._calls else ())
+        self._last_event = self._events + BUDGET
+
+    def _visit(self, context: Context) -> None:
+        self.visits.append((time.time_ns(), context, self._events))
 
     def _install(self) -> None:
         context: Context = ()
@@ -82,16 +101,17 @@ class LineTracer:
             if frame.f_trace is None and self._users(frame):
                 self._calls.append(_Call(context, frame))
                 context, frame.f_trace = self._calls[-1].context, self._in_users_code
-        self.visits.append((time.time_ns(), context, 0))
+        self._visit(context)
         sys.settrace(self._on_call)
 
     def stop(self) -> None:
-        self.left = 0
+        """From another thread, it ends at the next call or line."""
+        self._last_event = 0
         if threading.get_ident() != self._thread:
             return
         if _installed() is self:
             sys.settrace(None)
-            self.visits.append((time.time_ns(), (), 0))
+            self._visit(())
         while self._calls:
             self._count(self._calls.pop())
         frame: FrameType | None = sys._getframe()
@@ -116,18 +136,21 @@ class LineTracer:
         return found
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
-        self.left -= 1
-        if self.left <= 0:
+        self._events += 1
+        if self._events >= self._last_event:
             return self.stop()
         if self._is_users.get(frame.f_code.co_filename) is False or not self._users(frame):
             return None
+        if self._calls and frame.f_code.co_name[0] == "<":  # a generator expression is a loop
+            caller = self._calls[-1]
+            caller.hits[caller.context[2]] = caller.hits.get(caller.context[2], 0) + 1
         self._calls.append(_Call(self._calls[-1].context if self._calls else (), frame))
         self.offset = frame.f_lasti
         return self._in_users_code
 
     def _in_users_code(self, frame: FrameType, event: str, _: Any) -> Any:
-        self.left -= _LINE
-        if self.left <= 0 or not self._calls:
+        self._events += _LINE
+        if self._events >= self._last_event or not self._calls:
             frame.f_trace = None
             return self.stop()
         call = self._calls[-1]
@@ -136,16 +159,16 @@ class LineTracer:
             hits[line] = hits.get(line, 0) + 1
             call.context = (call.caller, frame.f_code, line)
             self.offset = call.offset = frame.f_lasti
-            self.visits.append((time.time_ns(), call.context, self.left))
+            self.visits.append((time.time_ns(), call.context, self._events))
         elif event == "return":
             self._count(self._calls.pop())
             self.offset = self._calls[-1].offset if self._calls else 0
-            self.visits.append((time.time_ns(), call.caller, self.left))
+            self._visit(call.caller)
         return self._in_users_code
 
     def _count(self, call: _Call) -> None:
         for line, hits in call.hits.items():
-            if hits > 1 and hits > self.repeats[key := (call.context[1], line)]:
+            if hits > 1 and hits > self.repeats.get(key := (call.context[1], line), 0):
                 self.repeats[key] = hits
 
 

@@ -33,7 +33,7 @@ def _sample(sampler: Sampler, file: Path) -> None:
             found.update(sampler.take())
             write_atomically(file, msgspec.json.encode(found.most_common(_MOST_STACKS)))
             length_s *= 1.3
-    sampler.tracer.left = 0
+    sampler.tracer.stop()
 
 
 class _SamplingInit:

@@ -14,6 +14,7 @@ import msgspec
 
 from fitprof.analysis.traces.names import (
     LINE_CATEGORY,
+    NO_LINE,
     NODE_CATEGORY,
     PARTLY_UNUSED_NODE,
     UNUSED_NODE,
@@ -59,7 +60,7 @@ def _lines(tracer: LineTracer, base_ns: int) -> Iterator[dict[str, Any]]:
         return f"{ownership.text(code.co_filename)}:{line}"
 
     def loop(context: Context) -> tuple[CodeType, int] | None:
-        while context and tracer.repeats[context[1:]] < _LEAST_REPEATS:
+        while context and tracer.repeats.get(context[1:], 1) < _LEAST_REPEATS:
             context = context[0]
         return context[1:] or None
 
@@ -77,24 +78,22 @@ def _lines(tracer: LineTracer, base_ns: int) -> Iterator[dict[str, Any]]:
             return {}
         described.add(where(code, line))
         source = ownership.source(code.co_filename, line)
-        return {where(code, line): (_function(code), source, tracer.repeats[code, line] or 1)}
+        return {where(code, line): (_function(code), source, tracer.repeats.get((code, line), 1))}
 
     # A visit too short for an operator becomes a part of the one before it.
     pairs = zip(tracer.visits, [*(visit[0] for visit in tracer.visits[1:]), math.inf])
     visits = [visit for visit, then in pairs if then - visit[0] >= _SHORTEST_NS]
-    for (began, context, left), (ended, _, then_left) in pairwise(visits):
+    for (began, context, before), (ended, _, after) in pairwise(visits):
+        args: dict[str, Any] = {"calls": after - before}
+        at_us, us = (began - base_ns) / 1000, (ended - began) / 1000
         if context:
-            outer = entry(context)
-            args: dict[str, Any] = {
-                "sites": site(*context[1:]) | site(*outer),
-                "entry": where(*outer),
-            }
-            args["calls"] = max(0, left - then_left) if then_left else 0
-            if repeating := loop(context):
-                args["loop"] = where(*repeating)
-                args["sites"] |= site(*repeating)
-            at_us, us = (began - base_ns) / 1000, (ended - began) / 1000
+            outer, repeating = entry(context), loop(context)
+            args |= {"sites": site(*context[1:]) | site(*outer), "entry": where(*outer)}
+            if repeating:
+                args |= {"sites": args["sites"] | site(*repeating), "loop": where(*repeating)}
             yield _event(LINE_CATEGORY, where(*context[1:]), at_us, us, args)
+        elif args["calls"]:  # the tracer has slowed that too
+            yield _event(LINE_CATEGORY, NO_LINE, at_us, us, args)
 
 
 def _function(code: CodeType) -> str:

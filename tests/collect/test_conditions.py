@@ -62,22 +62,25 @@ def rank(number):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store = "file://" + os.path.abspath("store")
     torch.distributed.init_process_group("gloo", store, rank=number, world_size=2)
-    for holds_back in (False, True):
-        model = nn.parallel.DistributedDataParallel(nn.Linear(1500, 1500))
+    for holds_back, buffer in ((False, 0), (True, 0), (True, 8_000_000)):
+        model = nn.Linear(*[8 if buffer else 1500] * 2)
+        model.register_buffer("table", torch.ones(buffer) if buffer else None)
+        model, x = nn.parallel.DistributedDataParallel(model), torch.ones(2, model.in_features)
         optimizer = torch.optim.SGD(model.parameters(), 1e-4)
         with fitprof.Profiler(model, optimizer, mlflow=False, verbose=False) as run:
             for n in run.steps(range(1, 61)):
                 with model.no_sync() if holds_back and n % 4 else contextlib.nullcontext():
-                    model(torch.ones(2, 1500)).sum().backward()
+                    model(x).sum().backward()
                 if n % 4 == 0:
                     optimizer.step()
         if not number:
             run.profile.ranks = []  # on a busy machine, one of them may be late
-            print([f.id for f in run.profile.findings() if "no_sync" in f.advice])
+            print([f.id for f in run.profile.findings() if f.id[:4] in ("need", "ddp_")])
 
 mp.start_processes(rank, nprocs=2, start_method="fork")
 """
 
 
-def test_all_reduces_that_no_update_needs():
-    assert python("-c", RANKS).stdout.split()[-2:] == ["['needless_all_reduce']", "[]"]
+def test_all_reduces_that_no_update_needs_and_buffers_that_are_broadcast():
+    found = python("-c", RANKS).stdout.split()[-3:]
+    assert found == ["['needless_all_reduce']", "[]", "['ddp_options']"]

@@ -98,3 +98,23 @@ def test_cudnn_benchmark_with_changing_shapes(shapes, monkeypatch):
     batches = [torch.ones(2, 4, 16 + n % shapes, device="cuda") for n in range(40)]
     profile = profile_of(lambda x: model(x).sum(), model, None, batches)
     assert bool(finding(profile, "cudnn_benchmark")) == (shapes == 30)
+
+
+@pytest.mark.parametrize("groups", [1, 200])
+def test_a_parameter_group_for_each_tensor(groups):
+    model = nn.ParameterList(nn.Parameter(ones()) for _ in range(200))
+    optimizer = torch.optim.AdamW([{"params": [*model][n::groups]} for n in range(groups)])
+    profile = profile_of(lambda _: torch.stack([*model]).sum(), model, optimizer)
+    found = finding(profile, "slow_optimizer")
+    assert bool(found and "200 parameter groups" in found.evidence) == (groups == 200)
+
+
+def test_emptying_the_cache_in_each_step(model):
+    def step(_):
+        loss = model(ones()).sum()
+        blocks = [torch.empty(3 << 20, device="cuda") for _ in range(300)]
+        del blocks
+        torch.cuda.empty_cache()  # <-
+        return loss
+
+    assert finding(profile_of(step, model), "empty_cache").where == marked(step)

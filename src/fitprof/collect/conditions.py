@@ -37,10 +37,16 @@ class ConditionCollector(Collector):
         self._earlier_breaks = len([*compiler_api.graph_breaks()])
         self._trained = False
         if (ddp := self.run.ddp) is not None:
-            buffers = ddp.broadcast_buffers and next(ddp.buffers(), None) is not None
+            # torch 2.14 renamed it.
+            name = (
+                "forward_sync_buffers"
+                if "forward_sync_buffers" in vars(ddp)
+                else "broadcast_buffers"
+            )
+            buffers = getattr(ddp, name) and next(ddp.buffers(), None) is not None
             searches = ddp.find_unused_parameters and not ddp.static_graph
             self._found.ddp_options = ["find_unused_parameters"] * bool(searches)
-            self._found.ddp_options += ["broadcast_buffers"] * bool(buffers)
+            self._found.ddp_options += [name] * bool(buffers)
 
     def batch_arrives(self, batch: Any) -> None:
         if self._found.batch_bytes is None:
@@ -56,11 +62,12 @@ class ConditionCollector(Collector):
         self._found.cudnn_benchmark = (
             self.run.device.type == "cuda" and torch.backends.cudnn.benchmark
         )
-        if step.backward_passes and not self._trained:
-            self._trained = True
+        if self._found.parameter_groups is None:
             groups = [group for each in self.run.optimizers() for group in each.param_groups]
             self._found.parameter_groups = len(groups)
             self._found.optimized_tensors = sum(len(group["params"]) for group in groups)
+        if step.backward_passes and not self._trained:
+            self._trained = True
             self._found.unused_gpu = _unused_gpu() if self.run.device.type == "cpu" else None
 
     def result(self) -> Measurements:

@@ -1,6 +1,9 @@
 """Roofline tables: the FLOP/s and bandwidth that modules and operators achieve."""
 
+from pathlib import PurePath
+
 from fitprof.analysis import blocks, roofline
+from fitprof.analysis.findings.traced_step import TracedStep
 from fitprof.analysis.roofline import Roofline
 from fitprof.analysis.units import ABSENT, count, ms, share, us
 from fitprof.record.parts import Limits, Record, Trace
@@ -24,6 +27,27 @@ def limits_line(limits: Limits | None, peak: float | None, whose: str = "this CP
         f"The limits, {source}, are {count(peak, 'FLOP/s')} and {count(limits.bytes_per_s, 'B/s')}."
         " Data that stays in a cache can exceed that bandwidth."
     )
+
+
+def by_line(record: Record, rows: int) -> Table:
+    """The step graph's slowest parts, on the device if there is one."""
+    step = TracedStep.of(record)
+    costs = sorted(step.costs, key=lambda cost: -cost.ms) if step else []
+    cells = [
+        [
+            PurePath(part.where).name if part.where else ABSENT,
+            part.module or ABSENT,
+            part.phase,
+            part.operator or ("its own kernels" if part.launches else "Python"),
+            part.role,
+            ms(spent_ms),
+            ms(floor_ms) if part.operator else ABSENT,
+        ]
+        for part, spent_ms, _, floor_ms, _ in costs[:rows]
+        if step and spent_ms >= 0.02 * step.step_ms
+    ]
+    headers = ["line", "module", "phase", "operator", "role", "time", "floor"]
+    return without_empty_columns("Slowest operators by line, per step", headers, cells, 5)
 
 
 def operators(trace: Trace, limits: Limits | None, rows: int) -> Table:

@@ -127,6 +127,7 @@ def summary(record: Record) -> str:
         table(views.phases(record.steps)) if record.steps else "",
         table(views.between_steps(record)),
         table(views.lines(record.lines, 6, 0.03 * record.steps.total_ms if record.steps else 0)),
+        table(compute.by_line(record, 6)),
         table(views.ranks(record.ranks, limit=16)),
         table(views.modules(record.modules, limit=12, least_share=0.03)),
         table(compute.layer_types(record, 5)),

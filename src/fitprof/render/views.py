@@ -41,7 +41,7 @@ def without_empty_columns(
 ) -> Table:
     keep = [i for i in range(len(headers)) if any(row[i] != ABSENT for row in rows)]
     kept = [[row[i] for i in keep] for row in rows]
-    return Table(title, [headers[i] for i in keep], kept, text_columns)
+    return Table(title, [headers[i] for i in keep], kept, sum(i < text_columns for i in keep))
 
 
 def label(name: str) -> str:

@@ -259,3 +259,35 @@ def test_a_slow_first_step_is_shown():
     )
     assert profile.totals.first_step_s == pytest.approx(2, abs=0.9)
     assert "The first step took 2" in str(profile) and "warm-up" in str(profile)
+
+
+@pytest.mark.parametrize(("rows", "repeats", "advised"), [(4, 100, False), (1024, 2, True)])
+def test_bfloat16_is_a_tip_only_where_large_matmuls_take_the_time(rows, repeats, advised):
+    model, x = nn.Linear(256, 256), torch.ones(rows, 256)
+    profile = profile_of(lambda _: nn.Sequential(*[model] * repeats)(x).sum(), model)
+    rates = profile.limits.flops_per_s
+    rates["matrix bfloat16"] = 8 * rates["matrix float32"]  # as on a CPU with AMX
+    found = finding(profile, "slow_precision")
+    assert (found and found.kind) == ("tip" if advised else None)
+
+
+@pytest.mark.parametrize("wrapped", ["compiled", "scripted"])
+def test_a_whole_model_in_one_call_is_no_slow_line(wrapped):
+    torch.compiler.reset()
+    model, x = nn.Sequential(nn.Linear(8, 8), *[nn.Softsign()] * 6), torch.ones(40_000, 8)
+    model = (
+        torch.jit.script(model)
+        if wrapped == "scripted"
+        else torch.compile(model, backend="aot_eager")
+    )
+    found = finding(profile_of(lambda _: model(x).sum(), model), "slow_operator")
+    assert found is None or found.kind == "tip"
+
+
+def test_a_plain_loops_optimizer_is_no_slow_line():
+    model = nn.Linear(2000, 1000)
+    profile = profile_of(
+        lambda _: model(torch.ones(2000)).sum(), model, torch.optim.Adam(model.parameters())
+    )
+    assert finding(profile, "slow_operator") is None
+    assert "fused=True" in finding(profile, "slow_optimizer").advice

@@ -37,7 +37,7 @@ def slow_precision(record: Record, steps: Steps, step: TracedStep | None) -> Fin
         if used != "float32" or mixed is None or rate < _CLEARLY_FASTER * own:
             return None
         advice = f"Train with {mixed}, and check the loss."
-    if steps.macs is None and better != "float32":
+    if steps.macs is None and step is None and better != "float32":
         return None
     # At its own peak, the matmuls take at least this much of forward and backward.
     matmul_ms = passes_ms if steps.macs is None else min(passes_ms, 2000 * steps.macs / own)

@@ -52,6 +52,7 @@ _OPTIONS = {
         "accelerator.no_sync(model)",
         "`with model.no_sync():`",
     ),
+    "ddp off": ("DDPStrategy({}=False)", "ddp_{}=False", "DistributedDataParallel({}=False)"),
     "no benchmark": (
         "Trainer(benchmark=False)",
         "torch.backends.cudnn.benchmark = False",
@@ -64,10 +65,9 @@ _OPTIONS = {
     ),
     "read less": (
         "Log without prog_bar=True, or raise the progress bar's refresh_rate and log_every_n_steps",
-        "Set logging_nan_inf_filter=False, so that the loss is not read, and raise logging_steps",
+        "Raise logging_steps",
         "Read values from the GPU only every N steps",
     ),
-    "keep the cache": ("", ", and leave torch_empty_cache_steps unset", ""),
     "log every": ("Trainer(log_every_n_steps={})", "logging_steps={}", "every {} steps"),
     "validate less": (
         "(val_check_interval, check_val_every_n_epoch) or on fewer batches (limit_val_batches)",

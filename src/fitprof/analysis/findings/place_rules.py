@@ -135,14 +135,14 @@ def _on_host_ms(step: TracedStep, cost: Cost) -> float:
 def _excess_ms(step: TracedStep, cost: Cost) -> float:
     """Pointwise work counts whole, since its bytes are mostly temporaries."""
     part = cost.part
-    if part.phase == "optimizer" and not part.where:
-        return 0.0
     if host_ms := _on_host_ms(step, cost):
         return host_ms
     if not part.operator or cost.floor_ms is None or cost.compute_ms is None or _is_small(cost):
         return 0.0
     if part.kind:
-        far = part.kind.startswith("matrix") and cost.ms > _FAR * cost.floor_ms
+        # A layer's depthwise convolution is always far from it.
+        usual = part.in_layer and not part.kind.startswith("matrix")
+        far = not usual and cost.ms > _FAR * cost.floor_ms
         large = cost.floor_ms > _SMALL_MS * part.calls and "attention" not in part.origin
         return cost.ms - _USUAL * cost.floor_ms if far and large else 0.0
     needed = _is_layer(part) or _GATHERS.fullmatch(part.origin)
@@ -172,7 +172,7 @@ def _places(
     step: TracedStep, own: list[Cost], measure: Callable[[TracedStep, Cost], float]
 ) -> Iterator[_Place]:
     """By line, by function, and by the operator that several lines call."""
-    costs = [cost for cost in own if measure(step, cost) > 0]
+    costs = [c for c in own if c.part.phase != "optimizer" and measure(step, c) > 0]
     ways: tuple[Callable[[Part], str | None], ...] = (
         lambda part: part.where and keys.line(part.where),
         lambda part: _function(step, part.where),
@@ -230,9 +230,9 @@ def _finding(step: TracedStep, place: _Place, kind: Kind) -> Finding:
         evidence = f"{_subject(step, costs, where)} takes {step.of_step(spent_ms)} in {operator}"
         others = [*step.grouped(calls, lambda part: part.operator)][1:3]
         if others and not place.is_loop and step.spent_ms(top) < 0.7 * step.spent_ms(calls):
-            evidence += f" and {', '.join(others)}"
+            evidence += f"{', ' if others[1:] else ' and '}{' and '.join(others)}"
         evidence += f", {_against_floor(step, costs)}."
-        advice = remedy or _remedy(slowest)
+        advice = remedy or _remedy(step, slowest)
     where, through = _users_line(step, costs, where)
     if kind == TIP:
         return Finding(name, evidence + through, advice, spent_ms, where, TIP)
@@ -242,6 +242,8 @@ def _finding(step: TracedStep, place: _Place, kind: Kind) -> Finding:
 def _subject(step: TracedStep, costs: list[Cost], where: str | None) -> str:
     lines = step.grouped(costs, lambda part: part.where)
     module = step.most(costs, lambda part: part.module if part.in_layer else None)
+    if 2 * step.spent_ms(c for c in costs if c.part.module == module) < step.spent_ms(costs):
+        module = None
     subject = step.line(where) if where else f"the module {module}" if module else "the model"
     others = [w for w, group in lines.items() if 8 * step.spent_ms(group) > step.spent_ms(costs)][
         1:
@@ -251,7 +253,7 @@ def _subject(step: TracedStep, costs: list[Cost], where: str | None) -> str:
     elif len(lines) > 1:
         subject += ", with other lines,"
     if where and module:
-        subject += f" through {module}"
+        subject = f"{subject.removesuffix(',')}, in the module {module},"
     backward = [cost for cost in costs if cost.part.phase == "backward"]
     if step.spent_ms(backward) > 0.8 * step.spent_ms(costs):
         return f"The backward pass of {subject}"
@@ -274,8 +276,8 @@ def _against_floor(step: TracedStep, costs: list[Cost]) -> str:
     return f"{phase}, at {share(floor_ms / spent_ms)} of the device's limit"
 
 
-def _remedy(cost: Cost) -> str:
-    if not cost.ms:
+def _remedy(step: TracedStep, cost: Cost) -> str:
+    if _on_host_ms(step, cost):
         return "Do that work on the GPU, once before training, or in the data loader's workers."
     if cost.floor_ms is None:
         return LESS_WORK

@@ -16,7 +16,7 @@ _CAUSES = {
     "stalls": ("gc_pauses", "cpu_contention", "loader_bound", "slow_hooks", "slowdown"),
     "device_idle": (*_ON_HOST, *_WAITS, *_COMPILER, *_OF_PHASES, "slow_operator", "straggler"),
     "host_sync": ("debug_mode", "straggler", "host_tensors", *_WAITS[2:]),
-    "slow_optimizer": ("slow_optimizer", "slow_line", "dense_embedding", "operator_loop"),
+    "slow_optimizer": ("slow_line", "dense_embedding", "operator_loop"),
     "slow_precision": ("no_tensor_cores", "unused_gpu"),
     "exposed_communication": ("straggler", "needless_all_reduce", "ddp_options"),
     "needless_all_reduce": ("straggler",),
@@ -53,8 +53,6 @@ def ranked(found: list[Finding | None], function: Callable[[str], object]) -> li
             first = _AT_A_LINE.index(cause.id) < _AT_A_LINE.index(finding.id)
             if function(cause.where) == function(finding.where):
                 return _gain_ms(cause) >= (0.5 if first else 2.001) * _gain_ms(finding)
-        if cause.id == finding.id and cause.kind == finding.kind:
-            return False
         known = cause.id in _CAUSES.get(finding.id, ())
         return known and 2 * (cause.saving_ms or 0.0) >= (finding.saving_ms or 0.0)
 

@@ -13,20 +13,13 @@ from fitprof.record.parts import Record, Steps
 
 _LEAST_FOR_A_GPU_MS = 5.0  # a GPU's launches would take as long
 _LEAST_SHAPES = 8
-_MANY_GROUPS, _GROUP_MS = (
-    30,
-    0.3,
-)  # an optimizer that takes longer for a group is busy with its bytes
-# The functions in which DDP spends the time that each option costs, and the fix.
+_BROADCASTS = ("_distributed_broadcast_coalesced", "_sync_module_buffers", "_sync_buffers")
+_UNEQUAL = "unless the ranks' buffers must be equal in every step"
+# For each option: the functions in which DDP spends its time, and when it may be switched off.
 _DDP_OPTIONS = {
-    "find_unused_parameters": (
-        ("_post_forward", "_find_tensors"),
-        "Remove find_unused_parameters=True; if some weights never get a gradient, freeze them.",
-    ),
-    "broadcast_buffers": (
-        ("_distributed_broadcast_coalesced", "_sync_module_buffers", "_sync_buffers"),
-        "Set broadcast_buffers=False, unless the ranks' buffers must be equal in every step.",
-    ),
+    "find_unused_parameters": (("_post_forward", "_find_tensors"), "and freeze unused weights"),
+    "broadcast_buffers": (_BROADCASTS, _UNEQUAL),
+    "forward_sync_buffers": (_BROADCASTS, _UNEQUAL),
 }
 
 
@@ -75,26 +68,6 @@ def cudnn_benchmark(
     return Finding("cudnn_benchmark", evidence, advice, most_ms or None, where)
 
 
-def parameter_groups(found: Conditions, record: Record, steps: Steps, _: object) -> Finding | None:
-    """An optimizer that works on lists of tensors launches its kernels once for each group."""
-    groups, tensors = found.parameter_groups or 0, found.optimized_tensors or 0
-    cost_ms, batched = (
-        steps.phases_ms.get("optimizer", 0.0),
-        record.setup.optimizer_kernels != "loop",
-    )
-    if not (batched and groups >= _MANY_GROUPS and tensors <= 3 * groups):
-        return None
-    if not matters(cost_ms, steps.total_ms, least_share=0.15) or cost_ms > _GROUP_MS * groups:
-        return None
-    evidence = (
-        f"The optimizer has {groups:,} parameter groups for {tensors:,} tensors, and launches its "
-        f"kernels for each group. It takes {share(cost_ms / steps.total_ms)} of a step "
-        f"({ms(cost_ms)})."
-    )
-    advice = "Merge the parameter groups that have the same learning rate and weight decay."
-    return Finding("slow_optimizer", evidence, advice, cost_ms, expected_ms=0.9 * cost_ms)
-
-
 def ddp_options(found: Conditions, record: Record, steps: Steps, _: object) -> Finding | None:
     spent = {
         name: sum(s.ms for s in record.stacks if s.frames and s.frames[-1].name.endswith(inside))
@@ -108,8 +81,13 @@ def ddp_options(found: Conditions, record: Record, steps: Steps, _: object) -> F
         f"DDP's {name}=True takes {share(spent[name] / steps.total_ms)} of a step "
         f"({ms(spent[name])}), around the forward pass."
     )
+    if record.setup.loop == "hugging_face":
+        setting = "find_unused_parameters" if "unused" in name else "broadcast_buffers"
+    else:
+        setting = name
+    advice = f"Set {option(record.setup, 'ddp off', setting)}, {_DDP_OPTIONS[name][1]}."
     gain_ms = spent[name] if record.setup.clock != "device" else None
-    return Finding("ddp_options", evidence, _DDP_OPTIONS[name][1], spent[name], expected_ms=gain_ms)
+    return Finding("ddp_options", evidence, advice, spent[name], expected_ms=gain_ms)
 
 
 def _overhead_ms(step: TracedStep) -> float:
@@ -180,4 +158,4 @@ RECOMPILE_LESS = (
     "Pass changing numbers as tensors, and pad batches to a few fixed shapes or compile with "
     "dynamic=True. TORCH_LOGS=recompiles shows every guard that fails."
 )
-RULES = (unused_gpu, cudnn_benchmark, parameter_groups, ddp_options, graph_breaks, eager_fallback)
+RULES = (unused_gpu, cudnn_benchmark, ddp_options, graph_breaks, eager_fallback)

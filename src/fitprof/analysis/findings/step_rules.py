@@ -5,8 +5,10 @@ from fitprof.analysis.findings.finding import FAULT, TIP, Finding, Kind, matters
 from fitprof.analysis.findings.line_rules import with_lines
 from fitprof.analysis.findings.options import can_fuse, option
 from fitprof.analysis.units import ms, plural, share
+from fitprof.record.conditions import Conditions
 from fitprof.record.parts import LOGGING, REDUCING, Record, Steps
 
+_MANY_GROUPS, _GROUP_MS = 30, 0.5  # an optimizer that takes longer for each is busy with its bytes
 _FUSED_LEFT = 0.3  # of an optimizer's time: one pass over its tensors in place of about ten
 _WORTH_FUSING = 0.28  # of a step; a smaller gain is a tip, since fused kernels round differently
 
@@ -32,7 +34,25 @@ def slow_transfer(record: Record, steps: Steps) -> Finding | None:
     return with_lines(Finding("slow_transfer", evidence + ".", advice, cost_ms), lines)
 
 
+def _many_groups(record: Record, steps: Steps) -> Finding | None:
+    """An optimizer that works on lists of tensors launches its kernels once for each group."""
+    found, cost_ms = record.conditions or Conditions(), steps.phases_ms.get("optimizer", 0.0)
+    groups, tensors = found.parameter_groups or 0, found.optimized_tensors or 0
+    if record.setup.optimizer_kernels == "loop" or groups < max(_MANY_GROUPS, tensors / 3):
+        return None
+    if not matters(cost_ms, steps.total_ms, least_share=0.15) or cost_ms > _GROUP_MS * groups:
+        return None
+    evidence = (
+        f"{takes('The optimizer', cost_ms, steps)}. It has {groups:,} parameter groups for "
+        f"{tensors:,} tensors, and launches its kernels for each group."
+    )
+    advice = "Merge the parameter groups that have the same learning rate and weight decay."
+    return Finding("slow_optimizer", evidence, advice, cost_ms, expected_ms=0.9 * cost_ms)
+
+
 def slow_optimizer(record: Record, steps: Steps) -> Finding | None:
+    if found := _many_groups(record, steps):
+        return found
     cost_ms, setup = steps.phases_ms.get("optimizer", 0.0), record.setup
     if not matters(cost_ms, steps.total_ms, least_share=0.3):
         return None

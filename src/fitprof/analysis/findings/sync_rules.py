@@ -20,57 +20,68 @@ _NO_LINE = {
     "optimizer": "The optimizer's step",
     "other": "The loop, a callback or a logger",
 }
-READ_LESS = (
+_KEEP_ON_GPU = (
+    "Create that tensor once and keep it on the GPU, for example with register_buffer, or create "
+    "it there with device=."
+)
+_READ_LESS = (
     "Keep values on the GPU: avoid .item(), .cpu(), boolean masks, printing and branching on "
     "tensors, or read them only every N steps."
 )
 
 
 def host_sync(step: TracedStep, setup: Setup) -> Finding | None:
-    """One wait may hide behind another, so the price is of all, and the line is the costliest."""
+    """One wait may hide behind another, so the price is of all, unless one line has most of it."""
     costs = [cost for cost in step.with_role(graph.READ_BACK, graph.UPLOAD) if cost.part.syncs]
     most_ms = step.price(keys.SYNCS, None)
+    if matters(own_ms := step.price(keys.OWN_SYNCS, None), step.step_ms):
+        costs, most_ms = [cost for cost in costs if cost.part.where], own_ms
+    elif step.graph.sites:
+        costs = [cost for cost in costs if not cost.part.where]
     if not (costs and matters(most_ms, step.step_ms)):
         return None
     lines = step.grouped(costs, lambda part: keys.sync(part.where))
-    # A read-back comes before an upload that waits for the same work.
-    key = max(lines, key=lambda each: (step.price(each, None), _weight(lines[each])))
+    key = max(lines, key=lambda each: step.price(each, None))
     if step.price(key, None) < most_ms / 3:
         key = max(lines, key=lambda each: _weight(lines[each]))
     slowest = max(lines[key], key=lambda cost: _weight([cost])).part
-    gain_ms = step.price(key, None)
-    alone = gain_ms > 0.7 * most_ms
+    alone = step.price(key, None) > 0.7 * most_ms
+    gain_ms = step.price(key, None) if alone else most_ms
     count = sum(cost.part.syncs for cost in (lines[key] if alone else costs))
     place = step.line(slowest.where) if slowest.where else _NO_LINE.get(slowest.phase, "The step")
-    uploads = slowest.role == graph.UPLOAD
-    what = "copies to the GPU and blocks" if uploads else "reads back from the GPU"
-    what = what if "::" in slowest.operator else "waits for the GPU"
-    gain_ms = gain_ms if alone else most_ms
+    what = "reads back from the GPU" if "::" in slowest.operator else "waits for the GPU"
+    what = "copies to the GPU and blocks" if slowest.role == graph.UPLOAD else what
     there = (" there" if alone else " in all") * bool(slowest.where)
+    name = "host_sync"
+    if slowest.role == graph.UPLOAD and _in_model(slowest):
+        name, gain_ms = "host_tensors", max(gain_ms, step.price(graph.UPLOAD, None))
     evidence = (
         f"{place} {what}, in {slowest.operator}. The CPU synchronises {plural(count, 'time')} per "
-        f"step{there}, and cannot run ahead. That costs "
-        f"{step.of_step(gain_ms)}."
+        f"step{there}, and cannot run ahead. That costs {step.of_step(gain_ms)}."
     )
-    name, advice = "host_sync", READ_LESS
-    if uploads and _in_model(slowest):
-        name, gain_ms = "host_tensors", max(gain_ms, step.price(graph.UPLOAD, None))
-        advice = (
-            "Create that tensor once and keep it on the GPU, for example with register_buffer, or "
-            "create it there with device=."
-        )
-    elif uploads:
-        pin = f"Set {option(setup, 'pin')} {option(setup, 'on the loader')}, and copy"
-        advice = f"{'Copy' if setup.pin_memory else pin} {option(setup, 'non-blocking')}."
-    elif "::" not in slowest.operator:
-        advice = "Remove the torch.cuda.synchronize() call, or make it only every N steps."
-    kind: Kind = FAULT
-    # The loop's own reads come with a feature, which the user may want to keep.
-    if step.graph.sites and not (slowest.where or uploads):
-        kind, advice = TIP, f"{option(setup, 'read less')}."
-        if slowest.phase == "optimizer":
-            advice = "A GradScaler waits in each step: use a fused optimizer, or bfloat16."
+    kind, advice = _advice(step, slowest, setup)
     return Finding(name, evidence, advice, max(most_ms, gain_ms), slowest.where, kind, gain_ms)
+
+
+def _advice(step: TracedStep, part: Part, setup: Setup) -> tuple[Kind, str]:
+    """The loop's own reads come with a feature that the user may want, so those are tips."""
+    if part.role == graph.UPLOAD and _in_model(part):
+        return FAULT, _KEEP_ON_GPU
+    if part.role == graph.UPLOAD:
+        pin = f"Set {option(setup, 'pin')} {option(setup, 'on the loader')}"
+        if setup.loop is None and step.graph.sites and not (part.where or setup.pin_memory):
+            return FAULT, f"{pin}."  # Lightning's own copy does not block
+        copy = "Copy" if setup.pin_memory else f"{pin}, and copy"
+        return FAULT, f"{copy} {option(setup, 'non-blocking')}."
+    own = bool(part.where or not step.graph.sites)
+    if "scaler.step(" in step.line(part.where or "") or (part.phase == "optimizer" and not own):
+        return TIP, "A GradScaler waits in each step. Use a fused optimizer, or bfloat16."
+    if own:
+        explicit = "Remove the torch.cuda.synchronize() call, or make it only every N steps."
+        return FAULT, _READ_LESS if "::" in part.operator else explicit
+    if setup.loop == "hugging_face" and part.operator == "aten::is_nonzero":
+        return TIP, "Set logging_nan_inf_filter=False, so that the Trainer does not read the loss."
+    return TIP, f"{option(setup, 'read less')}."
 
 
 def _in_model(part: Part) -> bool:
@@ -95,11 +106,7 @@ def host_tensors(step: TracedStep, setup: Setup) -> Finding | None:
         f"{step.line(where) if where else 'The forward pass'} makes tensors on the CPU and copies "
         f"them to the GPU in every step. That costs {step.of_step(gain_ms)}."
     )
-    advice = (
-        "Create them once and keep them on the GPU, for example with register_buffer, or create "
-        "them there with device=."
-    )
-    return Finding("host_tensors", evidence, advice, gain_ms, where, expected_ms=gain_ms)
+    return Finding("host_tensors", evidence, _KEEP_ON_GPU, gain_ms, where, expected_ms=gain_ms)
 
 
 def with_idle_place(finding: Finding | None, step: TracedStep | None) -> Finding | None:
@@ -136,9 +143,9 @@ def empty_cache(step: TracedStep | None, record: Record) -> Finding | None:
         f"torch.cuda.empty_cache() is called in every step{place}. It waits for the GPU and frees "
         "the cached memory, which the next step has to allocate again."
     )
-    advice = (
-        f"Remove the call{option(record.setup, 'keep the cache')}. It gives torch no more memory."
-    )
+    advice = "Remove the call. It gives torch no more memory."
+    if record.setup.loop == "hugging_face" and not place:
+        advice = "Remove torch_empty_cache_steps from TrainingArguments."
     at = at or (where(line) if line else None)
     return Finding("empty_cache", evidence, advice, most_ms, at, expected_ms=gain_ms or None)
 

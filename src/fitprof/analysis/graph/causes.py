@@ -83,6 +83,8 @@ def _causes(
     function, labels = at(of_name, slices.where), list(numbers)
     if (syncs := role[graph.UPLOAD] | role[graph.READ_BACK]).any():
         yield _Cause(keys.SYNCS, syncs * 1.0, _none(work))
+        if (own := syncs & (slices.where >= 0)).any():
+            yield _Cause(keys.OWN_SYNCS, own * 1.0, _none(work))
         counts = np.bincount(slices.where[syncs] + 1, (slices.us + 1)[syncs])
         for where in np.argsort(-counts)[: 2 * _MOST_OF_A_KIND] - 1:
             if counts[where + 1]:

@@ -2,7 +2,7 @@
 
 from fitprof.record.graph import Site
 
-SYNCS = "syncs"
+SYNCS, OWN_SYNCS = "syncs", "syncs with a line"
 
 
 def phase(name: str) -> str:

@@ -118,6 +118,10 @@ class Slices:
         # Outside any call, a custom Function or a compiled graph may do work of its own.
         is_work = events.of_kind(OPERATOR) & ~host.is_node & ~events.named(_only_marks)
         holder = at(host.nearest(is_work & host.mask), self.inner)
+        # A compiled or scripted graph is to its line what a layer is.
+        graphs = host.nearest(is_work & host.mask & (host.call < 0))
+        around = at(graphs, source)
+        self.in_layer |= (around >= 0) & (events.start[around] >= at(events.start, line))
         self.operator_row = np.where(self.call >= 0, self.call, holder)
         self.operator_row = np.where(self.operator_row >= 0, self.operator_row, self._sync)
         self.operator = at(events.name, self.operator_row)

@@ -4,6 +4,8 @@ import linecache
 import os
 import sys
 
+import torch
+
 from fitprof.record.redact import redact_source
 
 _FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
@@ -17,6 +19,7 @@ _HELPERS = (
 )
 _LOOPS = ("lightning.pytorch.loops.", "pytorch_lightning.loops.", "transformers.trainer.")
 WORKER = "torch.utils.data._utils.worker"
+_TORCH = os.path.dirname(torch.__file__) + os.sep  # code that it generates may have no module
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<")
 
 
@@ -26,7 +29,10 @@ def is_framework(module: str, file: str) -> bool:
         return False
     package = module.partition(".")[0]
     standard = package in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY)
-    generated = file.startswith("<eval_with_key>") or (file, module) == ("<string>", "None")
+    generated = file.startswith(("<eval_with_key>", _TORCH)) or (file, module) == (
+        "<string>",
+        "None",
+    )
     return standard or generated or package in _FRAMEWORKS
 
 

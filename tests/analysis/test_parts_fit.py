@@ -91,6 +91,7 @@ def test_any_samples_and_any_graph(phases, samples, any_parts, replayed_us, of_s
     run.conditions = Conditions(graph_breaks=[CompilerEvent("train.py:7", "step", None, "why")])
     found = StepGraph(parts=any_parts, sites={f"train.py:{n}": Site("step") for n in (7, 8)})
     found.lookups, found.compiled_calls = [Lookup("train.py:7", 10**6, 8, 4)], 9
+    found.traced_us, found.replayed_us = 1, replayed_us and 1
     levels = len(graph.OVERHEADS)
     found.replays = {key: [us] * levels for key, us in zip(["", *KEYS], replayed_us or ())}
     run.traces = [Trace(file="t", figures={"steps": 3}, graph=found)]

@@ -1,5 +1,7 @@
 """What is stored of a trace's step graph. Like all of the record: add, never rename or remove."""
 
+from pathlib import PurePath
+
 from msgspec import Struct
 
 # A part's role.
@@ -13,12 +15,16 @@ OVERHEADS = (0.0, 0.7, 1.4, 2.5, 4.0)
 LEAST_LEFT = 0.15  # of a traced time, once that cost is taken out
 
 
+def is_installed(where: str) -> bool:
+    """Whether a line is in a library's file, which the user would not edit."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(where).parts)
+
+
 class Site(Struct, array_like=True):
     """A line of the user's code."""
 
     function: str
     source: str | None = None
-    repeats: int = 1  # the most times that one call of the function ran it
 
 
 class Part(Struct, kw_only=True, omit_defaults=True):

@@ -291,3 +291,51 @@ def test_a_plain_loops_optimizer_is_no_slow_line():
     )
     assert finding(profile, "slow_operator") is None
     assert "fused=True" in finding(profile, "slow_optimizer").advice
+
+
+def test_weights_that_are_updated_by_hand_are_owned():
+    model = nn.ModuleDict({"a": nn.Linear(256, 256), "b": stack(5)})
+
+    def step(_):
+        with torch.no_grad():
+            for weight in (w for w in model.b.parameters() if w.grad is not None):
+                weight -= 1e-6 * weight.grad
+        model.b.zero_grad()
+        return model.b(model.a(X)).sum()
+
+    profile = profile_of(step, model, torch.optim.SGD(model.a.parameters(), 1e-6))
+    assert parts(profile, role="unused weight gradient") == []
+
+
+def test_code_that_recurses_to_the_limit_runs_as_deep_as_it_would():
+    def depth(n=0):
+        try:
+            return depth(n + 1)
+        except RecursionError:
+            return n
+
+    model, depths = stack(1), set()
+    profile_of(lambda _: depths.add(depth()) or model(X).sum(), model)
+    assert max(depths) - min(depths) <= 1  # Python's own call of a trace function takes one
+
+
+@with_lines
+@pytest.mark.parametrize("weights", [True, False])
+def test_multihead_attention_that_returns_its_weights(weights):
+    model = nn.ModuleDict({"attention": nn.MultiheadAttention(32, 4, batch_first=True)})
+    x = torch.ones(2, 600, 32)
+    profile = profile_of(lambda _: model.attention(x, x, x, need_weights=weights)[0].sum(), model)
+    found = finding(profile, "math_attention")
+    assert bool(found and "need_weights=False" in found.advice) == weights
+
+
+@with_lines
+def test_the_same_layers_run_twice():
+    model = stack(4)
+
+    def step(_):
+        first = model(X)
+        second = model(X)  # <-
+        return (first + second).sum()
+
+    assert finding(profile_of(step, model), "repeated_forward").where == marked(step)

@@ -105,3 +105,14 @@ def test_an_unchanged_replay_of_each_real_trace_is_within_3_percent(corpus):
     errors = {name: g.replayed_us / g.traced_us - 1 for name, g in graphs.items() if g.replays}
     assert len(errors) == len(files) - 1  # one has no device
     assert {name: error for name, error in errors.items() if abs(error) > 0.03} == {}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_trace_with_any_times_and_missing_events_gets_a_graph_or_none(seed):
+    chance = random.Random(seed)
+    events = [e for e in simulate(any_program(chance), 3)[0] if chance.random() > seed / 50]
+    for event in chance.sample(events, len(events) // 4):
+        event[chance.choice(("ts", "dur", "tid"))] = chance.choice((0, 1, 5000, 10**7))
+    Path("trace.json").write_text(json.dumps({"traceEvents": events}))
+    for each in trace_findings(analyse_with_work(Path("trace.json"))):
+        assert 0 <= (each.expected_ms or 0) <= each.saving_ms < float("inf")

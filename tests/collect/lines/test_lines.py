@@ -254,6 +254,23 @@ def test_a_plain_loops_slow_evaluation_is_sampled():
     assert held.profile.findings()[0].where == marked(scores)
 
 
+def test_a_plain_loops_long_validation_has_the_line_that_starts_it():
+    model, rows = Planted(), torch.ones(200_000, 8)
+
+    def evaluate():
+        with torch.no_grad():
+            return [model.eval()(rows).sum() for _ in range(80)]
+
+    def train(held):
+        for batch in held.steps(loader(12)):
+            model.train().loss(batch).backward()
+        evaluate()  # <-
+
+    with fitprof.Profiler(model, mlflow=False, verbose=False, strict=True, **BARE) as held:
+        train(held)
+    assert finding(held.profile, "validation_heavy").where == marked(train)
+
+
 def test_a_stall_that_begins_after_the_sampled_steps_gets_its_line():
     model = Planted(lambda: model.global_step % 10 == 9 and model.global_step > 25 and scores())
     assert finding(fit(model, loader(70), **BARE).profile, "stalls").where == marked(scores)

@@ -94,7 +94,6 @@ class SampledLines(NamedTuple):
     stacks: list[Stack]
     ms: float  # of them all
     steps: int = 1
-    idle_ms: float = 0.0  # in which a loader's worker waited for work
 
 
 class AroundTrace(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from fitprof.analysis import roofline
 from fitprof.analysis.findings import (
+    attention_rules,
     compute_rules,
     device_rules,
     host_rules,
@@ -18,7 +19,7 @@ from fitprof.analysis.findings import (
 )
 from fitprof.analysis.findings.finding import FAULT, Finding, matters
 from fitprof.analysis.findings.ranking import bounded, ranked
-from fitprof.analysis.findings.traced_step import TracedStep
+from fitprof.analysis.findings.traced_step import TracedStep, is_replayed
 from fitprof.analysis.metrics import main_trace
 from fitprof.analysis.units import share
 from fitprof.record.parts import Record, Setup, Steps, Trace
@@ -62,6 +63,7 @@ def _in_steps(record: Record, steps: Steps, step: TracedStep | None) -> Iterator
         yield from (rule(record, steps) for rule in step_rules.RULES)
         yield from (rule(record, steps, step) for rule in compute_rules.RULES)
         yield line_rules.slow_line(record, steps, step)
+        yield step_rules.slow_hooks(record, steps, step)
         if record.conditions and not (step and step.graph.sites):
             yield line_rules.sampled_operators(record, steps)
     if found := record.conditions:
@@ -74,6 +76,7 @@ def _in_steps(record: Record, steps: Steps, step: TracedStep | None) -> Iterator
     yield sync_rules.empty_cache(step, record)
     if step is not None:
         yield place_rules.slow_operator(step)
+        yield from (rule(step) for rule in attention_rules.RULES)
         yield from (rule(step, record, steps) for rule in role_rules.RULES)
         yield from (rule(step, record.setup) for rule in sync_rules.RULES)
 
@@ -82,7 +85,7 @@ def trace_findings(trace: Trace) -> list[Finding]:
     """The findings that a trace supports with nothing else known of its run."""
     traced = device_rules.TracedSteps(trace, Setup(), None)
     found = [rule(traced) for rule in (device_rules.loader_bound, *device_rules.RULES)]
-    if trace.graph and trace.graph.replays:
+    if trace.graph and is_replayed(trace.graph):
         step = TracedStep(trace.graph, None, None)
         found += [rule(step, traced.setup) for rule in sync_rules.RULES]
     else:

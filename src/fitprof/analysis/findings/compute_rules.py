@@ -99,6 +99,8 @@ def small_batch(record: Record, steps: Steps, step: TracedStep | None) -> Findin
     achieved, samples = roofline.of_passes(record), steps.samples
     if not (record.stacks and achieved and achieved.of_limit and samples) or samples > _SMALL_BATCH:
         return None
+    if step and matters(step.unexplained_ms, steps.total_ms, least_share=0.2):
+        return None
     work_ms = achieved.of_limit * roofline.passes_ms(record)
     fixed_ms = steps.total_ms - steps.phases_ms.get("loader", 0.0) - work_ms
     if work_ms > 0.02 * steps.total_ms or not matters(fixed_ms, steps.total_ms, least_share=0.6):

@@ -10,10 +10,10 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from fitprof.analysis.findings.finding import FAULT, TIP, Finding, Kind, matters
-from fitprof.analysis.findings.traced_step import Cost, TracedStep, is_installed
+from fitprof.analysis.findings.traced_step import Cost, TracedStep
 from fitprof.analysis.graph import keys
 from fitprof.analysis.units import ms, share, size
-from fitprof.record.graph import COPY, NEEDED, READ_BACK, Part
+from fitprof.record.graph import COPY, NEEDED, READ_BACK, Part, is_installed
 
 # Shares of a step. A library's line must cost more, since its authors have looked at it.
 _FAULT, _LIBRARYS_FAULT, _LOOPS_FAULT, _TIP = 0.28, 0.45, 0.15, 0.18
@@ -89,7 +89,7 @@ def slow_operator(step: TracedStep) -> Finding | None:
     places = [*_loops(step, own), *_places(step, own, _excess_ms)]
     faults = [place for place in places if _is_fault(step, place)]
     if faults:
-        return _finding(step, _most_exact(faults), FAULT)
+        return _finding(step, _whole(step, _most_exact(faults), own), FAULT)
     places += _places(step, own, _costly_ms)
     tips = [place for place in places if matters(place.gain_ms, step.step_ms, _TIP)]
     return _finding(step, _most_exact(tips), TIP) if tips else None
@@ -99,6 +99,16 @@ def _most_exact(places: list[_Place]) -> _Place:
     """The first that has most of the largest gain: a line says more than its function."""
     most_ms = max(place.gain_ms for place in places)
     return next(place for place in places if place.gain_ms >= 0.7 * most_ms)
+
+
+def _whole(step: TracedStep, place: _Place, own: list[Cost]) -> _Place:
+    """A line that is rewritten also loses its Python, and its operators without a floor."""
+    lines = {cost.part.where for cost in place.costs if not _is_layer(cost.part)}
+    rest = [c for c in own if c.part.where in lines and c not in place.costs]
+    rest = [c for c in rest if not (c.part.kind or c.part.in_layer or _is_layer(c.part))]
+    if place.is_loop or step.on_device:
+        return place
+    return _Place(place.costs + rest, place.gain_ms + sum(cost.ms for cost in rest))
 
 
 def _is_fault(step: TracedStep, place: _Place) -> bool:
@@ -163,11 +173,6 @@ def _costly_ms(step: TracedStep, cost: Cost) -> float:
     return max(0.0, cost.ms - _USUAL * cost.floor_ms)
 
 
-def _function(step: TracedStep, where: str | None) -> str | None:
-    site = step.graph.sites.get(where or "")
-    return keys.function(where, site) if where and site else None
-
-
 def _places(
     step: TracedStep, own: list[Cost], measure: Callable[[TracedStep, Cost], float]
 ) -> Iterator[_Place]:
@@ -175,7 +180,7 @@ def _places(
     costs = [c for c in own if c.part.phase != "optimizer" and measure(step, c) > 0]
     ways: tuple[Callable[[Part], str | None], ...] = (
         lambda part: part.where and keys.line(part.where),
-        lambda part: _function(step, part.where),
+        lambda part: step.function(part.where),
         lambda part: part.origin and keys.operator(part.origin),
     )
     for way in ways:
@@ -185,7 +190,7 @@ def _places(
 
 def _loops(step: TracedStep, own: list[Cost]) -> Iterator[_Place]:
     """Vectorised, a loop would take what its FLOPs and its pointwise bytes do."""
-    for key, group in step.grouped(own, lambda part: _function(step, part.loop)).items():
+    for key, group in step.grouped(own, lambda part: step.function(part.loop)).items():
         calls = [cost for cost in group if cost.part.operator]
         # A loop that is mostly Python is a slow line, which the samples time better.
         if sum(c.part.calls for c in calls) < _MANY_CALLS or 5 * step.spent_ms(calls) < sum(
@@ -262,7 +267,7 @@ def _subject(step: TracedStep, costs: list[Cost], where: str | None) -> str:
 
 def _against_floor(step: TracedStep, costs: list[Cost]) -> str:
     spent_ms, phases = sum(cost.ms for cost in costs), step.grouped(costs, lambda part: part.phase)
-    phase = f"in {' and '.join(list(phases)[:2])}"
+    phase = f"in {' and '.join(list(phases)[:2])}".replace("other", "the loop's own code")
     if sum(_on_host_ms(step, cost) for cost in costs) > spent_ms:
         return f"{phase}, on the CPU"
     if 2 * sum(cost.ms for cost in costs if cost.floor_ms is None) >= spent_ms:

@@ -8,7 +8,14 @@ from fitprof.analysis.findings.finding import TIP, Finding
 
 _ON_HOST = ("slow_line", "gc_pauses", "debug_mode", "cpu_contention", "operator_loop")
 _OF_PHASES = ("slow_hooks", "slow_optimizer", "slow_transfer")
-_PLACED_TIPS = ("slow_operator", "forward_only", "math_attention", "host_sync", "padding")
+_PLACED_TIPS = (
+    "slow_operator",
+    "forward_only",
+    "repeated_forward",
+    "math_attention",
+    "host_sync",
+    "padding",
+)
 _COMPILER = ("graph_breaks", "eager_fallback")
 _WAITS = ("host_sync", "host_tensors", "empty_cache", "cudnn_benchmark")
 # A finding is left out if one of these causes explains half of its cost.
@@ -24,6 +31,7 @@ _CAUSES = {
     "slow_operator": ("dense_embedding", "debug_mode", "cpu_contention", "slowdown"),
     "operator_loop": ("debug_mode", "cpu_contention"),
     "forward_only": ("unused_gpu",),
+    "repeated_forward": ("forward_only", "unused_gradients"),
     "eager_fallback": ("graph_breaks",),
 }
 # Waiting for the device shows as these phases, which take no time once the host runs ahead.
@@ -31,7 +39,15 @@ _EXPOSED = ("loader_bound", "slow_transfer")
 # Of two findings in one function, the one that comes first here says more.
 _AT_A_LINE = (
     *("empty_cache", "gc_pauses", "graph_breaks", "host_tensors", "host_sync", "slow_hooks"),
-    *("slowdown", "stalls", "operator_loop", "slow_operator", "slow_line", "forward_only"),
+    *(
+        "slowdown",
+        "stalls",
+        "math_attention",
+        "operator_loop",
+        "slow_operator",
+        "slow_line",
+        "forward_only",
+    ),
 )
 
 

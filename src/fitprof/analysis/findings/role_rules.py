@@ -10,7 +10,6 @@ from fitprof.record.parts import Record, Steps
 
 _SAFE_MEMORY, _MARGIN = 0.8, 1.5  # later batches may be larger than the traced ones
 _SPARSE = 20  # times more rows than a batch looks up
-_FUSED_ATTENTION = 1.5  # times its FLOPs' time, for a fused kernel
 
 
 def _at(step: TracedStep, where: str | None, lead: str) -> str:
@@ -64,29 +63,6 @@ def recomputation(step: TracedStep, record: Record, steps: Steps) -> Finding | N
     return Finding("recomputation", evidence, advice, most_ms, where, expected_ms=gain_ms)
 
 
-def math_attention(step: TracedStep, record: Record, steps: Steps) -> Finding | None:
-    costs, why = step.with_role(graph.MATH_ATTENTION), step.graph.math_attention
-    needed_ms = _FUSED_ATTENTION * sum(cost.compute_ms or 0.0 for cost in costs)
-    gain_ms = step.price(graph.MATH_ATTENTION, max(0.0, step.spent_ms(costs) - needed_ms))
-    if not matters(gain_ms, step.step_ms):
-        return None
-    where = step.most(costs, lambda part: part.where)
-    most_ms = max(gain_ms, sum(cost.ms for cost in costs))
-    evidence = (
-        f"scaled_dot_product_attention falls back to the math kernel{_at(step, where, ' at')}"
-        f"{f', since {why}' if why else ''}. With its backward pass it takes "
-        f"{step.of_step(most_ms)}."
-    )
-    if why and "dropout" in why:
-        advice = "Set the attention's dropout to 0, if the model trains well without it."
-        return Finding("math_attention", evidence, advice, most_ms, where, TIP, gain_ms)
-    advice = (
-        "Give it (batch, heads, length, size) tensors of one dtype and a mask without a gradient, "
-        "and check that no sdpa_kernel() or backend flag disables the fused kernels."
-    )
-    return Finding("math_attention", evidence, advice, most_ms, where, expected_ms=gain_ms)
-
-
 def dense_embedding(step: TracedStep, record: Record, steps: Steps) -> Finding | None:
     tables = [each for each in step.graph.lookups if each.rows > _SPARSE * each.looked_up]
     if not tables:
@@ -122,7 +98,7 @@ def dense_embedding(step: TracedStep, record: Record, steps: Steps) -> Finding |
 
 def forward_only(step: TracedStep, record: Record, steps: Steps) -> Finding | None:
     """A frozen part or a second forward pass. Only the user knows whether its inputs repeat."""
-    costs = [c for c in step.costs if c.part.no_grad and c.part.calls and c.part.in_layer]
+    costs = [c for c in step.costs if c.part.no_grad and c.part.calls and c.part.module]
     trains = any(cost.part.phase == "backward" for cost in step.costs)
     where, costs = next(iter(step.grouped(costs, lambda part: part.entry).items()), (None, []))
     cost_ms = sum(cost.ms for cost in costs)
@@ -137,7 +113,31 @@ def forward_only(step: TracedStep, record: Record, steps: Steps) -> Finding | No
         "If it gives the same result as before, as a frozen encoder or a second forward pass does, "
         "compute it once and cache or reuse it. If it is for logging, run it less often."
     )
+    if "generate(" in step.line(where):
+        advice = "Generate less or in larger batches, and check that use_cache is not off."
     return Finding("forward_only", evidence, advice, cost_ms, where, TIP)
+
+
+def repeated_forward(step: TracedStep, record: Record, steps: Steps) -> Finding | None:
+    """Two lines that run the same layers. Only the user knows whether on the same inputs."""
+    inside = [c for c in step.costs if c.part.module and c.part.where and c.part.calls]
+    entries = list(step.grouped(inside, lambda part: part.entry).items())[:2]
+    if len(entries) < 2:
+        return None
+    first, second = (
+        {(c.part.where if c.part.where != entry else c.part.module, c.part.origin) for c in costs}
+        for entry, costs in entries
+    )
+    cost_ms = sum(cost.ms for cost in entries[1][1])
+    if len(first & second) < 0.6 * len(second) or not matters(cost_ms, step.step_ms, 0.2):
+        return None
+    earlier, later = sorted((entry for entry, _ in entries), key=lambda w: (len(w), w))
+    evidence = (
+        f"The same layers run twice in a step, from {step.line(earlier)} and {step.line(later)}. "
+        f"The cheaper pass takes {step.of_step(cost_ms)}."
+    )
+    advice = "If both have the same inputs, take all that you need from one forward pass."
+    return Finding("repeated_forward", evidence, advice, cost_ms, later, TIP)
 
 
 def needless_all_reduce(step: TracedStep, record: Record, steps: Steps) -> Finding | None:
@@ -163,6 +163,6 @@ def needless_all_reduce(step: TracedStep, record: Record, steps: Steps) -> Findi
 
 
 RULES = (
-    *(unused_gradients, recomputation, math_attention),
-    *(dense_embedding, forward_only, needless_all_reduce),
+    *(unused_gradients, recomputation),
+    *(dense_embedding, forward_only, repeated_forward, needless_all_reduce),
 )

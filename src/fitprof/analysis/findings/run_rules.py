@@ -1,5 +1,11 @@
 """Rules about what happens between the steps, and about the limits of memory."""
 
+from collections import Counter
+from itertools import takewhile
+from pathlib import PurePath
+
+from msgspec.structs import replace
+
 from fitprof.analysis.findings.finding import FAULT, Finding, matters
 from fitprof.analysis.findings.growth_rules import memory_growth, slowdown
 from fitprof.analysis.findings.line_rules import advice_for, named, slowest_group, where, with_lines
@@ -10,11 +16,13 @@ from fitprof.record.parts import (
     BETWEEN_STEPS,
     LOADING,
     OPERATORS,
+    PHASES,
     REST,
     STARTING,
     STEPPING,
     VALIDATING,
     Record,
+    StackFrame,
     Steps,
 )
 
@@ -115,7 +123,23 @@ def validation_heavy(record: Record, steps: Steps) -> Finding | None:
     if (loading_s := parts.get(LOADING, 0.0)) > cost_s / 2:
         evidence += f"; its data loader took {seconds(loading_s)} of that"
         advice = f"Give the validation DataLoader more workers. Or {advice[0].lower()}{advice[1:]}"
-    return with_lines(Finding("validation_heavy", f"{evidence}.", advice, cost[0]), lines)
+    finding = Finding("validation_heavy", f"{evidence}.", advice, cost[0])
+    if caller := _caller(record):
+        source = f" (`{caller.source}`)" if caller.source else ""
+        place = f"{PurePath(caller.where or '').name} in {caller.name}{source}"
+        return replace(finding, evidence=f"{evidence}, mostly from {place}.", where=caller.where)
+    return with_lines(finding, lines)
+
+
+def _caller(record: Record) -> StackFrame | None:
+    """In a loop of the user's own, its line that starts most of the validation."""
+    stacks = [stack for stack in record.stacks if stack.frames]
+    in_loop = {f.name for s in stacks if s.frames[0].name in PHASES for f in s.frames[1:]}
+    callers = Counter[StackFrame]()
+    for stack in (s for s in stacks if s.frames[0].name == BETWEEN_STEPS):
+        outside = takewhile(lambda f: f.where and f.name in in_loop - {"forward"}, stack.frames[1:])
+        callers.update(dict.fromkeys([*outside][-1:], round(1000 * stack.ms)))
+    return max(callers, key=callers.__getitem__, default=None)
 
 
 def checkpoint_heavy(record: Record, steps: Steps) -> Finding | None:

@@ -2,13 +2,16 @@
 
 from fitprof.analysis import ranks
 from fitprof.analysis.findings.finding import FAULT, TIP, Finding, Kind, matters
-from fitprof.analysis.findings.line_rules import with_lines
+from fitprof.analysis.findings.line_rules import where, with_lines
 from fitprof.analysis.findings.options import can_fuse, option
+from fitprof.analysis.findings.traced_step import TracedStep
+from fitprof.analysis.graph import keys
 from fitprof.analysis.units import ms, plural, share
 from fitprof.record.conditions import Conditions
 from fitprof.record.parts import LOGGING, REDUCING, Record, Steps
 
 _MANY_GROUPS, _GROUP_MS = 30, 0.5  # an optimizer that takes longer for each is busy with its bytes
+_LESS_OFTEN = 0.9  # what is saved by doing a thing in one step of ten
 _FUSED_LEFT = 0.3  # of an optimizer's time: one pass over its tensors in place of about ten
 _WORTH_FUSING = 0.28  # of a step; a smaller gain is a tip, since fused kernels round differently
 
@@ -69,14 +72,16 @@ def slow_optimizer(record: Record, steps: Steps) -> Finding | None:
     return with_lines(finding, lines if 2 * sum(line.ms for line in lines) > cost_ms else [])
 
 
-def slow_hooks(record: Record, steps: Steps) -> Finding | None:
+def slow_hooks(record: Record, steps: Steps, step: TracedStep | None) -> Finding | None:
     setup = record.setup
     # Without a logger, the time after the hooks is Lightning's own, or a wait for other ranks.
     hooks = {name: t for name, t in steps.hooks_ms.items() if name != LOGGING or setup.loggers}
     if not hooks:
         return None
     name = max(hooks, key=hooks.__getitem__)
-    cost_ms = hooks[name]
+    cost_ms, lines = hooks[name], [line for line in record.lines if line.hook == name]
+    if step and step.on_device and lines:  # the device may wait for it in a later phase
+        cost_ms = max(cost_ms, step.price(keys.line(where(lines[0])), lines[0].ms))
     if not matters(cost_ms, steps.total_ms):
         return None
     if name == LOGGING:
@@ -90,8 +95,8 @@ def slow_hooks(record: Record, steps: Steps) -> Finding | None:
     else:
         advice = f"Do the work in {name} only every N steps, or in a background thread."
     evidence = takes(name, cost_ms, steps) + "."
-    finding = Finding("slow_hooks", evidence, advice, cost_ms, expected_ms=cost_ms)
-    return with_lines(finding, (line for line in record.lines if line.hook == name))
+    finding = Finding("slow_hooks", evidence, advice, cost_ms, expected_ms=_LESS_OFTEN * cost_ms)
+    return with_lines(finding, lines)
 
 
 def straggler(record: Record, steps: Steps) -> Finding | None:
@@ -110,4 +115,4 @@ def straggler(record: Record, steps: Steps) -> Finding | None:
     return Finding("straggler", evidence, advice, lag.ms, expected_ms=lag.ms)
 
 
-RULES = (straggler, slow_transfer, slow_optimizer, slow_hooks)
+RULES = (straggler, slow_transfer, slow_optimizer)

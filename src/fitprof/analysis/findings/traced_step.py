@@ -8,13 +8,15 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from fitprof.analysis import roofline
+from fitprof.analysis.graph import keys
 from fitprof.analysis.metrics import main_trace
 from fitprof.analysis.units import ms, share
 from fitprof.record.graph import LEAST_LEFT, OVERHEADS, Part, StepGraph
 from fitprof.record.parts import Limits, Record, Steps
 
 K = TypeVar("K", bound=Hashable)
-_MOST_STRETCH = 1.25  # a phase that is slower still in clean steps does work that was not traced
+_TRUSTED = 0.1
+_MOST_STRETCH = 1.25  # uneven steps that are slower still do work that was not traced
 
 
 class Cost(NamedTuple):
@@ -46,16 +48,19 @@ class TracedStep:
                 by_phase[part.phase] += spent_ms  # type: ignore[assignment]
             for phase, spent_ms in by_phase.items():
                 if spent_ms and phase in clean.phases_ms:
-                    scales[phase] = min(_MOST_STRETCH, clean.phases_ms[phase] / spent_ms)
+                    scales[phase] = min(
+                        _MOST_STRETCH if clean.p50_ms < 0.9 * clean.total_ms else 2,
+                        clean.phases_ms[phase] / spent_ms,
+                    )
         self.costs = [self._cost(p, t, scales[p.phase]) for p, t in zip(graph.parts, host_ms)]
 
     @classmethod
     def of(cls, record: Record) -> "TracedStep | None":
-        """None also for a device whose work the trace lacks."""
+        """None also for a device whose work the trace lacks, or that the replay cannot follow."""
         trace = main_trace(record)
         if not (trace and trace.graph and record.steps):
             return None
-        shown = trace.graph.replays or record.setup.device_type in (None, "cpu")
+        shown = is_replayed(trace.graph) or record.setup.device_type in (None, "cpu")
         return cls(trace.graph, record.steps, record.limits) if shown else None
 
     def _overhead(self, clean: Steps | None) -> float:
@@ -125,6 +130,11 @@ class TracedStep:
         source = f" (`{site.source}`)" if site and site.source else ""
         return PurePath(where).name + (f" in {site.function}{source}" if site else "")
 
+    def function(self, where: str | None) -> str | None:
+        """The key of the function that a line is in."""
+        site = self.graph.sites.get(where or "")
+        return keys.function(where, site) if where and site else None
+
     def of_step(self, cost_ms: float) -> str:
         cost_ms = min(cost_ms, self.step_ms)
         return f"{share(cost_ms / self.step_ms)} of a step ({ms(cost_ms)})"
@@ -132,11 +142,15 @@ class TracedStep:
     @property
     def unexplained_ms(self) -> float:
         """Work without a floor, and what clean steps take beyond the traced ones."""
-        unknown_ms = sum(cost.ms for cost in self.costs if not cost.part.counted)
+        unknown_ms = sum(
+            cost.ms
+            for cost in self.costs
+            if not (cost.part.counted or cost.part.phase == "optimizer")
+        )
         traced_ms = self._replayed_ms("") if self.on_device else sum(c.ms for c in self.costs)
         return min(self.step_ms, unknown_ms + max(0.0, self.step_ms - _MOST_STRETCH * traced_ms))
 
 
-def is_installed(where: str) -> bool:
-    """Whether a line is in a library's file, which the user would not edit."""
-    return not {"site-packages", "dist-packages"}.isdisjoint(PurePath(where).parts)
+def is_replayed(graph: StepGraph) -> bool:
+    """Whether it has a device's work, and an unchanged replay agrees with the trace."""
+    return abs((graph.replayed_us or 0.0) - graph.traced_us) < _TRUSTED * graph.traced_us

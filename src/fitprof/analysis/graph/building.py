@@ -1,26 +1,22 @@
-"""Sums a trace's slices up into the parts of its step graph, and has that replayed."""
+"""Builds a trace's step graph, and has it replayed."""
 
-from collections import defaultdict
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from fitprof.analysis.graph.causes import replays
 from fitprof.analysis.graph.device import Waits, Work, device_side
 from fitprof.analysis.graph.host import Host, Rows, at
+from fitprof.analysis.graph.parts import numbered, summed_parts, without_pauses
 from fitprof.analysis.graph.replay import Replay, Scenario
-from fitprof.analysis.graph.slices import FORWARD, OPTIMIZER, ROLES, Slices
+from fitprof.analysis.graph.roles import OPTIMIZER, phases, roles
+from fitprof.analysis.graph.slices import Slices
 from fitprof.analysis.traces.events import ALLOCATION, ANNOTATION, OPERATOR, Events
-from fitprof.analysis.traces.names import MODULE_ANNOTATION
-from fitprof.record.graph import Lookup, Part, Site, StepGraph
-from fitprof.record.parts import PHASES
+from fitprof.record.graph import Lookup, Site, StepGraph
 
 _MOST_EVENTS = 300_000  # in the analysed steps; more would take seconds
-_MOST_PARTS = 200
-_BRIEF_US = 300
+_MOST_LOOKUPS = 200
 # A loop is no walk through a model's layers with this many calls of each module, or operators.
 _LEAST_REUSE, _MOSTLY_OPERATORS = 4, 25
 
@@ -35,12 +31,15 @@ def step_graph(events: Events, parent: Rows, batches: int) -> StepGraph | None:
     host.link()
     work, waits = device_side(host)
     slices, shared = Slices(host, work, waits), 1 if host.marked else max(1, batches)
+    slices.phase = phases(slices)
+    slices.role = roles(slices, slices.phase, work)
     _drop_loops_over_layers(host, slices)
     if slices.step.max() < 0:
         return None
-    sites, part = _sites(events), _numbered(slices)
+    sites, part = _sites(events), numbered(slices)
     found = StepGraph(
-        parts=_parts(events, slices, part, work, waits, shared), lookups=_lookups(host, slices)
+        parts=summed_parts(events, slices, part, work, waits, shared),
+        lookups=_lookups(host, slices),
     )
     named = {where for p in found.parts for where in (p.where, p.loop, p.entry)}
     found.sites = {where: site for where, site in sites.items() if where in named}
@@ -57,7 +56,7 @@ def step_graph(events: Events, parent: Rows, batches: int) -> StepGraph | None:
     if len(work.rows):
         found.replayed_us = _unchanged(events, slices, work, waits)
         found.replays = replays(
-            events, slices, _without_pauses(slices, part), work, waits, sites, steps
+            events, slices, without_pauses(slices, part), work, waits, sites, steps
         )
     return found
 
@@ -93,128 +92,6 @@ def _drop_loops_over_layers(host: Host, slices: Slices) -> None:
             slices.loop[slices.loop == loop] = -1
 
 
-def _labels(slices: Slices) -> dict[str, NDArray[Any]]:
-    """The slices that agree in all of these make one part."""
-    costs, call = slices.work, slices.call
-    return {
-        "phase": slices.phase,
-        "role": slices.role,
-        "where": slices.where,
-        "loop": slices.loop,
-        "entry": slices.entry,
-        "in_layer": slices.in_layer,
-        "operator": slices.operator,
-        "origin": slices.origin,
-        "kind": at(costs.kind, call),
-        "counted": np.where(call >= 0, costs.counted[call], _holds_no_work(slices)),
-        "no_grad": slices.no_grad & (slices.phase == FORWARD),
-    }
-
-
-def _numbered(slices: Slices) -> NDArray[Any]:
-    """Each slice's part."""
-    part = np.zeros(len(slices.us), int)
-    for values in _labels(slices).values():  # one at a time, since sorting whole rows is slow
-        part = np.unique(part * (values.max() + 2) + values + 1, return_inverse=True)[1]
-    return part
-
-
-def _by_step(slices: Slices, part: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
-    """The sum of each part in each step."""
-    count, rows = part.max() + 1, slices.step.max() + 2
-    return np.bincount((slices.step + 1) * count + part, values, rows * count).reshape(rows, -1)[1:]
-
-
-def _median(by_step: NDArray[Any]) -> NDArray[Any]:
-    """The lower one, so that a pause in one step is no cause."""
-    median: NDArray[Any] = np.sort(by_step, axis=0)[(len(by_step) - 1) // 2]
-    return median
-
-
-def _without_pauses(slices: Slices, part: NDArray[Any]) -> NDArray[Any]:
-    """The host's own time in the steps, with each part cut to little more than its usual."""
-    host_us = slices.us * (~slices.waiting & (slices.step >= 0))
-    by_step = _by_step(slices, part, host_us)
-    most_us = 1.5 * _median(by_step) + _BRIEF_US
-    left: NDArray[Any] = np.minimum(1, most_us / by_step.clip(min=1))[slices.step, part]
-    return left * host_us  # type: ignore[no-any-return]
-
-
-def _parts(
-    events: Events, slices: Slices, part: NDArray[Any], work: Work, waits: Waits, shared: int
-) -> list[Part]:
-    costs, labels = slices.work, _labels(slices)
-    firsts = np.unique(part, return_index=True)[1]
-    rows, begins = np.unique(slices.operator_row, return_index=True)
-    rows, begins = rows[rows >= 0], begins[rows >= 0]
-    figures = {
-        "calls": slices.summed(begins),
-        "overhead_us": slices.overhead_us,
-        "host_us": slices.us * ~slices.waiting,
-        "wait_us": slices.us * slices.waiting,
-        "syncs": slices.summed(slices.of_wait[waits.syncs]),
-        "launches": slices.summed(slices.of_work),
-        "device_us": slices.device_us,
-        "idle_us": _idle_us(events, slices, work),
-        "flops": slices.summed(begins, costs.flops[rows]),
-        "bytes": slices.summed(begins, costs.bytes[rows]),
-    }
-    medians = {name: _median(_by_step(slices, part, v)) / shared for name, v in figures.items()}
-    cost = medians["host_us"] + medians["wait_us"] + medians["device_us"]
-    order = np.lexsort((-cost, medians["syncs"] == 0))
-    modules = _main_modules(events, slices, part)
-    texts: dict[str, Any] = {"phase": PHASES, "role": ROLES, "kind": costs.kinds}
-    found = []
-    for place in order[cost[order] > 0][:_MOST_PARTS].tolist():
-        fields: dict[str, Any] = {n: round(float(v[place]), 1) for n, v in medians.items()}
-        for name, values in labels.items():
-            value = values[firsts[place]].item()
-            if isinstance(value, bool) or value >= 0:
-                fields[name] = (
-                    value if values.dtype == bool else texts.get(name, events.names)[value]
-                )
-        fields["module"] = modules.get(place)
-        found.append(Part(**fields))
-    rest = order[cost[order] > 0][_MOST_PARTS:]
-    for phase in np.unique(slices.phase[firsts[rest]]).tolist():
-        small = rest[slices.phase[firsts[rest]] == phase]
-        sums: dict[str, Any] = {n: round(float(v[small].sum()), 1) for n, v in medians.items()}
-        found.append(Part(phase=PHASES[phase], operator="smaller parts", **sums))
-    return found
-
-
-def _holds_no_work(slices: Slices) -> Any:
-    """Outside any call: a custom Function's or a compiled graph's own kernels cannot be counted."""
-    long = (slices.operator_row >= 0) & (slices.us > _BRIEF_US) & ~slices.waiting
-    return (slices.device_us == 0) & ~long
-
-
-def _idle_us(events: Events, slices: Slices, work: Work) -> NDArray[Any]:
-    if not len(work.rows):
-        return np.zeros(len(slices.us))
-    mask = np.zeros(len(events.kind), bool)
-    mask[work.rows] = True
-    starts, ends = events.merged(mask)
-    busy = np.repeat(np.append(0.0, np.cumsum(ends - starts)), 2)[1:-1]
-    busy_us = np.diff(np.interp(slices.edges, np.stack((starts, ends), 1).ravel(), busy))
-    idle: NDArray[Any] = (slices.us - busy_us).clip(min=0)
-    return idle
-
-
-def _main_modules(events: Events, slices: Slices, part: NDArray[Any]) -> dict[int, str]:
-    """For each part, the innermost module that has over half of its time, if one has."""
-    us, width = slices.us + slices.device_us, slices.module.max() + 2
-    pairs, pair = np.unique(part * width + slices.module + 1, return_inverse=True)
-    shares = np.bincount(pair, us) / np.bincount(part, us)[pairs // width]
-    sums: defaultdict[tuple[int, str], float] = defaultdict(float)
-    for place, module, share in zip(*(v.tolist() for v in (*np.divmod(pairs, width), shares))):
-        name = events.names[module - 1].removeprefix(MODULE_ANNOTATION) if module else ""
-        while name:
-            sums[place, name] += share
-            name = name.rpartition(".")[0]
-    return dict(sorted((key for key in sums if sums[key] > 0.5), key=lambda key: len(key[1])))
-
-
 def _lookups(host: Host, slices: Slices) -> list[Lookup]:
     """Of the first step."""
     found = []
@@ -222,7 +99,7 @@ def _lookups(host: Host, slices: Slices) -> list[Lookup]:
         if slices.step[place := slices.of(host.events.start[row])] == 0:
             where = host.events.names[slices.where[place]] if slices.where[place] >= 0 else None
             found.append(Lookup(where, rows, width, looked_up))
-    return sorted(found, key=lambda lookup: -lookup.rows * lookup.width)[:_MOST_PARTS]
+    return sorted(found, key=lambda lookup: -lookup.rows * lookup.width)[:_MOST_LOOKUPS]
 
 
 def _reducing_steps(host: Host, slices: Slices) -> int:

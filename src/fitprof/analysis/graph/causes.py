@@ -10,7 +10,8 @@ from fitprof.analysis.graph import keys
 from fitprof.analysis.graph.device import Waits, Work
 from fitprof.analysis.graph.host import at
 from fitprof.analysis.graph.replay import Replay, Scenario
-from fitprof.analysis.graph.slices import FORWARD, ROLES, Slices
+from fitprof.analysis.graph.roles import FORWARD, ROLES, allocating_on_host
+from fitprof.analysis.graph.slices import Slices
 from fitprof.analysis.traces import kernel_names
 from fitprof.analysis.traces.events import Events, Mask
 from fitprof.record import graph
@@ -91,7 +92,7 @@ def _causes(
                 key = keys.sync(events.names[where] if where >= 0 else None)
                 yield _Cause(key, (syncs & (slices.where == where)) * 1.0, _none(work))
     if (uploads := role[graph.UPLOAD] & (slices.phase == FORWARD)).any():
-        made = at(slices.allocates_on_host, slices.call, False)
+        made = at(slices.host.holding(allocating_on_host(slices.host)), slices.call, False)
         made &= np.isin(function, function[uploads]) & (slices.phase == FORWARD)
         on_its_line = np.isin(slices.where, slices.where[uploads]) & (slices.where >= 0)
         on_its_line &= (slices.call < 0) & (slices.phase == FORWARD)

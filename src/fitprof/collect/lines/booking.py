@@ -61,7 +61,9 @@ def _in_data_set(stack: tuple[Site, ...]) -> tuple[str | None, bool]:
     owners = (site.owner for site in inside[calls[0] :]) if calls else ()
     through = next((name for name in owners if name and not _CONTAINER.fullmatch(name)), None)
     gets = any(site.function.startswith("__getitem") for site in inside)
-    return through, gets and not any(s.random or _RANDOM_CLASS.search(s.owner) for s in inside)
+    return through if gets else None, gets and not any(
+        s.random or _RANDOM_CLASS.search(s.owner) for s in inside
+    )
 
 
 def is_app(site: Site) -> bool:

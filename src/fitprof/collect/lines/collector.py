@@ -65,6 +65,7 @@ class LineCollector(Collector):
             return
         self._in_sampled_step = False
         self._sampler.stop()
+        self._sampler.tracer.visits.clear()
         samples = self._sampler.take()
         held = self._sampler.held_ns > max(_MOSTLY_HELD * samples.total(), _LEAST_HELD_NS)
         if held and not (self._exact or self._steps or obstacle()):
@@ -164,9 +165,10 @@ class LineCollector(Collector):
         )
 
     def _worker_lines(self) -> SampledLines:
-        samples = self._workers.read()
-        lines = _table(samples).result()
-        return lines._replace(idle_ms=samples.total() / 1e6 - lines.ms)
+        table = LineTable(LOADER, everything=True)
+        for sample, ns in self._workers.read().items():
+            table.add(sample, ns)
+        return table.result()
 
 
 def _table_of(sample: Sample, tables: dict[str, LineTable]) -> LineTable:
@@ -175,10 +177,3 @@ def _table_of(sample: Sample, tables: dict[str, LineTable]) -> LineTable:
         hook = None if slot in PHASES else slot
         tables[slot] = LineTable(OTHER if hook else slot, hook, bool(hook) or slot is LOADER)
     return tables[slot]
-
-
-def _table(samples: Counter[Sample]) -> LineTable:
-    table = LineTable(LOADER, everything=True)
-    for sample, ns in samples.items():
-        table.add(sample, ns)
-    return table

@@ -64,7 +64,7 @@ class _Call:
     __slots__ = ("caller", "context", "hits", "offset")
 
     def __init__(self, caller: Context, frame: FrameType) -> None:
-        self.caller, self.context = caller, (caller, frame.f_code, frame.f_lineno)
+        self.caller, self.context = caller, (caller, frame.f_code, frame.f_lineno or 0)
         self.offset = frame.f_lasti
         self.hits: dict[int, int] = {}  # by line
 
@@ -137,33 +137,39 @@ class LineTracer:
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         self._events += 1
-        if self._events >= self._last_event:
-            return self.stop()
-        if self._is_users.get(frame.f_code.co_filename) is False or not self._users(frame):
-            return None
-        if self._calls and frame.f_code.co_name[0] == "<":  # a generator expression is a loop
-            caller = self._calls[-1]
-            caller.hits[caller.context[2]] = caller.hits.get(caller.context[2], 0) + 1
-        self._calls.append(_Call(self._calls[-1].context if self._calls else (), frame))
+        try:
+            if self._events >= self._last_event:
+                return self.stop()
+            if self._is_users.get(frame.f_code.co_filename) is False or not self._users(frame):
+                return None
+            if self._calls and frame.f_code.co_name[0] == "<":  # a generator expression is a loop
+                caller = self._calls[-1]
+                caller.hits[caller.context[2]] = caller.hits.get(caller.context[2], 0) + 1
+            self._calls.append(_Call(self._calls[-1].context if self._calls else (), frame))
+        except Exception:  # noqa: BLE001  # as at the recursion limit; it would reach the user
+            return sys.settrace(None)
         self.offset = frame.f_lasti
         return self._in_users_code
 
     def _in_users_code(self, frame: FrameType, event: str, _: Any) -> Any:
         self._events += _LINE
-        if self._events >= self._last_event or not self._calls:
-            frame.f_trace = None
-            return self.stop()
-        call = self._calls[-1]
-        if event == "line":
-            line, hits = frame.f_lineno, call.hits
-            hits[line] = hits.get(line, 0) + 1
-            call.context = (call.caller, frame.f_code, line)
-            self.offset = call.offset = frame.f_lasti
-            self.visits.append((time.time_ns(), call.context, self._events))
-        elif event == "return":
-            self._count(self._calls.pop())
-            self.offset = self._calls[-1].offset if self._calls else 0
-            self._visit(call.caller)
+        try:
+            if self._events >= self._last_event or not self._calls:
+                frame.f_trace = None
+                return self.stop()
+            call = self._calls[-1]
+            if event == "line":
+                line, hits = frame.f_lineno, call.hits
+                hits[line] = hits.get(line, 0) + 1
+                call.context = (call.caller, frame.f_code, line)
+                self.offset = call.offset = frame.f_lasti
+                self.visits.append((time.time_ns(), call.context, self._events))
+            elif event == "return":
+                self._count(self._calls.pop())
+                self.offset = self._calls[-1].offset if self._calls else 0
+                self._visit(call.caller)
+        except Exception:  # noqa: BLE001
+            return sys.settrace(None)
         return self._in_users_code
 
     def _count(self, call: _Call) -> None:

@@ -47,7 +47,7 @@ class TraceCollector(Collector):
         self._slowdown, self._slowdowns = SlowdownWatch(factor) if factor else None, 0
         self._folder, self._save_soon = context.trace_folder, context.save_soon
         self._handler = Guard("on_trace_ready", self.notifier)
-        self._walking = Guard("finding unused gradients", self.notifier, kind="traces")
+        self._adding = Guard("finding a trace's lines", self.notifier, kind="traces")
         self._window: Window | None = None
         self._exported: dict[str, tuple[Window, int | None]] = {}
         self._whole_steps: dict[int, Step] = {}
@@ -216,7 +216,7 @@ class TraceCollector(Collector):
         if not activities(settings, self.run.device):
             self._block(f"this machine cannot record activities={settings.activities}")
             return
-        self._window = Window(settings, self.run, granted, first_step, self._walking)
+        self._window = Window(settings, self.run, granted, first_step, self._adding)
         if self.scheduler.traces.at_limit:
             limit = f"max_traces={settings.max_traces}"
             self._note(f"Tracing on the schedule ends at its limit, {limit}.")

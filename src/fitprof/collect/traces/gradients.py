@@ -1,7 +1,6 @@
 """Finds the nodes of a backward pass that compute gradients which no optimizer owns."""
 
 import gc
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,11 +13,12 @@ _MOST_NODES = 50_000
 
 
 class UnusedGradients:
-    """Walks the traced steps' graphs. It keeps no node and no tensor alive."""
+    """Walks the traced steps' graphs. It keeps no reference to a node or a tensor."""
 
     def __init__(self, optimizers: Callable[[], Sequence[Any]]) -> None:
         self._optimizers = optimizers
-        self._weights: dict[int, tuple[weakref.ref[Any], int]] = {}  # each with its version
+        self._versions: dict[int, int] = {}  # of the unowned weights, by id
+        self._by_hand: set[int] = set()
         self._nodes: dict[int, tuple[int, bool]] = {}  # a weight behind it, and if nothing else is
         self._walked: set[int] = set()
 
@@ -43,8 +43,7 @@ class UnusedGradients:
                 seen[node] = (not unowned, id(weight) if unowned else None)
                 trains |= id(weight) in owned
                 if unowned:
-                    version = autograd_api.version(weight)
-                    self._weights.setdefault(id(weight), (weakref.ref(weight), version))
+                    self._note(weight)
             elif not ready:
                 waiting += [(node, True), *((each, False) for each in inputs if each not in seen)]
             else:
@@ -62,14 +61,14 @@ class UnusedGradients:
         nodes, self._nodes = self._nodes, {}
         # The loop may have an optimizer that fitprof was not given. The search takes about 0.1 s.
         owned = _owned(_all_optimizers()) if nodes else set()
-        unused = {key for key in self._weights if key not in owned and not self._by_hand(key)}
+        unused = self._versions.keys() - owned - self._by_hand
         return {number: whole for number, (key, whole) in nodes.items() if key in unused}
 
-    def _by_hand(self, key: int) -> bool:
+    def _note(self, weight: Any) -> None:
         """A weight that changes and whose gradient is cleared is trained without an optimizer."""
-        reference, version = self._weights[key]
-        weight = reference()
-        return weight is None or (autograd_api.version(weight) != version and weight.grad is None)
+        version = autograd_api.version(weight)
+        if self._versions.setdefault(id(weight), version) != version and weight.grad is None:
+            self._by_hand.add(id(weight))
 
 
 def _owned(optimizers: Sequence[Any]) -> set[int]:

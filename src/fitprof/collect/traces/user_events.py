@@ -22,6 +22,7 @@ from fitprof.analysis.traces.names import (
 from fitprof.collect.lines import ownership
 from fitprof.collect.lines.tracer import Context, LineTracer
 from fitprof.collect.traces.trace_file import EVENTS_END, TAIL_BYTES
+from fitprof.record.graph import is_installed
 
 _BASE_TIME = re.compile(rb'"baseTimeNanoseconds"\s*:\s*(\d+)')
 _SHORTEST_NS = 2000
@@ -53,7 +54,7 @@ def _event(category: str, name: str, at_us: float, us: float, args: Any) -> dict
 
 
 def _lines(tracer: LineTracer, base_ns: int) -> Iterator[dict[str, Any]]:
-    described: set[str] = set()
+    described, installed = set[str](), cache(is_installed)
 
     @cache
     def where(code: CodeType, line: int) -> str:
@@ -65,12 +66,15 @@ def _lines(tracer: LineTracer, base_ns: int) -> Iterator[dict[str, Any]]:
         return context[1:] or None
 
     def entry(context: Context) -> tuple[CodeType, int]:
-        """The line outside the model that led there."""
+        """The line outside the model that led there, and outside libraries if there is one."""
         found = context
         while context:
             found = context[0] if context[1].co_name == "forward" and context[0] else found
             context = context[0]
-        return found[1:]
+        own = found
+        while own and installed(own[1].co_filename):
+            own = own[0]
+        return (own or found)[1:]
 
     def site(code: CodeType, line: int) -> dict[str, Any]:
         """Only a line's first event has its text."""
@@ -78,7 +82,7 @@ def _lines(tracer: LineTracer, base_ns: int) -> Iterator[dict[str, Any]]:
             return {}
         described.add(where(code, line))
         source = ownership.source(code.co_filename, line)
-        return {where(code, line): (_function(code), source, tracer.repeats.get((code, line), 1))}
+        return {where(code, line): (_function(code), source)}
 
     # A visit too short for an operator becomes a part of the one before it.
     pairs = zip(tracer.visits, [*(visit[0] for visit in tracer.visits[1:]), math.inf])

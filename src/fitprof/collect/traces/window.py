@@ -36,7 +36,7 @@ class Window:
     def __init__(
         self, settings: Settings, run: RunInfo, granted: TraceWindow, first: int, guard: Guard
     ) -> None:
-        """A fault in the search for unused gradients goes to `guard`, and costs no trace."""
+        """A fault in the events that fitprof adds goes to `guard`, and costs no trace."""
         self._guard = guard
         self.granted, self.first_step = granted, first
         self.stem = f"rank{run.rank}.{first:09d}"
@@ -117,9 +117,9 @@ class Window:
 
     def add_own_events(self) -> None:
         """To the last export, once a handler has had it as torch wrote it."""
-        user_events.append(
-            self.raws[-1], self._lines, self._guard(self._gradients.take) or {}, self._began_ns
-        )
+        self._lines.stop()
+        unused = self._guard(self._gradients.take) or {}
+        self._guard(user_events.append, self.raws[-1], self._lines, unused, self._began_ns)
 
     def standing_bytes(self) -> int | None:
         """Gradients from before the trace are freed unseen, so its first step is not whole."""

@@ -171,7 +171,7 @@ def test_attention_that_takes_the_math_kernel(backend, dropout, kind):
 
 @with_lines
 def test_a_frozen_part_is_a_tip_and_no_verdict():
-    model = nn.ModuleDict({"encoder": stack(8).requires_grad_(False), "head": nn.Linear(256, 1)})
+    model = nn.ModuleDict({"encoder": stack(24).requires_grad_(False), "head": nn.Linear(256, 1)})
 
     def step(_):
         features = model.encoder(X)  # <-
@@ -182,11 +182,11 @@ def test_a_frozen_part_is_a_tip_and_no_verdict():
     assert (found.kind, found.where, verdict(profile)) == ("tip", marked(step), "healthy")
 
 
+@with_lines
 def test_a_step_that_is_mostly_unknown_work_is_not_healthy():
     model, x = nn.Linear(300, 300), torch.rand(300, 300)
     profile = profile_of(lambda _: torch.linalg.eigvals(model(x)).abs().sum(), model)
-    profile.cores = None
-    assert verdict(profile) == "unknown"
+    assert (finding(profile, "slow_operator").kind, verdict(profile)) == ("tip", "unknown")
     assert "of a step is unexplained" in headline(profile, profile.findings())
 
 

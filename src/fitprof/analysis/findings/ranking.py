@@ -29,7 +29,7 @@ _CAUSES = {
     "needless_all_reduce": ("straggler",),
     "ddp_options": ("straggler",),
     "slow_operator": ("dense_embedding", "debug_mode", "cpu_contention", "slowdown"),
-    "operator_loop": ("debug_mode", "cpu_contention"),
+    "operator_loop": ("debug_mode",),
     "forward_only": ("unused_gpu",),
     "repeated_forward": ("forward_only", "unused_gradients"),
     "eager_fallback": ("graph_breaks",),
@@ -67,7 +67,9 @@ def ranked(found: list[Finding | None], function: Callable[[str], object]) -> li
             return _gain_ms(cause) >= 0.75 * (finding.saving_ms or 0.0)
         if cause.where and finding.where and {cause.id, finding.id} <= set(_AT_A_LINE):
             first = _AT_A_LINE.index(cause.id) < _AT_A_LINE.index(finding.id)
-            if function(cause.where) == function(finding.where):
+            exact = not {cause.id, finding.id}.isdisjoint(("stalls", "slowdown"))
+            same = function(cause.where) == function(finding.where)
+            if cause.where == finding.where or (same and not exact):
                 return _gain_ms(cause) >= (0.5 if first else 2.001) * _gain_ms(finding)
         known = cause.id in _CAUSES.get(finding.id, ())
         return known and 2 * (cause.saving_ms or 0.0) >= (finding.saving_ms or 0.0)

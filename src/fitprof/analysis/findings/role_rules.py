@@ -16,6 +16,10 @@ def _at(step: TracedStep, where: str | None, lead: str) -> str:
     return f"{lead} {step.line(where)}" if where else ""
 
 
+def _in_module(cost: Cost) -> bool:
+    return cost.part.in_layer or cost.part.module is not None
+
+
 def _top_module(costs: list[Cost], step: TracedStep) -> str | None:
     """The outermost module that most of them are in."""
     modules = step.grouped(costs, lambda part: part.module and part.module.partition(".")[0])
@@ -98,7 +102,7 @@ def dense_embedding(step: TracedStep, record: Record, steps: Steps) -> Finding |
 
 def forward_only(step: TracedStep, record: Record, steps: Steps) -> Finding | None:
     """A frozen part or a second forward pass. Only the user knows whether its inputs repeat."""
-    costs = [c for c in step.costs if c.part.no_grad and c.part.calls and c.part.module]
+    costs = [c for c in step.costs if c.part.no_grad and c.part.calls and _in_module(c)]
     trains = any(cost.part.phase == "backward" for cost in step.costs)
     where, costs = next(iter(step.grouped(costs, lambda part: part.entry).items()), (None, []))
     cost_ms = sum(cost.ms for cost in costs)
@@ -120,7 +124,7 @@ def forward_only(step: TracedStep, record: Record, steps: Steps) -> Finding | No
 
 def repeated_forward(step: TracedStep, record: Record, steps: Steps) -> Finding | None:
     """Two lines that run the same layers. Only the user knows whether on the same inputs."""
-    inside = [c for c in step.costs if c.part.module and c.part.where and c.part.calls]
+    inside = [c for c in step.costs if _in_module(c) and c.part.where and c.part.calls]
     entries = list(step.grouped(inside, lambda part: part.entry).items())[:2]
     if len(entries) < 2:
         return None

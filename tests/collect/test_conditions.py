@@ -84,3 +84,21 @@ mp.start_processes(rank, nprocs=2, start_method="fork")
 def test_all_reduces_that_no_update_needs_and_buffers_that_are_broadcast():
     found = python("-c", RANKS).stdout.split()[-3:]
     assert found == ["['needless_all_reduce']", "[]", "['ddp_options']"]
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_a_compiled_loop_over_layers_has_a_graph_break_or_no_finding(reads):
+    model = nn.ModuleList(Reading(16, 16) for _ in range(16))
+    for block in model:
+        block.reads = reads
+
+    @torch.compile(backend="aot_eager")
+    def step(_):
+        x = X
+        for block in model:
+            x = block(x)
+        return x.sum()
+
+    finding(profile := profile_of(step, model), "")
+    ids = {each.id for each in profile.findings()} - {"small_batch", "slow_precision"}
+    assert ids == ({"graph_breaks"} if reads else set())

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import fitprof
+from fitprof.loops.phase_hooks import PhaseHooks
 from tests.fake_time import READERS, Clock, Device, InBackward
 from tests.jobs import Noisy
 from tests.loops.lightning.test_step_timing import BARE, Sized, Stepping, Unsized, split
@@ -558,3 +559,18 @@ def test_work_that_is_queued_for_the_end_of_backward_is_backward(clock):
         for batch in run.steps(Sized(clock)):
             job.step(batch)
     assert split(run) == PLANTED | {"backward": PLANTED["backward"] + 20}
+
+
+@pytest.mark.skipif(not hasattr(torch.autograd.graph, "node_creation_hook"), reason="needs 2.14")
+def test_a_loss_of_many_operators_is_not_followed_in_clean_steps(monkeypatch):
+    marks, mark, counts = [], PhaseHooks._mark, []
+    monkeypatch.setattr(PhaseHooks, "_mark", lambda *args: (marks.append(1), mark(*args)))
+    model, quiet = nn.Linear(8, 2), {"mlflow": False, "verbose": False, "strict": True}
+    with fitprof.Profiler(model, **quiet) as held:
+        for x, _ in held.steps(loader(30)):
+            marks.clear()
+            sum(row.sum() for row in model(x).repeat(50, 1)).backward()
+            counts.append(len(marks))
+    assert counts[0] > 400 and counts[-1] == 1
+    assert held.profile.steps.phases_ms["backward"] > 0
+    assert has_note(held.profile, "forward includes their backward pass")

@@ -31,7 +31,9 @@ class ConditionCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._found = Conditions(length_grouping=self.run.length_grouping)
+        self._found = Conditions(
+            length_grouping=self.run.length_grouping, checkpointing=self.run.checkpointing
+        )
         self._given_up = compiler_api.frames_given_up()[0]
         self._earlier_failures = Counter({c: n for _, n, c in compiler_api.guard_failures()})
         self._earlier_breaks = len([*compiler_api.graph_breaks()])

@@ -39,6 +39,7 @@ class RunInfo:
     wrapper: torch.nn.Module | None = None  # what the loop calls, such as FSDP around the model
     ddp: torch.nn.Module | None = None
     length_grouping: str | None = None  # the loop's option for that; "" if it is set already
+    checkpointing: str | None = None  # the loop's option for that, if it is on
     root_dir: str = ""
     data_parallel: bool = False  # by `nn.DataParallel`, over several devices
     dry_run: bool = False  # a few steps that only try the code out

@@ -152,6 +152,8 @@ class _Training:
         description.describe_replicas(setup, inner)
         run.data_parallel |= args.n_gpu > 1  # the Trainer then wraps the model in DataParallel
         setup.loop, setup.loggers = "hugging_face", ", ".join(args.report_to or ()) or None
+        names = ("activation_checkpointing", "gradient_checkpointing")
+        run.checkpointing = next((name for name in names if vars(args).get(name)), None)
         run.length_grouping = _length_grouping(args)
         setup.accumulate_grad_batches = args.gradient_accumulation_steps
         setup.log_every_n_steps = max(1, int(trainer.state.logging_steps))

@@ -30,6 +30,11 @@ _LOSS_IN_FORWARD = RoutineNote(
     "Before torch 2.14, backward shows only when it reaches the model. So forward includes the "
     "loss's own backward pass, and whatever the loop does between the loss and backward()."
 )
+_LONG_LOSS = RoutineNote(
+    "The loop runs many operators after the model's call, and following each would slow it. So "
+    "forward includes their backward pass."
+)
+_MOST_NODES = 100  # after the model's call; each costs about 6 µs to follow
 _on_node_creation = getattr(torch.autograd.graph, "node_creation_hook", None)
 
 
@@ -92,9 +97,10 @@ class PhaseHooks:
         self._on, self._has_parts, self._validating, self._missed = True, False, False, False
         self._marking, self._last_node_at = False, 0  # new nodes get a hook
         self._marker: Any = _on_node_creation and _on_node_creation(
-            partial(self._guard, self._mark)
+            partial(self._guard, self._mark_new)
         )
         self._marks_nodes: bool | None = None
+        self._nodes, self._long_loss = 0, False
         self._finds_compiled = autograd_api.watch_for_compiled_backward()
         self.backward_is_compiled = self._finds_compiled()
         self.reset()
@@ -217,11 +223,17 @@ class PhaseHooks:
             self._mark(tensor.grad_fn if self._marks_nodes else None)
             self.step.mapped |= autograd_api.is_mapped(tensor)
         self._events.loss_ready(output)
-        if self._marker and self._marks_nodes and not self._marking:
+        follows, self._nodes = not self._long_loss or self._events.instrumented, 0
+        if self._marker and self._marks_nodes and follows and not self._marking:
             self._marker.__enter__()
             self._marking = True
         if self.backward_is_compiled:  # nothing else would end the forward pass
             self._events.switch(OTHER)
+
+    def _mark_new(self, node: Any) -> None:
+        self._nodes += 1
+        self._long_loss |= self._nodes > _MOST_NODES and not self._in_backward
+        self._mark(node)
 
     def _mark(self, node: Any) -> None:
         """Any of the nodes from the model's output to the loss may be the first to run."""
@@ -240,6 +252,8 @@ class PhaseHooks:
         self._in_backward = self.trains = self.step.backward = True
         if _on_node_creation is None:
             self._notifier.note("steps", _LOSS_IN_FORWARD)
+        elif self._long_loss and not self._marking:
+            self._notifier.note("steps", _LONG_LOSS)
         elif self._events.slot is FORWARD and self._on_hosts_clock:  # a device's cannot go back
             self._events.switch(OTHER, since_ns=self._last_node_at)
         self._events.enter(BACKWARD)

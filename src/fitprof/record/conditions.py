@@ -25,6 +25,7 @@ class Conditions(Struct, kw_only=True, omit_defaults=True):
     dataset: str | None = None  # its class
     batch_bytes: int | None = None
     length_grouping: str | None = None  # the loop's option for that; "" if it is set already
+    checkpointing: str | None = None  # the loop's option for that, if it is on
     graph_breaks: list[CompilerEvent] = []
     recompilations: list[CompilerEvent] = []
     eager_fallback: str | None = None  # why torch.compile gave up on a function

@@ -43,6 +43,11 @@ class LoopEvents:
         """What the loop is doing, by its own account."""
         return self._timer.slot
 
+    @property
+    def instrumented(self) -> bool:
+        """Whether the step is no clean one anyway, so that following it closely costs no figure."""
+        return self._timer.observed
+
     def loader_ready(self) -> None:
         """The loader exists, and has no workers yet."""
         self._timer.switch(PROFILER)

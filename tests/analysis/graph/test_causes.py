@@ -293,13 +293,14 @@ def test_a_plain_loops_optimizer_is_no_slow_line():
     assert "fused=True" in finding(profile, "slow_optimizer").advice
 
 
-def test_weights_that_are_updated_by_hand_are_owned():
+@pytest.mark.parametrize("values", [lambda weight: weight, lambda weight: weight.data])
+def test_weights_that_are_updated_by_hand_are_owned(values):
     model = nn.ModuleDict({"a": nn.Linear(256, 256), "b": stack(5)})
 
     def step(_):
         with torch.no_grad():
             for weight in (w for w in model.b.parameters() if w.grad is not None):
-                weight -= 1e-6 * weight.grad
+                values(weight).sub_(1e-3 * weight.grad)
         model.b.zero_grad()
         return model.b(model.a(X)).sum()
 

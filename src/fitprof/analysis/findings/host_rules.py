@@ -39,6 +39,8 @@ def cpu_contention(record: Record, steps: Steps) -> Finding | None:
     threads = threads if setup.device_type == "cpu" else 1
     throttled = used.throttled_cores or 0.0
     waiting = min(_MOST_SAVED, max(used.waiting_threads, throttled / threads))
+    if threads == 1:  # other threads wait too, but the step loses only what its own does
+        waiting = min(waiting, 1 - used.busy_share)
     fewer, least_share = max(1, cores - workers), 0.1
     if throttled > 0.1 * max(1.0, used.waiting_threads):
         cause = f"The container's CPU quota of {plural(cores, 'core')} throttles the process"

@@ -14,6 +14,7 @@ from fitprof.record.parts import GETITEM, TRANSFORM, Line, Record, Steps
 
 _PARALLEL_SHARE = 0.5  # of forward and backward, taken to slow in step with a loss of threads
 _ROW_MS, _TABLE_ROW_MS, _MANY_ROWS = 0.03, 0.5, 32  # a sample that is only looked up takes less
+_HANDOVER_MS = 1.0  # for a batch, from a worker to the training process
 _TABLE_ROW = (".iloc[", ".loc[")
 
 
@@ -102,7 +103,9 @@ def _more_workers(record: Record, steps: Steps, wait_ms: float, batch_ms: float)
             " First split the IterableDataset's samples with get_worker_info(), or each "
             "worker repeats all of them."
         )
-    return _Remedy(advice, max(0.0, steps.total_ms - max(rest_ms, batch_ms / wanted, shared_ms)))
+    return _Remedy(
+        advice, max(0.0, steps.total_ms - max(rest_ms + _HANDOVER_MS, batch_ms / wanted, shared_ms))
+    )
 
 
 def _whole_batches(

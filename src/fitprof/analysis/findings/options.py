@@ -42,11 +42,6 @@ _OPTIONS = {
         "Set use_cpu=False in TrainingArguments",
         "Move the model and each batch with .to('cuda')",
     ),
-    "no checkpointing": (
-        "call the layers without checkpoint()",
-        "gradient_checkpointing=False, and no gradient_checkpointing_enable() on the model",
-        "call the layers without checkpoint()",
-    ),
     "no sync": (
         "self.trainer.model.no_sync()",
         "accelerator.no_sync(model)",

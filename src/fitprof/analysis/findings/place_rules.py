@@ -42,7 +42,7 @@ _REMEDIES = {
         "with unbind() or split(), or work on all of it at once."
     ),
     r"cat|concat\w*|[hv]?stack": (
-        "Collect the pieces in a list and concatenate them once, or write into a tensor that is "
+        "Copy less: concatenate only once and not piece by piece, or write into a tensor that is "
         "allocated once."
     ),
     r"_?index\w*|gather|scatter\w*|masked_\w+|nonzero|one_hot": (
@@ -58,8 +58,8 @@ _REMEDIES = {
     ),
 }
 _TEMPORARIES = (
-    "Avoid the large intermediate tensors: use a matmul or a fused function (such as "
-    "torch.cdist or F.scaled_dot_product_attention), compute less of it, or use torch.compile."
+    "Avoid the large intermediate tensors: use a matmul, a fused function or in-place operations, "
+    "compute it once or less of it, or use torch.compile."
 )
 VECTORISE = (
     "Replace the loop with operations on whole tensors, or with torch._foreach_ operations for a "
@@ -250,9 +250,7 @@ def _subject(step: TracedStep, costs: list[Cost], where: str | None) -> str:
     if 2 * step.spent_ms(c for c in costs if c.part.module == module) < step.spent_ms(costs):
         module = None
     subject = step.line(where) if where else f"the module {module}" if module else "the model"
-    others = [w for w, group in lines.items() if 8 * step.spent_ms(group) > step.spent_ms(costs)][
-        1:
-    ]
+    others = [w for w in [*lines][1:] if 8 * step.spent_ms(lines[w]) > step.spent_ms(costs)]
     if others:
         subject += f", with {' and '.join(PurePath(each).name for each in others[:2])},"
     elif len(lines) > 1:

@@ -28,11 +28,10 @@ _CAUSES = {
     "exposed_communication": ("straggler", "needless_all_reduce", "ddp_options"),
     "needless_all_reduce": ("straggler",),
     "ddp_options": ("straggler",),
-    "slow_operator": ("dense_embedding", "debug_mode", "cpu_contention", "slowdown"),
+    "slow_operator": ("dense_embedding", "debug_mode"),
     "operator_loop": ("debug_mode",),
     "forward_only": ("unused_gpu",),
     "repeated_forward": ("forward_only", "unused_gradients"),
-    "eager_fallback": ("graph_breaks",),
 }
 # Waiting for the device shows as these phases, which take no time once the host runs ahead.
 _EXPOSED = ("loader_bound", "slow_transfer")

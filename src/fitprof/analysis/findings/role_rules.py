@@ -1,6 +1,6 @@
 """Rules about the parts of a step graph that a step could do without."""
 
-from fitprof.analysis.findings.finding import TIP, Finding, matters
+from fitprof.analysis.findings.finding import FAULT, TIP, Finding, Kind, matters
 from fitprof.analysis.findings.options import option
 from fitprof.analysis.findings.traced_step import Cost, TracedStep
 from fitprof.analysis.graph import keys
@@ -61,8 +61,17 @@ def recomputation(step: TracedStep, record: Record, steps: Steps) -> Finding | N
         f"Activation checkpointing recomputes the forward pass for {step.of_step(gain_ms)}. It "
         f"saves at most {size(more)}, and the run uses {size(used)} of {size(total)}."
     )
-    advice = f"Switch gradient checkpointing off: {option(setup, 'no checkpointing')}."
-    where = step.most(costs, lambda part: part.entry) if not step.on_device else None
+    own = (where for where in step.graph.sites if not graph.is_installed(where))
+    where = next(
+        (where for where in own if "checkpoint" in step.line(where).partition("`")[2]), None
+    )
+    advice = "Switch gradient checkpointing off: call the layers without checkpoint()."
+    if setting := record.conditions and record.conditions.checkpointing:
+        advice = f"Switch gradient checkpointing off: set {setting}=False in TrainingArguments."
+    elif not where:
+        advice = (
+            "Switch gradient checkpointing off, as with model.gradient_checkpointing_disable()."
+        )
     most_ms = max(gain_ms, sum(cost.ms for cost in costs))
     return Finding("recomputation", evidence, advice, most_ms, where, expected_ms=gain_ms)
 
@@ -97,7 +106,8 @@ def dense_embedding(step: TracedStep, record: Record, steps: Steps) -> Finding |
         "Create it with sparse=True, and update it with torch.optim.SparseAdam, Adagrad or SGD. "
         "Rows that a batch does not use then get no momentum or weight decay."
     )
-    return Finding("dense_embedding", evidence, advice, gain_ms, table.where, expected_ms=gain_ms)
+    kind: Kind = TIP if graph.is_installed(table.where or "") else FAULT
+    return Finding("dense_embedding", evidence, advice, gain_ms, table.where, kind, gain_ms)
 
 
 def forward_only(step: TracedStep, record: Record, steps: Steps) -> Finding | None:
@@ -125,6 +135,7 @@ def forward_only(step: TracedStep, record: Record, steps: Steps) -> Finding | No
 def repeated_forward(step: TracedStep, record: Record, steps: Steps) -> Finding | None:
     """Two lines that run the same layers. Only the user knows whether on the same inputs."""
     inside = [c for c in step.costs if _in_module(c) and c.part.where and c.part.calls]
+    inside = [cost for cost in inside if cost.part.role != graph.RECOMPUTED]
     entries = list(step.grouped(inside, lambda part: part.entry).items())[:2]
     if len(entries) < 2:
         return None

@@ -13,6 +13,7 @@ from fitprof.record.parts import Record, Steps
 
 _LEAST_FOR_A_GPU_MS = 5.0  # a GPU's launches would take as long
 _LEAST_SHAPES = 8
+_PASSES = ("forward", "backward", "other")  # a step that is compiled whole is all other
 _BROADCASTS = ("_distributed_broadcast_coalesced", "_sync_module_buffers", "_sync_buffers")
 _UNEQUAL = "unless the ranks' buffers must be equal in every step"
 # For each option: the functions in which DDP spends its time, and when it may be switched off.
@@ -91,10 +92,10 @@ def ddp_options(found: Conditions, record: Record, steps: Steps, _: object) -> F
 
 
 def _overhead_ms(step: TracedStep) -> float:
-    """The host's time in forward and backward, beyond what large kernels take."""
-    costs = [cost for cost in step.costs if cost.part.phase in ("forward", "backward")]
+    """The host's time in the passes, beyond what large kernels take."""
+    costs = [cost for cost in step.costs if cost.part.phase in _PASSES]
     if step.on_device:
-        return sum(step.price(keys.phase(p), None) for p in ("forward", "backward")) - sum(
+        return sum(step.price(keys.phase(p), None) for p in _PASSES) - sum(
             cost.ms for cost in costs
         )
     return sum(cost.ms for cost in costs if "::" not in cost.part.operator and cost.part.counted)
@@ -134,15 +135,16 @@ def graph_breaks(
 def eager_fallback(
     found: Conditions, record: Record, steps: Steps, step: TracedStep | None
 ) -> Finding | None:
-    if found.eager_fallback is None:
+    if found.eager_fallback is None or graph_breaks(found, record, steps, step):
         return None
-    event = next(iter(found.recompilations), None) or _costliest_break(found, record)
+    broken = _costliest_break(found, record)
+    event = broken or next(iter(found.recompilations), None)
     evidence = (
         f"torch.compile gave up on a function, which runs in eager mode: {found.eager_fallback}"
     )
     evidence = evidence.rstrip(".") + "."
     advice = "Run with torch.compile(fullgraph=True), which raises where compiling fails."
-    if event and found.recompilations:
+    if event and not broken:
         evidence += f" The last guard that failed for {compiled_at(event)} was: {event.reason}."
         advice = RECOMPILE_LESS
     elif event:

@@ -20,10 +20,6 @@ _NO_LINE = {
     "optimizer": "The optimizer's step",
     "other": "The loop, a callback or a logger",
 }
-_KEEP_ON_GPU = (
-    "Create that tensor once and keep it on the GPU, for example with register_buffer, or create "
-    "it there with device=."
-)
 _READ_LESS = (
     "Keep values on the GPU: avoid .item(), .cpu(), boolean masks, printing and branching on "
     "tensors, or read them only every N steps."
@@ -66,11 +62,12 @@ def host_sync(step: TracedStep, setup: Setup) -> Finding | None:
 def _advice(step: TracedStep, part: Part, setup: Setup) -> tuple[Kind, str]:
     """The loop's own reads come with a feature that the user may want, so those are tips."""
     if part.role == graph.UPLOAD and _in_model(part):
-        return FAULT, _KEEP_ON_GPU
+        return FAULT, _keep_on_gpu(step, part.where)
     if part.role == graph.UPLOAD:
         pin = f"Set {option(setup, 'pin')} {option(setup, 'on the loader')}"
         if setup.loop is None and step.graph.sites and not (part.where or setup.pin_memory):
             return FAULT, f"{pin}."  # Lightning's own copy does not block
+        pin = pin if setup.pin_memory is False else "Keep the batch in pinned memory"
         copy = "Copy" if setup.pin_memory else f"{pin}, and copy"
         return FAULT, f"{copy} {option(setup, 'non-blocking')}."
     own = bool(part.where or not step.graph.sites)
@@ -82,6 +79,11 @@ def _advice(step: TracedStep, part: Part, setup: Setup) -> tuple[Kind, str]:
     if setup.loop == "hugging_face" and part.operator == "aten::is_nonzero":
         return TIP, "Set logging_nan_inf_filter=False, so that the Trainer does not read the loss."
     return TIP, f"{option(setup, 'read less')}."
+
+
+def _keep_on_gpu(step: TracedStep, where: str | None) -> str:
+    there = ", or create it there with device=" * ("device=" not in step.line(where or ""))
+    return f"Create that tensor once and keep it on the GPU, as with register_buffer{there}."
 
 
 def _in_model(part: Part) -> bool:
@@ -106,7 +108,9 @@ def host_tensors(step: TracedStep, setup: Setup) -> Finding | None:
         f"{step.line(where) if where else 'The forward pass'} makes tensors on the CPU and copies "
         f"them to the GPU in every step. That costs {step.of_step(gain_ms)}."
     )
-    return Finding("host_tensors", evidence, _KEEP_ON_GPU, gain_ms, where, expected_ms=gain_ms)
+    return Finding(
+        "host_tensors", evidence, _keep_on_gpu(step, where), gain_ms, where, expected_ms=gain_ms
+    )
 
 
 def with_idle_place(finding: Finding | None, step: TracedStep | None) -> Finding | None:

@@ -1,6 +1,6 @@
 """A step graph's parts at the speed of the run's clean steps, with their floors and prices."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from pathlib import PurePath
 from typing import NamedTuple, TypeVar
@@ -43,15 +43,7 @@ class TracedStep:
         self._device_scale = min(1.0, self.step_ms / device_ms) if device_ms else 1.0
         scales: defaultdict[str, float] = defaultdict(lambda: self._scale)
         if clean and not self.on_device:
-            by_phase = Counter[str]()
-            for part, spent_ms in zip(graph.parts, host_ms):
-                by_phase[part.phase] += spent_ms  # type: ignore[assignment]
-            for phase, spent_ms in by_phase.items():
-                if spent_ms and phase in clean.phases_ms:
-                    scales[phase] = min(
-                        _MOST_STRETCH if clean.p50_ms < 0.9 * clean.total_ms else 2,
-                        clean.phases_ms[phase] / spent_ms,
-                    )
+            scales |= _phase_scales(graph.parts, host_ms, clean)
         self.costs = [self._cost(p, t, scales[p.phase]) for p, t in zip(graph.parts, host_ms)]
 
     @classmethod
@@ -149,6 +141,18 @@ class TracedStep:
         )
         traced_ms = self._replayed_ms("") if self.on_device else sum(c.ms for c in self.costs)
         return min(self.step_ms, unknown_ms + max(0.0, self.step_ms - _MOST_STRETCH * traced_ms))
+
+
+def _phase_scales(parts: list[Part], host_ms: list[float], clean: Steps) -> dict[str, float]:
+    """The two passes share one, since a loop of the user's own may not show where they meet."""
+    most = _MOST_STRETCH if clean.p50_ms < 0.9 * clean.total_ms else 2.0
+    scales: dict[str, float] = {}
+    for phases in (("forward", "backward"), ("loader",), ("transfer",), ("optimizer",), ("other",)):
+        traced_ms = sum(ms for part, ms in zip(parts, host_ms) if part.phase in phases)
+        if traced_ms and any(phase in clean.phases_ms for phase in phases):
+            clean_ms = sum(clean.phases_ms.get(phase, 0.0) for phase in phases)
+            scales |= dict.fromkeys(phases, min(most, clean_ms / traced_ms))
+    return scales
 
 
 def is_replayed(graph: StepGraph) -> bool:

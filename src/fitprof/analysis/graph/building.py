@@ -33,7 +33,8 @@ def step_graph(events: Events, parent: Rows, batches: int) -> StepGraph | None:
     slices, shared = Slices(host, work, waits), 1 if host.marked else max(1, batches)
     slices.phase = phases(slices)
     slices.role = roles(slices, slices.phase, work)
-    _drop_loops_over_layers(host, slices)
+    compiled = host.mask & events.named(lambda name: name.startswith("Torch-Compiled Region"))
+    _drop_loops_over_layers(host, slices, np.flatnonzero(compiled))
     if slices.step.max() < 0:
         return None
     sites, part = _sites(events), numbered(slices)
@@ -45,7 +46,6 @@ def step_graph(events: Events, parent: Rows, batches: int) -> StepGraph | None:
     found.sites = {where: site for where, site in sites.items() if where in named}
     found.math_attention = slices.work.why_math_attention(on_device=bool(len(work.rows)))
     steps = len(host.step_starts) * shared
-    compiled = host.mask & events.named(lambda name: name.startswith("Torch-Compiled Region"))
     found.compiled_calls = float(compiled.sum()) / steps
     found.reducing_steps = _reducing_steps(host, slices)
     made = events.of_kind(ALLOCATION) & (events.link > 0)
@@ -80,7 +80,10 @@ def _unchanged(events: Events, slices: Slices, work: Work, waits: Waits) -> floa
     return round(float(Replay(slices.edges, work, waits).ends([same], 1, free)[0, 0]), 1)
 
 
-def _drop_loops_over_layers(host: Host, slices: Slices) -> None:
+def _drop_loops_over_layers(host: Host, slices: Slices, compiled: Rows) -> None:
+    """A compiled model shows no modules, so a loop that calls its graphs is taken for one."""
+    around = slices.loop[slices.of(host.events.start[compiled] - 1)]
+    slices.loop[np.isin(slices.loop, around)] = -1
     rows = np.flatnonzero(host.module == np.arange(len(host.module)))
     rows = rows[host.node[rows] < 0]
     loops, steps = slices.loop[slices.of(host.events.start[rows])], len(host.step_starts)

@@ -116,6 +116,9 @@ class Slices:
         self.source_call = np.where(at(host.call, source) >= 0, at(host.call, source), source)
         self.origin = np.where(backward, at(events.name, self.source_call), self.operator)
         self.no_grad = (self.node < 0) & ~at(host.holding(host.forward), self.call, True)
+        makes_node = np.zeros(len(events.kind), bool)  # as a compiled graph does for all its calls
+        makes_node[host.forward[host.forward >= 0]] = True
+        self.no_grad &= at(host.nearest(makes_node), self.inner) < 0
         self.backward = backward
 
 

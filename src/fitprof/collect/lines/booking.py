@@ -58,7 +58,9 @@ def _in_data_set(stack: tuple[Site, ...]) -> tuple[str | None, bool]:
     fetches = [index for index, site in enumerate(stack) if site.function == "fetch"]
     inside = stack[fetches[0] + 1 :] if fetches else ()
     calls = [i for i, site in enumerate(inside) if site.function in ("__call__", "forward")]
-    owners = (site.owner for site in inside[calls[0] :]) if calls else ()
+    owners = (
+        (s.owner for s in inside[calls[0] :] if not is_framework(s.module, s.file)) if calls else ()
+    )
     through = next((name for name in owners if name and not _CONTAINER.fullmatch(name)), None)
     gets = any(site.function.startswith("__getitem") for site in inside)
     return through if gets else None, gets and not any(

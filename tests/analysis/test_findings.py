@@ -219,3 +219,11 @@ def test_launch_blocking_and_deterministic_algorithms_where_they_cost():
         times = dict.fromkeys(("self_us", "total_us", "mean_us"), fill_us)
         run.traces[0].operators = [Operator(name="aten::fill_", count=1, **times)]
         assert [finding.id for finding in run.findings()] == wanted
+
+
+def test_one_full_collection_in_the_loader_is_no_slow_loader():
+    run = simulated([1] * 20, loader=16)
+    for point in run.series:
+        point.phases_ms[0] = 301 if point.step == 9 else 1
+    assert [finding.id for finding in run.findings()] == ["loader_bound"]
+    assert with_parts(run, garbage=Garbage(ms=15, called_ms=0, longest_ms=300)).findings() == []

@@ -92,7 +92,7 @@ def test_any_samples_and_any_graph(phases, samples, any_parts, replayed_us, of_s
     found = StepGraph(parts=any_parts, sites={f"train.py:{n}": Site("step") for n in (7, 8)})
     found.lookups, found.compiled_calls = [Lookup("train.py:7", 10**6, 8, 4)], 9
     found.traced_us, found.replayed_us = 1, replayed_us and 1
-    levels = len(graph.OVERHEADS)
+    levels = len(graph.OVERHEADS) + 1
     found.replays = {key: [us] * levels for key, us in zip(["", *KEYS], replayed_us or ())}
     run.traces = [Trace(file="t", figures={"steps": 3}, graph=found)]
     tables = {phase: sampled(phase, spent_ms) for phase, spent_ms in samples.items()}

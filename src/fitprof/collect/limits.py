@@ -57,6 +57,8 @@ class LimitsCollector(Collector):
             return
         self._due, threads = False, torch.get_num_threads()
         own = {"16": "float16", "64": "float64"}.get((self.run.setup.precision or "")[:2])
+        doubles = any(weight.dtype == torch.float64 for weight in self.run.model.parameters())
+        own = "float64" if doubles else own
         if host.free_memory_bytes() > _LEAST_FREE_BYTES:
             types = filter(None, ("float32", "bfloat16", own))
             with host.own_memory():  # about 90 MB

@@ -70,7 +70,8 @@ class StepGraph(Struct, kw_only=True, omit_defaults=True):
     sites: dict[str, Site] = {}
     traced_us: float = 0.0  # of the analysed steps, until the device had finished
     replayed_us: float | None = None  # the same by an unchanged replay; it needs a device
-    # By what is left out, "" for nothing: a step's µs, for each of OVERHEADS.
+    # By what is left out, "" for nothing: a step's µs, for each of OVERHEADS, and last
+    # with a host that takes no time.
     replays: dict[str, list[float]] = {}
     lookups: list[Lookup] = []
     math_attention: str | None = None  # why attention took the math kernel, if its inputs tell

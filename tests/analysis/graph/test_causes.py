@@ -340,3 +340,16 @@ def test_the_same_layers_run_twice():
         return (first + second).sum()
 
     assert finding(profile_of(step, model), "repeated_forward").where == marked(step)
+
+
+def test_a_model_in_float64_is_not_told_the_precision_that_is_set():
+    class Doubles(Tiny):
+        def loss(self, batch):
+            return self.wide(X.double().repeat(4, 1)).sum()
+
+    model = Doubles()
+    model.wide = stack(4).double()
+    profile = fit(model, loader(24)).profile
+    rates = profile.limits.flops_per_s
+    rates["matrix float32"] = 2 * rates["matrix float64"]  # as on any CPU, without the noise
+    assert finding(profile, "slow_precision").advice.startswith("Convert the model and the data")

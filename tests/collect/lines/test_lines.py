@@ -106,6 +106,7 @@ def test_a_users_code_may_be_installed_like_a_library(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(package.parent)
     profile = fit(Planted(__import__("torchish").work), loader(16), **BARE).profile
     assert finding(profile, "slow_line").where == f"{package}/__init__.py:3"
+    assert "in loss (`self.work()`)" in finding(profile, "slow_line").evidence
 
 
 def test_self_log_gets_its_own_advice():

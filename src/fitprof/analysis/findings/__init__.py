@@ -53,7 +53,7 @@ def findings(record: Record) -> list[Finding]:
     def function(where: str) -> tuple[str, str]:
         return where.rpartition(":")[0], functions.get(where, where).rpartition(".")[2]
 
-    return ranked(found, function)
+    return ranked([line_rules.with_caller(each, record) for each in found], function)
 
 
 def _in_steps(record: Record, steps: Steps, step: TracedStep | None) -> Iterator[Finding | None]:

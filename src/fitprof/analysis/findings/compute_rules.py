@@ -31,6 +31,8 @@ def slow_precision(record: Record, steps: Steps, step: TracedStep | None) -> Fin
     if used != "float32" and plain > _CLEARLY_SLOWER * own:
         better, rate = "float32", plain
         advice = f"Train in float32: {option(setup, 'fp32')}."
+        if used == "float64" and not (setup.loop is None and "64" in (setup.precision or "")):
+            advice = "Convert the model and the data to float32; NumPy's default is float64."
     else:
         better = "bfloat16" if roofline.peak_for("matrix bfloat16", limits) else "float16"
         rate, mixed = roofline.peak_for(f"matrix {better}", limits) or 0.0, mixed_precision(setup)

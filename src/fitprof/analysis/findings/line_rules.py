@@ -14,6 +14,7 @@ from fitprof.analysis.findings.traced_step import TracedStep
 from fitprof.analysis.graph import keys
 from fitprof.analysis.metrics import main_trace
 from fitprof.analysis.units import ms, plural, share
+from fitprof.record.graph import is_installed
 from fitprof.record.parts import (
     COMMUNICATES,
     LOGS,
@@ -23,6 +24,7 @@ from fitprof.record.parts import (
     SYNC,
     Line,
     Record,
+    StackFrame,
     Steps,
 )
 
@@ -80,6 +82,25 @@ def with_added_line(finding: Finding, record: Record, cost_ms: float) -> Finding
         return finding
     evidence = f"{finding.evidence} The time goes to {described(line)}."
     return replace(finding, evidence=evidence, where=where(line))
+
+
+def with_caller(finding: Finding | None, record: Record) -> Finding | None:
+    """For a sampled line in a library, adds the user's own line that led there."""
+    if not (finding and finding.where and is_installed(finding.where)):
+        return finding
+    for stack in record.stacks:  # the slowest first
+        places = [frame.where for frame in stack.frames]
+        outer = stack.frames[: places.index(finding.where)] if finding.where in places else []
+        for frame in [each for each in outer if each.where and not is_installed(each.where)][-1:]:
+            return replace(
+                finding, evidence=f"{finding.evidence} It is called from {called_at(frame)}."
+            )
+    return finding
+
+
+def called_at(frame: StackFrame) -> str:
+    source = f" (`{frame.source}`)" if frame.source else ""
+    return f"{PurePath(frame.where or '').name} in {frame.name}{source}"
 
 
 def at_longest_wait(finding: Finding | None, record: Record) -> Finding | None:

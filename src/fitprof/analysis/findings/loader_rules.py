@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fitprof.analysis.findings.finding import Finding, matters
 from fitprof.analysis.findings.line_rules import with_lines
 from fitprof.analysis.findings.options import option
-from fitprof.analysis.findings.step_rules import takes
+from fitprof.analysis.findings.step_rules import one_collection_ms, takes
 from fitprof.analysis.roofline import passes_ms
 from fitprof.analysis.units import ms, plural, share, size
 from fitprof.record.parts import GETITEM, TRANSFORM, Line, Record, Steps
@@ -31,7 +31,7 @@ def loader_bound(record: Record, steps: Steps) -> Finding | None:
     wait_ms, workers = host_ms.get("loader", 0.0), setup.num_workers
     # On such a device the batch's copy waits for earlier work, which then hid the loader.
     hidden = not setup.splits_time and matters(host_ms.get("transfer", 0), steps.total_ms)
-    if hidden or not matters(wait_ms, steps.total_ms):
+    if hidden or not matters(wait_ms - one_collection_ms(record, steps, "loader"), steps.total_ms):
         return None
     # Workers that cannot keep up deliver one batch per step between them.
     batch_ms = steps.total_ms * workers if workers else wait_ms
@@ -48,7 +48,11 @@ def loader_bound(record: Record, steps: Steps) -> Finding | None:
     advice = best.advice
     if best is not parallel and parallel.gain_ms:
         advice += f" Or {parallel.advice[0].lower()}{parallel.advice[1:]}"
-    if workers is not None and record.settings.get("transforms") == "False" and not lines:
+    if (
+        workers is not None
+        and record.settings.get("transforms") == "False"
+        and not (lines or best.evidence)
+    ):
         advice += " transforms=True shows which transform is slow."
     finding = Finding("loader_bound", f"{evidence}.", advice, wait_ms, expected_ms=best.gain_ms)
     return with_lines(finding, lines, "its workers' time" if workers else "that", best.evidence)

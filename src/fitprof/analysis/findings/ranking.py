@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from fitprof.analysis.findings.finding import TIP, Finding
+from fitprof.analysis.findings.finding import FAULT, TIP, Finding
 
 _ON_HOST = ("slow_line", "gc_pauses", "debug_mode", "cpu_contention", "operator_loop")
 _OF_PHASES = ("slow_hooks", "slow_optimizer", "slow_transfer")
@@ -56,14 +56,16 @@ def ranked(found: list[Finding | None], function: Callable[[str], object]) -> li
     `function` tells the one that a line is in.
     """
     real = [finding for finding in found if finding]
+    # A loop's own read is a fault once it is why the device waits for its batches.
+    real = [replace(f, kind=FAULT) if any(_exposes(f, each) for each in real) else f for f in real]
 
     def explains(cause: Finding, finding: Finding) -> bool:
         if finding.id == "small_batch":  # it is what is left when nothing else explains the step
             return bool(cause.saving_ms) and cause.kind != TIP
         if cause.kind == TIP and finding.kind != TIP:
             return False
-        if finding.id in _EXPOSED and cause.id in _WAITS:
-            return _gain_ms(cause) >= 0.75 * (finding.saving_ms or 0.0)
+        if _exposes(cause, finding):
+            return True
         if cause.where and finding.where and {cause.id, finding.id} <= set(_AT_A_LINE):
             first = _AT_A_LINE.index(cause.id) < _AT_A_LINE.index(finding.id)
             exact = not {cause.id, finding.id}.isdisjoint(("stalls", "slowdown"))
@@ -80,6 +82,11 @@ def ranked(found: list[Finding | None], function: Callable[[str], object]) -> li
 
     kept = (f for f in real if not any(explains(other, f) for other in real if other is not f))
     return sorted(kept, key=rank)
+
+
+def _exposes(cause: Finding, finding: Finding) -> bool:
+    kinds = finding.id in _EXPOSED and cause.id in _WAITS
+    return kinds and _gain_ms(cause) >= 0.75 * (finding.saving_ms or 0.0)
 
 
 def _gain_ms(finding: Finding) -> float:

@@ -2,13 +2,19 @@
 
 from collections import Counter
 from itertools import takewhile
-from pathlib import PurePath
 
 from msgspec.structs import replace
 
 from fitprof.analysis.findings.finding import FAULT, Finding, matters
 from fitprof.analysis.findings.growth_rules import memory_growth, slowdown
-from fitprof.analysis.findings.line_rules import advice_for, named, slowest_group, where, with_lines
+from fitprof.analysis.findings.line_rules import (
+    advice_for,
+    called_at,
+    named,
+    slowest_group,
+    where,
+    with_lines,
+)
 from fitprof.analysis.findings.options import mixed_precision, option
 from fitprof.analysis.findings.setup_rules import RECOMPILE_LESS, compiled_at
 from fitprof.analysis.units import plural, seconds, share, size
@@ -28,6 +34,7 @@ from fitprof.record.parts import (
 
 _NO_HOOKS = (STARTING, LOADING, STEPPING, REST)
 _LEAST_HOOK_S = 0.05  # each time that it runs
+_ONE_COLLECTION_S = 0.35  # a full garbage collection falls somewhere in most runs
 _NEAR_LIMIT, _MOSTLY_USED = 0.9, 0.7
 
 
@@ -81,7 +88,7 @@ def validation_startup(record: Record, steps: Steps) -> Finding | None:
 def _slow_hooks(record: Record, steps: Steps, hooks: dict[str, float], times: int) -> list[Finding]:
     found = []
     for name, spent_s in hooks.items():
-        slow = name not in _NO_HOOKS and spent_s >= _LEAST_HOOK_S * max(1, times)
+        slow = name not in _NO_HOOKS and spent_s >= max(_LEAST_HOOK_S * times, _ONE_COLLECTION_S)
         if slow and (cost := _spread(record, steps, spent_s, 0.1)):
             evidence = f"{name[:1].upper()}{name[1:]} took {cost[1]}."
             advice = "Do that work only every N epochs, or in a background thread."
@@ -125,8 +132,7 @@ def validation_heavy(record: Record, steps: Steps) -> Finding | None:
         advice = f"Give the validation DataLoader more workers. Or {advice[0].lower()}{advice[1:]}"
     finding = Finding("validation_heavy", f"{evidence}.", advice, cost[0])
     if caller := _caller(record):
-        source = f" (`{caller.source}`)" if caller.source else ""
-        place = f"{PurePath(caller.where or '').name} in {caller.name}{source}"
+        place = called_at(caller)
         return replace(finding, evidence=f"{evidence}, mostly from {place}.", where=caller.where)
     return with_lines(finding, lines)
 

@@ -8,7 +8,7 @@ from fitprof.analysis.findings.traced_step import TracedStep
 from fitprof.analysis.graph import keys
 from fitprof.analysis.units import ms, plural, share
 from fitprof.record.conditions import Conditions
-from fitprof.record.parts import LOGGING, REDUCING, Record, Steps
+from fitprof.record.parts import LOGGING, PHASES, REDUCING, Record, Steps
 
 _MANY_GROUPS, _GROUP_MS = 30, 0.5  # an optimizer that takes longer for each is busy with its bytes
 _LESS_OFTEN = 0.9  # what is saved by doing a thing in one step of ten
@@ -21,9 +21,17 @@ def takes(what: str, cost_ms: float, steps: Steps) -> str:
     return f"{what} takes {part} of a step ({ms(cost_ms)} of {ms(steps.total_ms)})"
 
 
+def one_collection_ms(record: Record, steps: Steps, phase: str) -> float:
+    """What a phase's mean owes to one full garbage collection, which comes in most runs."""
+    longest_ms, place = record.garbage.longest_ms if record.garbage else 0.0, PHASES.index(phase)
+    sums = sorted(p.phases_ms[place] * p.clean for p in record.series if p.phases_ms)
+    alone = len(sums) > 1 and sums[-1] - sums[-2] > 0.7 * longest_ms
+    return longest_ms / steps.count * alone
+
+
 def slow_transfer(record: Record, steps: Steps) -> Finding | None:
     cost_ms, setup = steps.phases_ms.get("transfer", 0.0), record.setup
-    if not matters(cost_ms, steps.total_ms):
+    if not matters(cost_ms - one_collection_ms(record, steps, "transfer"), steps.total_ms):
         return None
     advice = "Move work out of the batch transfer hooks and into the data loader's workers."
     if setup.device_type == "cuda":
@@ -82,7 +90,7 @@ def slow_hooks(record: Record, steps: Steps, step: TracedStep | None) -> Finding
     cost_ms, lines = hooks[name], [line for line in record.lines if line.hook == name]
     if step and step.on_device and lines:  # the device may wait for it in a later phase
         cost_ms = max(cost_ms, step.price(keys.line(where(lines[0])), lines[0].ms))
-    if not matters(cost_ms, steps.total_ms):
+    if not matters(cost_ms - one_collection_ms(record, steps, "other"), steps.total_ms):
         return None
     if name == LOGGING:
         every = setup.log_every_n_steps or 1

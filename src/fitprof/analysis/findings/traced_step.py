@@ -64,7 +64,7 @@ class TracedStep:
             extra_us = sum(part.host_us for part in inside) - 1000 * clean_ms
             usual_us = sum(part.overhead_us for part in inside) or 1.0
             return float(np.clip(extra_us / usual_us, 0, OVERHEADS[-1]))
-        step_us = self.graph.replays[""]
+        step_us = self.graph.replays[""][:-1]
         if step_us[0] - step_us[-1] < 0.03 * step_us[0]:
             return 1.0  # the device sets the pace, so a clean step cannot tell
         return float(np.interp(-1000 * clean.total_ms, np.negative(step_us), OVERHEADS))
@@ -73,7 +73,7 @@ class TracedStep:
         return max(LEAST_LEFT * part.host_us, part.host_us - self._times * part.overhead_us) / 1000
 
     def _replayed_ms(self, key: str) -> float:
-        return float(np.interp(self._times, OVERHEADS, self.graph.replays[key])) / 1000
+        return float(np.interp(self._times, OVERHEADS, self.graph.replays[key][:-1])) / 1000
 
     def _cost(self, part: Part, host_ms: float, scale: float) -> Cost:
         spent_ms = self._device_scale * part.device_us / 1000 if self.on_device else scale * host_ms
@@ -94,6 +94,8 @@ class TracedStep:
         if key not in self.graph.replays:
             return 0.0
         whole_ms = max(0.0, self._scale * (self._replayed_ms("") - self._replayed_ms(key)))
+        device_ms = self._device_scale * self.graph.replays[key][-1] / 1000  # which stays
+        whole_ms = min(whole_ms, max(0.0, self.step_ms - device_ms))
         return whole_ms if removed_ms is None else min(whole_ms, removed_ms)
 
     def with_role(self, *roles: str) -> list[Cost]:

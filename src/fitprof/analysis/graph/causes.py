@@ -41,6 +41,7 @@ def replays(
 ) -> dict[str, list[float]]:
     replay, in_steps = Replay(slices.edges, work, waits), slices.step >= 0
     untraced = [_without_overhead(slices, traced_us, each) for each in OVERHEADS]
+    untraced.append(0 * traced_us)
     causes = list(_causes(events, slices, work, sites, traced_us))
     scenarios = []
     for _, removed, kernels in causes:

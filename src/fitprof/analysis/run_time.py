@@ -30,8 +30,10 @@ def slow_start_s(record: Record) -> float:
 
 
 def share_of_run(record: Record, ms_per_step: float) -> float | None:
-    """The clean steps may be slower than the others, so it goes by the time that all took."""
-    totals, count = record.totals, float(record.totals.steps)
-    if totals.steps_s and record.steps:
-        count = min(count, 1000 * (totals.steps_s - slow_start_s(record)) / record.steps.total_ms)
-    return min(1.0, ms_per_step * count / 1000 / totals.wall_s) if totals.wall_s else None
+    """The clean steps may be slower than the others, so it is at most the run's largest part."""
+    totals, spent_s = record.totals, ms_per_step * record.totals.steps / 1000
+    if totals.steps_s:
+        spent_s = min(spent_s, max(split(record).values()))
+        if record.steps and ms_per_step <= record.steps.total_ms:
+            spent_s = min(spent_s, totals.steps_s * ms_per_step / record.steps.total_ms)
+    return min(1.0, spent_s / totals.wall_s) if totals.wall_s else None

@@ -1,7 +1,9 @@
 """Real slow steps on the CPU, each beside its fixed twin. Their margins are wide."""
 
+import gc
 import sys
 import time
+import weakref
 
 import pytest
 import torch
@@ -353,3 +355,20 @@ def test_a_model_in_float64_is_not_told_the_precision_that_is_set():
     rates = profile.limits.flops_per_s
     rates["matrix float32"] = 2 * rates["matrix float64"]  # as on any CPU, without the noise
     assert finding(profile, "slow_precision").advice.startswith("Convert the model and the data")
+
+
+def test_following_lines_keeps_no_tensor_alive():
+    model, earlier, alive = stack(1), [], []
+
+    def step(_):
+        alive.append(sum(each() is not None for each in earlier))
+        y = model(X)
+        earlier.append(weakref.ref(y))
+        return y.sum()
+
+    gc.disable()
+    try:
+        profile_of(step, model)
+    finally:
+        gc.enable()
+    assert not any(alive)

@@ -139,7 +139,7 @@ def sampled_operators(record: Record, steps: Steps) -> Finding | None:
     lines = [
         replace(line, own_ms=line.ms)
         for line in record.lines
-        if line.phase in _STEPS_OWN and line.activity == OPERATORS and not line.hook
+        if line.phase in ("forward", "other") and line.activity == OPERATORS and not line.hook
         if not re.search("forward|backward|step|call", line.called or "")
     ]
     if not (group := slowest_group(lines, 1.5 * steps.total_ms)):

@@ -1,5 +1,7 @@
 """The prefixes of fitprof's trace annotations, and the note for a trace without kernels."""
 
+import re
+
 PHASE_ANNOTATION = "[phase] "
 BOTH_PASSES = "forward and backward"  # one phase, where the second begins inside an operator
 MODULE_ANNOTATION = "[module] "
@@ -13,6 +15,9 @@ UNUSED_NODE, PARTLY_UNUSED_NODE = "[unused gradients]", "[unused gradient of a w
 OWN_ANNOTATION = "[fitprof]"  # its work inside a traced step
 GRAPH_STEPS = 3  # the first of a trace, which make its step graph
 BACKWARD_NODE = "autograd::engine::evaluate_function: "
+# Where an exported file's list of events ends.
+EVENTS_END = re.compile(rb'\]\s*(,\s*"\w+"\s*:\s*("[^"]*"|[\d.]+)\s*)*\}\s*$')
+TAIL_BYTES = 1 << 16
 
 NO_KERNELS = (
     "The trace of this GPU run has no kernels, so the device's figures are absent. If CUDA was "

@@ -98,7 +98,7 @@ class LineTracer:
     def _install(self) -> None:
         context: Context = ()
         for frame in reversed(self._frames_in_loop()):
-            if frame.f_trace is None and self._users(frame):
+            if frame.f_trace is None:
                 self._calls.append(_Call(context, frame))
                 context, frame.f_trace = self._calls[-1].context, self._in_users_code
         self._visit(context)
@@ -121,11 +121,14 @@ class LineTracer:
             frame = frame.f_back
 
     def _frames_in_loop(self) -> list[FrameType]:
-        """The innermost first. The line that calls `fit` owns none of the loop's time."""
+        """The user's, the innermost first. The line that calls `fit` owns none of the loop's time.
+
+        A frame of ours in the list would make a cycle, and keep the callers' tensors alive.
+        """
         frames: list[FrameType] = []
         frame: FrameType | None = sys._getframe()
         while frame is not None and not ownership.is_loop(_module(frame)):
-            frames.append(frame)
+            frames += [frame] * self._users(frame)
             frame = frame.f_back
         return frames
 

@@ -4,22 +4,20 @@ import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from fitprof.private import autograd_api
 
-_MOST_NODES, _WATCHED_WEIGHTS = 50_000, 4
+_MOST_NODES = 50_000
 
 
 class UnusedGradients:
     """Walks the traced steps' graphs. It keeps no reference to a node or a weight."""
 
-    def __init__(self, optimizers: Callable[[], Sequence[Any]]) -> None:
-        self._optimizers = optimizers
+    def __init__(self, optimizers: Callable[[], Sequence[Any]], own_loop: bool) -> None:
+        self._optimizers, self._own_loop = optimizers, own_loop
         self._versions: dict[int, int] = {}  # of the unowned weights, by id
-        self._values: dict[int, list[torch.Tensor]] = {}  # of some, in each pass
         self._by_hand: set[int] = set()
         self._nodes: dict[int, tuple[int, bool]] = {}  # a weight behind it, and if nothing else is
         self._walked: set[int] = set()
@@ -61,30 +59,22 @@ class UnusedGradients:
     def take(self) -> dict[int, bool]:
         """By sequence number, whether all of a node's work is unused, or only a weight's part."""
         nodes, self._nodes = self._nodes, {}
-        values, self._values = self._values.values(), {}
-        if not all(torch.equal(each[0], each[-1]) for each in values if each[1:]):
-            return {}
         # The loop may have an optimizer that fitprof was not given. The search takes about 0.1 s.
         owned = _owned(_all_optimizers()) if nodes else set()
         unused = self._versions.keys() - owned - self._by_hand
         return {number: whole for number, (key, whole) in nodes.items() if key in unused}
 
     def _note(self, weight: Any) -> None:
-        """A weight that changes and whose gradient is cleared is trained without an optimizer.
+        """A weight whose gradient is cleared may be trained without an optimizer.
 
-        A change through `.data` shows only in the values, so a few of those are copied.
+        A change through `.data` does not show in its version, and its values must not be read: a
+        sharded weight may have no storage. So in a loop of the user's own, clearing is enough.
         """
         key, version = id(weight), autograd_api.version(weight)
-        if self._versions.setdefault(key, version) != version and weight.grad is None:
+        may_change = key in self._versions and (self._own_loop or self._versions[key] != version)
+        if may_change and weight.grad is None:
             self._by_hand.add(key)
-        wanted = key in self._values or len(self._values) < _WATCHED_WEIGHTS
-        if (
-            wanted
-            and weight.grad is None
-            and type(weight) is nn.Parameter
-            and weight.is_contiguous()
-        ):
-            self._values.setdefault(key, []).append(weight.detach().view(-1)[:64].clone())
+        self._versions.setdefault(key, version)
 
 
 def _owned(optimizers: Sequence[Any]) -> set[int]:

@@ -18,7 +18,7 @@ import msgspec
 from fitprof.analysis.graph.building import step_graph
 from fitprof.analysis.traces.calls import calls_by_step, timed_calls
 from fitprof.analysis.traces.events import Events
-from fitprof.analysis.traces.names import STEP_ANNOTATION
+from fitprof.analysis.traces.names import EVENTS_END, STEP_ANNOTATION, TAIL_BYTES
 from fitprof.analysis.traces.operators import parents
 from fitprof.analysis.traces.reader import BLOCK_BYTES, TraceReader
 from fitprof.analysis.traces.summary import summarise
@@ -36,8 +36,6 @@ _LAUNCH_CATEGORY = re.compile(rb'"cat":\s*"cuda_(runtime"|driver"(?=,\s*"name":\
 _CONTROLS = bytes(set(range(32)) - {10})
 _CONTROLS_TO_SPACES = bytes.maketrans(_CONTROLS, b" " * len(_CONTROLS))
 _EVENTS_BEGIN = re.compile(rb'"traceEvents"\s*:\s*\[')
-EVENTS_END = re.compile(rb'\]\s*(,\s*"\w+"\s*:\s*("[^"]*"|[\d.]+)\s*)*\}\s*$')
-TAIL_BYTES = 1 << 16
 
 
 def pack(raws: list[Path], target: Path, no_steps: Iterable[str] = ()) -> None:

@@ -13,15 +13,16 @@ from typing import Any
 import msgspec
 
 from fitprof.analysis.traces.names import (
+    EVENTS_END,
     LINE_CATEGORY,
     NO_LINE,
     NODE_CATEGORY,
     PARTLY_UNUSED_NODE,
+    TAIL_BYTES,
     UNUSED_NODE,
 )
 from fitprof.collect.lines import ownership
 from fitprof.collect.lines.tracer import Context, LineTracer
-from fitprof.collect.traces.trace_file import EVENTS_END, TAIL_BYTES
 from fitprof.record.graph import is_installed
 
 _BASE_TIME = re.compile(rb'"baseTimeNanoseconds"\s*:\s*(\d+)')

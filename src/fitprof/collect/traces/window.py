@@ -55,7 +55,10 @@ class Window:
         self._phase_range: Any = None
         self._phase = ""
         self._in_graph, self._follows_lines, self._began_ns = False, settings.lines, 0
-        self._lines, self._gradients = LineTracer(), UnusedGradients(run.optimizers)
+        self._lines, self._gradients = (
+            LineTracer(),
+            UnusedGradients(run.optimizers, run.found_by_hooks),
+        )
         self._names = {name: name for name in PHASES[:-1]}
         if run.found_by_hooks:  # ranges must nest
             self._names[FORWARD] = self._names[BACKWARD] = BOTH_PASSES

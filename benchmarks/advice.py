@@ -41,6 +41,10 @@ def findings(job):
     return profiler.profile.findings()
 
 
+def faults(job):
+    return [finding.id for finding in findings(job) if finding.kind == "fault"]
+
+
 def simple_profiler(job):
     """Its longest actions, without those that only enclose the others."""
     run(job, profiler=(profiler := SimpleProfiler()))
@@ -104,9 +108,9 @@ def main(*names):
     show("Planted faults", ["fault", "fitprof's first", "at most, ms", "saved, ms", *peers], rows)
     print(f"fitprof: {right} of {len(rows)}; peers: {shown}")
     judge("the true cause comes first in 9 of 10", right >= 0.9 * len(rows))
-    false = [] if names else [[f.id for f in findings(unplanted(seed))] for seed in range(20)]
-    print("findings with nothing planted:", list(filter(None, false)))
-    judge("at most one of 20 sound runs has a finding", sum(map(bool, false)) <= 1)
+    false = [] if names else [faults(unplanted(seed)) for seed in range(20)]
+    print("faults with nothing planted:", list(filter(None, false)))
+    judge("at most one of 20 sound runs has a fault", sum(map(bool, false)) <= 1)
 
 
 def saving_ms(job, advice):

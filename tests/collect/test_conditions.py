@@ -86,6 +86,7 @@ def test_all_reduces_that_no_update_needs_and_buffers_that_are_broadcast():
     assert found == ["['needless_all_reduce']", "[]", "['ddp_options']"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 cannot compile this by itself")
 @pytest.mark.parametrize("reads", [True, False])
 def test_a_compiled_loop_over_layers_has_a_graph_break_or_no_finding(reads):
     model = nn.ModuleList(Reading(16, 16) for _ in range(16))

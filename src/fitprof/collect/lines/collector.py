@@ -34,13 +34,17 @@ class LineCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._sampler = Sampler(context.slot)
+        on_device = self.run.device.type != "cpu"
+        self._sampler = Sampler(context.slot, on_device=on_device)
         self._steps = self._fetches = 0
         self._tables: dict[str, LineTable] = {}  # of the steps, by slot
         self._exact = False  # a tracer runs beside the sampler
         self._between = Sampler(context.slot, _BETWEEN_INTERVAL_S)
         self._between_tables: dict[str, LineTable] = {}  # by hook, or by part of validation
-        self._pace, self._later = ChangeOfPace(), Sampler(context.slot, _LATER_INTERVAL_S)
+        self._pace, self._later = (
+            ChangeOfPace(),
+            Sampler(context.slot, _LATER_INTERVAL_S, on_device),
+        )
         self._later_tables: dict[str, LineTable] = {}
         self._stretch, self._in_sampled_step = "", False
         self._stretches, self._slow_stretches = Counter[str](), Counter[str]()

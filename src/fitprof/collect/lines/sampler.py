@@ -82,7 +82,10 @@ class Sample(NamedTuple):
 class Sampler:
     """Samples the thread that makes it. `slot` tells what that thread is doing."""
 
-    def __init__(self, slot: Callable[[], str], interval_s: float = 0.001) -> None:
+    def __init__(
+        self, slot: Callable[[], str], interval_s: float = 0.001, on_device: bool = False
+    ) -> None:
+        self._on_device = on_device
         self._slot, self._interval_s, self._target = slot, interval_s, threading.get_ident()
         self._go_on, self._thread = threading.Lock(), threading.Thread()  # held until `stop`
         self._go_on.acquire()
@@ -136,7 +139,7 @@ class Sampler:
 
     def _stack(self, stacks: dict[int, list[Frame]], came_from: int) -> tuple[tuple[int, int], ...]:
         frames = stacks.get(self._target, [])
-        if frames and frames[0][2].get("__name__") == "torch.autograd.graph":
+        if self._on_device and frames and frames[0][2].get("__name__") == "torch.autograd.graph":
             # A device's backward pass runs its Python functions on a thread that Python never made.
             known = {t.ident for t in threading.enumerate() if not t.name.startswith("Dummy-")}
             frames = next((f for ident, f in stacks.items() if ident not in known), []) + frames

@@ -49,6 +49,21 @@ def test_one_read_back_that_stops_the_overlap(model, reads):
         assert finding(profile, "loader_bound") is None  # that wait is the same cost
 
 
+def test_a_read_back_and_work_on_the_host_in_one_function_are_two_findings(model):
+    x = torch.ones(1200, 1200)
+
+    def step(_):
+        loss = model(ones()).sum()
+        launch(25)
+        loss.item()
+        x @ x  # <-
+        return loss
+
+    profile = profile_of(step, model)
+    assert finding(profile, "slow_operator").where == marked(step)
+    assert "loss.item()" in finding(profile, "host_sync").evidence
+
+
 def test_a_tensor_that_is_made_on_the_host_in_each_step(model):
     def step(_):
         loss = model(ones()).sum()

@@ -157,9 +157,9 @@ def test_a_synchronising_line_is_named():
     class Reading(Tiny):
         def loss(self, batch):
             for _ in range(5):
-                launch(2)
+                launch(5)
                 batch[0].sum().item()
-                torch.ones(500, 500) @ torch.ones(500, 500)
+                torch.ones(600, 600) @ torch.ones(600, 600)
             return super().loss(batch)
 
     found = fit(Reading(), loader(20), options=ON_GPU, **QUICK).profile.findings()

@@ -16,7 +16,7 @@ from fitprof.analysis.findings import verdict
 from fitprof.analysis.metrics import main_trace
 from fitprof.render.verdict import headline
 from tests.causes import finding, marked, profile_of
-from tests.training import Tiny, fit, loader
+from tests.training import Tiny, fit, has_note, loader
 
 with_lines = pytest.mark.skipif(sys.version_info < (3, 11), reason="lines need Python 3.11")
 X = torch.ones(128, 256)
@@ -222,6 +222,7 @@ def test_a_debuggers_trace_function_is_left_alone():
         sys.settrace(None)
     assert seen == {debugger} and not main_trace(profile).graph.sites
     assert parts(profile, operator="aten::linear", module="0")
+    assert has_note(profile, "traced operators have no lines of your code")
 
 
 @with_lines
@@ -334,11 +335,11 @@ def test_multihead_attention_that_returns_its_weights(weights):
 
 @with_lines
 def test_the_same_layers_run_twice():
-    model = stack(4)
+    model, x = stack(4, 512), torch.ones(512, 512)
 
     def step(_):
-        first = model(X)
-        second = model(X)  # <-
+        first = model(x)
+        second = model(x)  # <-
         return (first + second).sum()
 
     assert finding(profile_of(step, model), "repeated_forward").where == marked(step)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from fitprof.analysis.findings import trace_findings
+from fitprof.analysis.graph import building
 from fitprof.collect.traces.trace_file import analyse_with_work
 
 CALL_US, LATENCY_US = 8, 3
@@ -114,5 +115,20 @@ def test_a_trace_with_any_times_and_missing_events_gets_a_graph_or_none(seed):
     for event in chance.sample(events, len(events) // 4):
         event[chance.choice(("ts", "dur", "tid"))] = chance.choice((0, 1, 5000, 10**7))
     Path("trace.json").write_text(json.dumps({"traceEvents": events}))
-    for each in trace_findings(analyse_with_work(Path("trace.json"))):
+    trace = analyse_with_work(Path("trace.json"))
+    assert not any("step graph" in warning for warning in trace.warnings)
+    for each in trace_findings(trace):
         assert 0 <= (each.expected_ms or 0) <= each.saving_ms < float("inf")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "why"),
+    [("_MOST_EVENTS", 2, "over 2 operators"), ("Slices", None, "TypeError")],
+)
+def test_a_trace_without_a_graph_keeps_its_figures_and_says_why(monkeypatch, name, value, why):
+    program = [("aten::mm", 10, 1000, 7)] * 3
+    whole = analysed(program)
+    monkeypatch.setattr(building, name, value)
+    trace = analysed(program)
+    assert (trace.graph, trace.figures) == (None, whole.figures) and whole.graph
+    assert "no step graph" in trace.warnings[0] and why in trace.warnings[0]

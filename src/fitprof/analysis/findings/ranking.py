@@ -38,15 +38,8 @@ _EXPOSED = ("loader_bound", "slow_transfer")
 # Of two findings in one function, the one that comes first here says more.
 _AT_A_LINE = (
     *("empty_cache", "gc_pauses", "graph_breaks", "host_tensors", "host_sync", "slow_hooks"),
-    *(
-        "slowdown",
-        "stalls",
-        "math_attention",
-        "operator_loop",
-        "slow_operator",
-        "slow_line",
-        "forward_only",
-    ),
+    *("slowdown", "stalls", "math_attention", "operator_loop", "slow_operator", "slow_line"),
+    "forward_only",
 )
 
 
@@ -68,9 +61,8 @@ def ranked(found: list[Finding | None], function: Callable[[str], object]) -> li
             return True
         if cause.where and finding.where and {cause.id, finding.id} <= set(_AT_A_LINE):
             first = _AT_A_LINE.index(cause.id) < _AT_A_LINE.index(finding.id)
-            exact = not {cause.id, finding.id}.isdisjoint(("stalls", "slowdown"))
             same = function(cause.where) == function(finding.where)
-            if cause.where == finding.where or (same and not exact):
+            if cause.where == finding.where or (same and not _two_costs({cause.id, finding.id})):
                 return _gain_ms(cause) >= (0.5 if first else 2.001) * _gain_ms(finding)
         known = cause.id in _CAUSES.get(finding.id, ())
         return known and 2 * (cause.saving_ms or 0.0) >= (finding.saving_ms or 0.0)
@@ -82,6 +74,11 @@ def ranked(found: list[Finding | None], function: Callable[[str], object]) -> li
 
     kept = (f for f in real if not any(explains(other, f) for other in real if other is not f))
     return sorted(kept, key=rank)
+
+
+def _two_costs(ids: set[str]) -> bool:
+    """Whether findings at two lines of one function cannot be about the same time."""
+    return ids == {"host_sync", "slow_operator"} or not ids.isdisjoint(("stalls", "slowdown"))
 
 
 def _exposes(cause: Finding, finding: Finding) -> bool:

@@ -14,6 +14,7 @@ from fitprof.analysis.graph.roles import OPTIMIZER, phases, roles
 from fitprof.analysis.graph.slices import Slices
 from fitprof.analysis.traces.events import ALLOCATION, ANNOTATION, OPERATOR, Events
 from fitprof.record.graph import Lookup, Site, StepGraph
+from fitprof.record.storage import InputError
 
 _MOST_EVENTS = 300_000  # in the analysed steps; more would take seconds
 _MOST_LOOKUPS = 200
@@ -26,7 +27,9 @@ def step_graph(events: Events, parent: Rows, batches: int) -> StepGraph | None:
     if not events.of_kind(OPERATOR, ANNOTATION).any():
         return None
     host = Host(events, parent)
-    if len(host.rows) > _MOST_EVENTS or host.step_ends[-1] <= host.step_starts[0]:
+    if len(host.rows) > _MOST_EVENTS:
+        raise InputError(f"its first steps have over {_MOST_EVENTS:,} operators")
+    if host.step_ends[-1] <= host.step_starts[0]:
         return None
     host.link()
     work, waits = device_side(host)

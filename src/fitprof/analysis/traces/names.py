@@ -1,4 +1,4 @@
-"""The prefixes of fitprof's trace annotations, and the note for a trace without kernels."""
+"""The prefixes of fitprof's trace annotations, and the notes for what a trace lacks."""
 
 import re
 
@@ -19,6 +19,7 @@ BACKWARD_NODE = "autograd::engine::evaluate_function: "
 EVENTS_END = re.compile(rb'\]\s*(,\s*"\w+"\s*:\s*("[^"]*"|[\d.]+)\s*)*\}\s*$')
 TAIL_BYTES = 1 << 16
 
+NO_GRAPH = "The trace has no step graph, so it names no slow operator"
 NO_KERNELS = (
     "The trace of this GPU run has no kernels, so the device's figures are absent. If CUDA was "
     "among its activities, CUPTI, the tracing library, has failed. The likely causes are another "

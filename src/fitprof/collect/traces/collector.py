@@ -8,6 +8,7 @@ from fitprof.analysis.derive.measurements import CountedStep, Measurements
 from fitprof.analysis.derive.traces import comparable, is_slower, medians
 from fitprof.analysis.traces.names import NO_KERNELS
 from fitprof.analysis.units import ms, share
+from fitprof.collect.lines import tracer
 from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.steps.slots import EPOCH_HOOK, VALIDATION
 from fitprof.collect.steps.step import Step, TraceWindow
@@ -20,6 +21,7 @@ from fitprof.collect.traces.slowdown import SlowdownWatch
 from fitprof.collect.traces.step_size import StepSize
 from fitprof.collect.traces.window import Window
 from fitprof.guard import Guard
+from fitprof.record.notes import RoutineNote
 from fitprof.record.parts import WARMUP_STEPS, Trace
 from fitprof.render import frames, terminal
 from fitprof.render import traces as trace_views
@@ -217,6 +219,8 @@ class TraceCollector(Collector):
             self._block(f"this machine cannot record activities={settings.activities}")
             return
         self._window = Window(settings, self.run, granted, first_step, self._adding)
+        if settings.lines and (why := tracer.obstacle()):
+            self._note(RoutineNote(f"The traced operators have no lines of your code: {why}."))
         if self.scheduler.traces.at_limit:
             limit = f"max_traces={settings.max_traces}"
             self._note(f"Tracing on the schedule ends at its limit, {limit}.")

@@ -18,7 +18,7 @@ import msgspec
 from fitprof.analysis.graph.building import step_graph
 from fitprof.analysis.traces.calls import calls_by_step, timed_calls
 from fitprof.analysis.traces.events import Events
-from fitprof.analysis.traces.names import EVENTS_END, STEP_ANNOTATION, TAIL_BYTES
+from fitprof.analysis.traces.names import EVENTS_END, NO_GRAPH, STEP_ANNOTATION, TAIL_BYTES
 from fitprof.analysis.traces.operators import parents
 from fitprof.analysis.traces.reader import BLOCK_BYTES, TraceReader
 from fitprof.analysis.traces.summary import summarise
@@ -76,7 +76,11 @@ def _analyse(
         if trace.figures["kernels"] or not trace.used_gpu:  # else the times are of launches
             calls.timed = timed_calls(events, parent, wanted)
         calls.in_steps = calls_by_step(events, parent, wanted) if by_step else []
-    trace.graph = step_graph(events, parent, trace.batches)
+    try:
+        trace.graph = step_graph(events, parent, trace.batches)
+    except Exception as error:  # noqa: BLE001  # the other figures do not depend on it
+        why = str(error) if isinstance(error, InputError) else describe(error)
+        trace.warnings.append(f"{NO_GRAPH}: {why}.")
     traced.add_counts(trace, calls.where(lambda name: name not in deferred), traced.built_in_cost)
     return trace, calls.where(lambda name: name in deferred)
 

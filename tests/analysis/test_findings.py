@@ -148,6 +148,16 @@ def test_findings_are_ranked_by_the_time_saved():
     ]
 
 
+def test_a_brief_and_even_slowdown_is_no_fault_of_the_code():
+    brief, lasting = simulated([1] * 100 + [1.4] * 100), simulated([1] * 1000 + [1.4] * 1000)
+    in_one_phase = simulated()
+    for point in in_one_phase.series[100:]:
+        point.total_ms += 40
+        point.phases_ms[2] += 40
+    found = [run.findings()[0] for run in (brief, lasting, in_one_phase)]
+    assert [(f.id, f.kind) for f in found] == [("slowdown", k) for k in ("tip", "fault", "fault")]
+
+
 def test_advice_knows_the_run_and_never_repeats_what_is_on():
     run = simulated(loader=300)
     total = lambda ms: Section(count=1, total_ms=ms, mean_ms=ms, std_ms=0, min_ms=ms, max_ms=ms)  # noqa: E731

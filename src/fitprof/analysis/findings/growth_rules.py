@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from itertools import groupby, pairwise
 from statistics import median
 
-from fitprof.analysis.findings.finding import Finding, matters
+from fitprof.analysis.findings.finding import TIP, Finding, matters
 from fitprof.analysis.findings.line_rules import with_added_line
 from fitprof.analysis.units import ms, size
 from fitprof.record.parts import Point, Record, Steps
 
 _LEAST_GROWTH_BYTES = 32 << 20
+_MOST_DRIFT, _LONGEST_DRIFT_S = 1.75, 30  # of a core's speed, when other machines share it
 Series = list[tuple[int, float]]  # steps, and the figure at each
 
 
@@ -58,8 +59,26 @@ def slowdown(record: Record, steps: Steps) -> Finding | None:
     advice = "Look for a list or cache that grows, a throttled device, or another job."
     if record.settings.get("trace_on_slowdown", "None") == "None":
         advice += " trace_on_slowdown=1.3 records a trace when it happens."
+    if _is_drift(record.series, times[1] / times[0]):
+        evidence += " All phases slowed alike and briefly, as they do on a shared machine."
+        return Finding("slowdown", evidence, advice, times[1] - times[0], kind=TIP)
     finding = Finding("slowdown", evidence, advice, times[1] - times[0])
     return with_added_line(finding, record, steps.total_ms - times[0])
+
+
+def _is_drift(series: list[Point], ratio: float) -> bool:
+    """Whether the machine may just have been slower for a moment, in the run's last quarter."""
+    points = [point for point in series if point.total_ms and point.phases_ms]
+    quarter = len(points) // 4
+    late_s = sum(point.steps * sum(point.phases_ms) for point in points[-quarter:]) / 1000
+    if not quarter or ratio > _MOST_DRIFT or late_s > _LONGEST_DRIFT_S:
+        return False
+    early, late = (
+        [median(times) for times in zip(*(point.phases_ms for point in part))]
+        for part in (points[:quarter], points[-quarter:])
+    )
+    growths = [then / first - 1 for first, then in zip(early, late) if first > 0.1 * sum(early)]
+    return len(growths) > 1 and min(growths) > (ratio - 1) / 3
 
 
 def _growth(series: Series) -> str | None:

@@ -32,7 +32,9 @@ def limits_line(limits: Limits | None, peak: float | None, whose: str = "this CP
 def by_line(record: Record, rows: int) -> Table:
     """The step graph's slowest parts, on the device if there is one."""
     step = TracedStep.of(record)
-    costs = sorted(step.costs, key=lambda cost: -cost.ms) if step else []
+    # The graph has no lines in the loader, and cannot tell what is needed there. The samples do.
+    costs = [cost for cost in step.costs if cost.part.phase != "loader"] if step else []
+    costs.sort(key=lambda cost: -cost.ms)
     cells = [
         [
             PurePath(part.where).name if part.where else ABSENT,

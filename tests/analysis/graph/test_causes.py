@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fitprof.analysis.findings import verdict
 from fitprof.analysis.metrics import main_trace
+from fitprof.render.compute import by_line
 from fitprof.render.verdict import headline
 from tests.causes import finding, marked, profile_of
 from tests.training import Tiny, fit, has_note, loader
@@ -50,6 +51,19 @@ def test_each_operator_has_its_line_and_a_backward_one_its_forwards():
     (forward,) = parts(profile, operator="aten::linear", kind="matrix float32")
     assert (forward.flops, forward.module) == (2 * 128 * 256 * 256 + 128 * 256, "0")
     assert sys.gettrace() is None
+
+
+@with_lines
+def test_the_table_by_line_has_the_slowest_operator_and_leaves_the_loader_to_the_samples():
+    model, x = nn.Linear(1024, 1024), torch.ones(512, 1024)
+
+    def step(_):
+        return model(x).sum()  # <-
+
+    profile = profile_of(step, model, None, (time.sleep(0.04) for _ in range(20)))
+    rows = by_line(profile, 10).rows
+    assert parts(profile, phase="loader") and not any("loader" in row for row in rows)
+    assert marked(step).endswith(rows[0][0]) and {"aten::linear", "aten::mm"} & {*rows[0]}
 
 
 @with_lines

@@ -72,8 +72,10 @@ def main(*paths):
     close = [abs(row[3] - row[4]) <= CLOSE * row[4] for row in rows if row[3]]
     false = sum(bool(row[5]) for row in rows)
     print(f"right: {right} of {slow}; close: {sum(close)} of {len(close)}; false: {false}")
-    judge("16 of 20 causes come first", right >= 0.8 * slow)
-    judge("8 of 10 expected savings are within 25%", sum(close) >= 0.8 * len(close))
+    if slow:
+        judge("16 of 20 causes come first", right >= 0.8 * slow)
+    if close:
+        judge("8 of 10 expected savings are within 25%", sum(close) >= 0.8 * len(close))
     judge("at most one of 20 sound runs has a fault", false <= len(rows) / 20)
 
 

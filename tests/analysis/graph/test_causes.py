@@ -76,12 +76,17 @@ def test_a_backward_pass_that_computes_nothing(fixed):
         rows = y.unbind() if fixed else [y[n] for n in range(len(y))]  # <-
         return torch.stack(rows).sum()
 
-    found = finding(profile_of(step, model), "slow_operator")
+    found = finding(profile := profile_of(step, model), "slow_operator")
     if fixed:
         assert found is None or found.kind == "tip"
-    else:
-        assert (found.kind, found.where) == ("fault", marked(step))
-        assert "backward pass" in found.evidence and "unbind" in found.advice
+        return
+    # On some machines, adding the gradients up takes longer than filling them.
+    fill = max(parts(profile, operator="aten::select_backward"), key=lambda part: part.host_us)
+    (sums,) = parts(profile, operator="aten::add_", origin="aten::select")
+    sums.host_us = 3 * fill.host_us
+    for each in (found, finding(profile, "slow_operator")):
+        assert (each.kind, each.where) == ("fault", marked(step))
+        assert "backward pass" in each.evidence and "unbind" in each.advice
 
 
 @with_lines

@@ -8,6 +8,7 @@ from fitprof.analysis.findings.places import (
     FAR,
     USUAL,
     Place,
+    is_fill,
     is_layer,
     is_small,
     on_host_ms,
@@ -69,14 +70,17 @@ def _finding(step: TracedStep, place: Place, kind: Kind) -> Finding:
     costs, name = place.costs, "slow_operator"
     calls = [cost for cost in costs if cost.part.operator] or costs
     slowest = max(calls, key=lambda cost: step.spent_ms([cost]))
-    operator = step.most(calls, lambda part: part.operator) or "kernels that it launches itself"
+    fills = _leading_fills(step, calls)
+    operator = step.most(fills or calls, lambda part: part.operator)
+    operator = operator or "kernels that it launches itself"
     spent_ms = max(place.gain_ms, sum(cost.ms for cost in costs))
     remedy = next(
         (text for names, text in _REMEDIES.items() if re.fullmatch(f"aten::({names})", operator)),
         "",
     )
     top = [cost for cost in calls if cost.part.operator == operator]
-    stands_out = 3 * step.spent_ms(top) > step.spent_ms(costs) and not all(map(is_small, top))
+    stands_out = bool(fills) or 3 * step.spent_ms(top) > step.spent_ms(costs)
+    stands_out &= not all(map(is_small, top))
     if place.is_loop and not (remedy and stands_out):
         name, where = "operator_loop", step.most(costs, lambda part: part.loop)
         count = sum(c.part.launches if step.on_device else c.part.calls for c in calls)
@@ -90,7 +94,7 @@ def _finding(step: TracedStep, place: Place, kind: Kind) -> Finding:
         costs = top if place.is_loop else costs
         where = step.most(costs, lambda part: part.where)
         evidence = f"{_subject(step, costs, where)} takes {step.of_step(spent_ms)} in {operator}"
-        others = [*step.grouped(calls, lambda part: part.operator)][1:3]
+        others = [o for o in step.grouped(calls, lambda part: part.operator) if o != operator][:2]
         if others and not place.is_loop and step.spent_ms(top) < 0.7 * step.spent_ms(calls):
             evidence += f"{', ' if others[1:] else ' and '}{' and '.join(others)}"
         evidence += f", {_against_floor(step, costs)}."
@@ -99,6 +103,13 @@ def _finding(step: TracedStep, place: Place, kind: Kind) -> Finding:
     if kind == TIP:
         return Finding(name, evidence + through, advice, spent_ms, where, TIP)
     return Finding(name, evidence + through, advice, spent_ms, where, expected_ms=place.gain_ms)
+
+
+def _leading_fills(step: TracedStep, calls: list[Cost]) -> list[Cost]:
+    """The views' gradients, if they take most of the time. Adding them up may be slower still."""
+    with_sums = [cost for cost in calls if is_fill(cost.part)]
+    leads = 2 * step.spent_ms(with_sums) > step.spent_ms(calls)
+    return [cost for cost in with_sums if leads and cost.part.operator.endswith("_backward")]
 
 
 def _subject(step: TracedStep, costs: list[Cost], where: str | None) -> str:

@@ -79,7 +79,7 @@ def is_layer(part: Part) -> bool:
     return part.in_layer or not part.where or bool(_LAYER.fullmatch(part.origin))
 
 
-def _fills(part: Part) -> bool:
+def is_fill(part: Part) -> bool:
     """The gradient of a view is a whole tensor of zeros, which is then added to the others."""
     views = part.origin in ("aten::select", "aten::slice", "aten::narrow")
     fills = part.operator.endswith(("select_backward", "slice_backward"))
@@ -113,7 +113,7 @@ def _excess_ms(step: TracedStep, cost: Cost) -> float:
         large = cost.floor_ms > _SMALL_MS * part.calls and "attention" not in part.origin
         return cost.ms - USUAL * cost.floor_ms if far and large else 0.0
     needed = is_layer(part) or _GATHERS.fullmatch(part.origin)
-    return cost.ms - cost.compute_ms if _fills(part) or not needed else 0.0
+    return cost.ms - cost.compute_ms if is_fill(part) or not needed else 0.0
 
 
 def _costly_ms(step: TracedStep, cost: Cost) -> float:
@@ -158,7 +158,7 @@ def _loops(step: TracedStep, own: list[Cost]) -> Iterator[Place]:
         for cost in group:
             floor_ms = cost.compute_ms if cost.part.kind else cost.floor_ms
             large = cost.ms > 5 * _SMALL_MS * cost.part.calls > 0 and cost.part.role != COPY
-            if _fills(cost.part):
+            if is_fill(cost.part):
                 gain_ms += cost.ms
             elif floor_ms is not None and not (large and not cost.part.kind):
                 gain_ms += max(0.0, cost.ms - (2 if large else 1.2) * floor_ms)

@@ -9,7 +9,7 @@ import pytest
 
 import fitprof
 from fitprof.analysis.metrics import summary
-from fitprof.collect.traces.trace_file import analyse_with_work
+from fitprof.analysis.traces.analyse import analyse_with_work
 from fitprof.record.parts import PredictedStep, Rank, Record
 from fitprof.render.verdict import TITLES
 from fitprof.settings import Settings, help_texts

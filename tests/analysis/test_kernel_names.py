@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fitprof.collect.traces.trace_file import analyse_with_work
+from fitprof.analysis.traces.analyse import analyse_with_work
 
 TENSOR_CORES = """
 nvjet_tst_192x192_64x4_2x1_v_bz_coopB_TNN

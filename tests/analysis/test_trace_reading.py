@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from fitprof.analysis.findings import trace_findings
 from fitprof.analysis.traces import reader
-from fitprof.collect.traces.trace_file import analyse_with_work, pack
+from fitprof.analysis.traces.analyse import analyse_with_work
+from fitprof.collect.traces.trace_file import pack
 from fitprof.record.storage import InputError
 
 

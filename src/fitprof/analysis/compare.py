@@ -12,7 +12,7 @@ from fitprof.analysis.blocks import own_ms
 from fitprof.analysis.differences import Side, differing_settings, names
 from fitprof.analysis.intervals import Mean, across_runs, relative_interval, within_run
 from fitprof.analysis.metrics import main_trace, summary
-from fitprof.record.parts import PHASES, Record
+from fitprof.record.parts import PHASES, TRACE_STAGE, Record
 from fitprof.record.storage import InputError
 
 _TOP = 5
@@ -119,6 +119,8 @@ def _add_figures(result: Comparison, baseline: Side, candidate: Side) -> None:
             else "samples were not counted, so times are per step"
         )
         warnings.append(f"The runs differ in {' and '.join(differing)}; {how}.")
+    if len({bool(record.traces[0].steps) for record in both if record.stage == TRACE_STAGE}) > 1:
+        warnings.append("Only one side has ProfilerStep markers, so their steps may not be alike.")
     if min(len(baseline), len(candidate)) == 1:
         warnings.append(ONE_RUN)
 
@@ -177,8 +179,10 @@ def _headline(record: Record, scale: float) -> dict[str, Mean]:
     means = {"step/total_ms": total}
     for index, phase in enumerate(PHASES):
         if phase in record.steps.phases_ms:
-            series = [(point.phases_ms[index] * scale, point.clean) for point in points]
+            series = [(p.phases_ms[index] * scale, p.clean) for p in points if p.phases_ms]
             means[f"step/{phase}_ms"] = within_run(record.steps.phases_ms[phase] * scale, series)
+    for part in (name for name in record.steps.phases_ms if name not in PHASES):  # of a trace
+        means[f"step/{part}_ms"] = Mean(record.steps.phases_ms[part] * scale)
     for name, value in summary(record).items():
         if name.startswith("throughput/"):  # as uncertain, in proportion, as the time it divides by
             spread = total.variance and total.variance * (value / total.value) ** 2
@@ -212,9 +216,12 @@ def _lines(phases: set[str], record: Record, scale: float) -> dict[str, Mean]:
 
 def _operators(record: Record, scale: float) -> dict[str, Mean]:
     trace = main_trace(record)
-    if trace is None or not trace.figures.get("steps"):
+    steps = record.totals.steps if record.stage == TRACE_STAGE else trace and trace.steps
+    if trace is None or not steps:
         return {}
-    factor = scale / trace.figures["steps"] / 1000
+    factor = scale / steps / 1000
+    if trace.figures.get("kernels") and all(op.self_device_us is None for op in trace.operators):
+        return {kernel.name[:80]: Mean(factor * kernel.total_us) for kernel in trace.top_kernels}
     return {
         op.name: Mean(factor * (op.self_us if op.self_device_us is None else op.self_device_us))
         for op in trace.operators

@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from functools import cache
+from pathlib import PurePath
 
 from fitprof.analysis.params import params
-from fitprof.record.parts import Record
+from fitprof.record.parts import TRACE_STAGE, Record
 from fitprof.settings import Settings
 
 DEFAULT = "default"
@@ -13,6 +14,7 @@ _INCIDENTAL = {"profiler.output_dir", "profiler.tracking_uri", "profiler.experim
 _INCIDENTAL |= {"profile.overrides", "mlflow.run_name", "mlflow.experiment", "mlflow.tracking_uri"}
 _SEED = re.compile(r"(^|[._])(seed|random_state|seed_everything)$")
 _MODEL_AND_TIME = re.compile(r"\S+ \d{4}-\d{6}")  # the name of a run that nobody has named
+_TRACE_SUFFIX = re.compile(r"(?<=.)(\.pt)?(\.trace)?\.json(\.gz)?$")
 _LONGEST_LABEL = 60
 _DERIVED = ("profile.", "hparams.")
 
@@ -117,10 +119,15 @@ def in_short(differing: Differences, index: int) -> str:
 def names(sides: list[Side]) -> list[str]:
     """Each side's name: its run's, or the words that its runs' names share. No two are alike."""
     differing, found = differing_settings(sides), []
+    common = set.intersection(*(set(record.name.split()) for side in sides for record in side))
+    common = {word for word in common if "=" in word}  # a setting that all runs share
     for index, side in enumerate(sides):
-        words = [record.name.split() for record in side]
+        words = [[word for word in record.name.split() if word not in common] for record in side]
         shared = " ".join(word for word in words[0] if all(word in each for each in words))
         settings = in_short(differing, index)
+        if side[0].stage == TRACE_STAGE:  # its name is its path
+            files = [_TRACE_SUFFIX.sub("", PurePath(each[0].name).name) for each in sides]
+            shared = files[index] if len(set(files)) == len(files) else side[0].name
         unnamed = _MODEL_AND_TIME.fullmatch(side[0].name) and 0 < len(settings) <= _LONGEST_LABEL
         found.append(settings if unnamed else shared or settings or side[0].name or "run")
     alike = Counter(found)

@@ -208,4 +208,5 @@ def _ranks(record: Record) -> Figures:
         "count": record.setup.world_size,
         "slowest": lag.rank if lag else None,
         "imbalance": lag.ms / lag.step_ms if lag else None,
+        "lag_ms": record.straggling.lag_ms if record.straggling else None,
     }

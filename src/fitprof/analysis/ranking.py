@@ -9,8 +9,9 @@ from msgspec import Struct
 from fitprof.analysis import differences, gate
 from fitprof.analysis.compare import Comparison, compare, failure, require_steps
 from fitprof.analysis.differences import Side
-from fitprof.analysis.findings import verdict
+from fitprof.analysis.findings import Finding, findings, first_fault, verdict
 from fitprof.analysis.gate import Check, Limit
+from fitprof.record.parts import TRACE_STAGE, Record
 
 _SHOWN = ("step/total_ms", "throughput/samples_per_s", "run/wall_s", "memory/peak_bytes")
 
@@ -22,6 +23,7 @@ class RankedRun(Struct, kw_only=True):
     runs: list[str]
     settings: str  # those that set it apart
     verdict: str
+    cause: Finding | None = None  # its first run's first fault, or a trace's first finding
     failure: str | None
     figures: dict[str, float | None]  # means over its runs
     phase_shares: dict[str, float]
@@ -87,6 +89,7 @@ def _ranking(
             runs=[record.name for record in group],
             settings=differences.in_short(differing, index),
             verdict=" | ".join(dict.fromkeys(map(verdict, group))),
+            cause=_cause(group[0]),
             failure=failure(group),
             figures={metric: gate.mean(group, metric) for metric in (*_SHOWN, *metrics)},
             phase_shares=_phase_shares(group),
@@ -95,6 +98,11 @@ def _ranking(
         for index, (name, group) in enumerate(zip(names, groups))
     ]
     return sorted(rows, key=lambda r: (bool(r.failure), math.inf if r.change is None else r.change))
+
+
+def _cause(record: Record) -> Finding | None:
+    found = findings(record)
+    return next(iter(found), None) if record.stage == TRACE_STAGE else first_fault(found)
 
 
 def _phase_shares(group: Side) -> dict[str, float]:

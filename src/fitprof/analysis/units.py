@@ -6,7 +6,7 @@ ABSENT = "n/a"
 def ms(value: float | None) -> str:
     if value is None:
         return ABSENT
-    size = abs(value)
+    size, value = abs(value), value + 0.0  # which makes -0.0 plain
     if size >= 120_000:
         return f"{value / 60_000:,.1f} min"
     if size >= 999.5:
@@ -47,7 +47,16 @@ def count(value: float | None, unit: str = "") -> str:
 def share(value: float | None) -> str:
     if value is None:
         return ABSENT
-    return f"{value:.1%}".replace("-0.0", "0.0") if 0 < abs(value) < 0.0995 else f"{value:.0%}"
+    return (
+        f"{value:.1%}".replace("-0.0", "0.0") if 0 < abs(value) < 0.0995 else f"{value + 0.0:.0%}"
+    )
+
+
+def signed(change: float | None, digits: int = 1) -> str:
+    """A relative change. One that rounds to nothing has no sign."""
+    if change is None:
+        return ABSENT
+    return f"{change:+.{digits}%}" if round(100 * change, digits) else f"{0:.{digits}%}"
 
 
 def plural(number: float, noun: str) -> str:

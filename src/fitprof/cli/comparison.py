@@ -11,7 +11,7 @@ from fitprof.cli.output import print_json
 from fitprof.record.storage import write_atomically
 from fitprof.render import links, pages, terminal
 from fitprof.tracking import lookup
-from fitprof.tracking.comparing import baseline_first, compare_sides
+from fitprof.tracking.comparing import baseline_first, compare_sides, run_or_trace
 
 
 def run(
@@ -55,6 +55,6 @@ def _side(source: str, tracking_uri: str | None) -> Side:
     while parts:
         ends = range(len(parts), 0, -1)
         end = next((n for n in ends if os.path.exists(os.path.expanduser(",".join(parts[:n])))), 1)
-        runs.append(lookup.load(",".join(parts[:end]), tracking_uri))
+        runs.append(run_or_trace(",".join(parts[:end]), tracking_uri))
         parts = parts[end:]
     return list(runs)

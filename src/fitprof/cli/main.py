@@ -12,6 +12,13 @@ from fitprof.settings import SORT_COLUMNS
 
 _PATH = click.Path(path_type=Path)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_html = click.option(
+    "--html",
+    is_flag=False,
+    flag_value="-",
+    metavar="[FILE]",
+    help="Write a page [default: stdout].",
+)
 _uri = click.option("--tracking-uri", help="MLflow's store [default: MLflow's, else ./mlflow.db].")
 
 
@@ -59,7 +66,7 @@ def show(source: str, as_json: bool, tracking_uri: str | None) -> None:
 @click.option("-o", "--output", type=_PATH, help="[default: report.html, beside a local SOURCE]")
 @_uri
 def report(source: str, output: Path | None, tracking_uri: str | None) -> None:
-    """Build the HTML report of a run, or of any torch.profiler trace."""
+    """Build the HTML report of a run, of torch.profiler traces, or of a memory snapshot."""
     from fitprof.cli import runs
 
     runs.report(source, output, tracking_uri)
@@ -85,17 +92,11 @@ def report(source: str, output: Path | None, tracking_uri: str | None) -> None:
     metavar="[FILE]",
     help="Write Markdown for a pull request [default: stdout].",
 )
-@click.option(
-    "--html",
-    is_flag=False,
-    flag_value="-",
-    metavar="[FILE]",
-    help="Write a page [default: stdout].",
-)
+@_html
 @_json
 @_uri
 def compare(sources: tuple[str, ...], **options: Any) -> None:
-    """Compare two runs, or rank more. The first SOURCE is the baseline.
+    """Compare two runs or torch traces, or rank more. The first SOURCE is the baseline.
 
     Give several runs per side as A1,A2 B1,B2.
     """
@@ -108,13 +109,26 @@ def compare(sources: tuple[str, ...], **options: Any) -> None:
 @click.argument("path", metavar="FILE_OR_FOLDER", type=_PATH)
 @click.option("--sort-by", type=click.Choice(list(SORT_COLUMNS)), help="The operators' order.")
 @click.option("--rows", type=click.IntRange(min=1), default=15, help="How many operators.")
+@click.option("--job", is_flag=True, help="Show only the ranks together, and not each trace.")
 @_json
-def trace(path: Path, sort_by: str | None, rows: int, as_json: bool) -> None:
-    """Analyse any torch.profiler trace, gzipped or plain."""
+def trace(path: Path, sort_by: str | None, rows: int, job: bool, as_json: bool) -> None:
+    """Analyse any torch.profiler trace, or a folder with the traces of a job's ranks."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy starts a pool that nothing uses
     from fitprof.cli import traces
 
-    traces.run(Path(os.path.expanduser(path)), sort_by, rows, as_json)
+    traces.run(Path(os.path.expanduser(path)), sort_by, rows, as_json, job)
+
+
+@main.command()
+@click.argument("source", metavar="SNAPSHOT_OR_SOURCE")
+@_html
+@_json
+@_uri
+def memory(source: str, html: str | None, as_json: bool, tracking_uri: str | None) -> None:
+    """Say who holds the GPU's memory, in a run or in any torch memory snapshot."""
+    from fitprof.cli import memory
+
+    memory.run(source, html, as_json, tracking_uri)
 
 
 @main.command()

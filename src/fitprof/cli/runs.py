@@ -42,11 +42,13 @@ def _recover(path: Path) -> None:
 
 
 def report(source: str, output: Path | None, tracking_uri: str | None) -> None:
-    from fitprof.cli import traces
+    from fitprof.analysis.memory.snapshot_file import is_pickle
+    from fitprof.cli import memory, trace_files, traces
 
     path = Path(source).expanduser()
-    if traces.holds_traces(path):
-        page, folder = traces.page(path), path if path.is_dir() else path.parent
+    if (of_traces := trace_files.holds_traces(path)) or is_pickle(path):
+        page = traces.page(path) if of_traces else memory.page(source, tracking_uri)
+        folder = path if path.is_dir() else path.parent
         # A run's own report stays.
         name = f"{path.name}.html" if (folder / storage.PROFILE_FILE).exists() else REPORT_FILE
         output = _page_path(output or folder / name)
@@ -54,10 +56,10 @@ def report(source: str, output: Path | None, tracking_uri: str | None) -> None:
     else:
         _recover(path)
         profile = lookup.load(source, tracking_uri)
-        if output is None and not lookup.is_run_id(source):
-            output = storage.run_folder(path) if path.is_dir() else path.parent
-        output = _page_path(output or Path())
-        write_report(profile, output)
+        local = not lookup.is_run_id(source)
+        folder = storage.run_folder(path) if path.is_dir() else path.parent if local else Path()
+        output = _page_path(output or folder)
+        write_report(profile, output, folder if local else False)
     terminal.emit(terminal.inert(str(output.absolute())))
 
 

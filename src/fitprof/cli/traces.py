@@ -1,70 +1,77 @@
-"""`fitprof trace`."""
+"""`fitprof trace`, and the page of a trace or a job."""
 
-import sys
 from pathlib import Path
 
 from msgspec.structs import asdict
 
 from fitprof.analysis import roofline
-from fitprof.analysis.findings import trace_findings
-from fitprof.cli.output import print_json, progress_bar
-from fitprof.collect.traces.trace_file import analyse_with_work
+from fitprof.analysis.findings import job_findings, trace_findings
+from fitprof.analysis.job.traced import traced_job
+from fitprof.cli.output import print_json
+from fitprof.cli.trace_files import read_all
 from fitprof.estimator.devices import limits
+from fitprof.record.job import Job
 from fitprof.record.parts import Limits, Trace
-from fitprof.record.storage import PROFILE_FILE, InputError
+from fitprof.record.storage import InputError
 from fitprof.render import frames
 from fitprof.render import traces as trace_views
 
-_LARGE_BYTES = 8 << 20
+_PAGE_BARS = 20_000
 # A trace with this many times this machine's FLOP/s is from another CPU, or from an accelerator.
 _ANOTHER_CPU, _NO_CPU = 2, 100
 
 
-def run(path: Path, sort_by: str | None, rows: int, as_json: bool) -> None:
-    traces = _read_all(path)
+def run(path: Path, sort_by: str | None, rows: int, as_json: bool, only_job: bool) -> None:
+    traces = read_all(path)
+    job = _job(traces, least_ranks=1 if only_job else 2)
+    if only_job and job is None:
+        raise InputError(f"{path} holds no job: no trace has a collective, or names other ranks")
+    singly = [] if only_job else list(map(_with_true_rates, traces))
     if not as_json:
         from fitprof.render import terminal
 
-        terminal.emit(
-            "\n\n".join(terminal.trace(trace, sort_by, rows, _limits(trace)) for trace in traces)
-        )
-        return
-    described = [
-        {
-            "file": trace.file,
-            "rank": trace.rank,
-            **trace.figures,
-            "findings": trace_findings(trace),
-            "top_operators": frames.top_operators(trace, sort_by, rows),
-            "top_kernels": trace.top_kernels,
-            "rates": _rates(trace, rows),
-            "notes": trace_views.notes(trace),
-        }
-        for trace in traces
-    ]
-    print_json(described if path.is_dir() else described[0])
+        parts = [terminal.job(job, job_findings(job, traces))] if job else []
+        parts += [terminal.trace(trace, sort_by, rows, _limits(trace)) for trace in singly]
+        terminal.emit("\n\n".join(parts))
+    elif job and only_job:
+        ranks = {"ranks": [each.rank for each in job.ranks], "by_rank": job.ranks}
+        print_json({"findings": job_findings(job, traces)} | asdict(job) | ranks)
+    else:
+        described = [_described(trace, sort_by, rows) for trace in singly]
+        print_json(described if path.is_dir() else described[0])
+
+
+def _described(trace: Trace, sort_by: str | None, rows: int) -> dict[str, object]:
+    return {
+        "file": trace.file,
+        "rank": trace.rank,
+        **trace.figures,
+        "findings": trace_findings(trace),
+        "top_operators": frames.top_operators(trace, sort_by, rows),
+        "top_kernels": trace.top_kernels,
+        "collectives": trace.collectives,
+        "rates": _rates(trace, rows),
+        "notes": trace_views.notes(trace),
+    }
 
 
 def page(path: Path) -> str:
     from fitprof.render import pages
 
-    return pages.trace_report([(trace, _limits(trace)) for trace in _read_all(path)])
+    traces = sorted(map(_with_true_rates, read_all(path, _PAGE_BARS)), key=lambda each: each.rank)
+    return pages.trace_report([(trace, _limits(trace)) for trace in traces], _job(traces, 2))
 
 
-def holds_traces(path: Path) -> bool:
-    """By its first bytes or its files' names, and only if it is no run."""
-    if path.is_dir():
-        is_run = (path / PROFILE_FILE).exists() or any(path.glob(f"*/{PROFILE_FILE}"))
-        return not is_run and any(path.glob("**/*.trace.json*"))
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        head = file.read(1 << 18).lstrip()
-    return head.startswith((b"\x1f\x8b", b"[")) or b'"traceEvents"' in head
+def _job(traces: list[Trace], least_ranks: int) -> Job | None:
+    if len({trace.rank for trace in traces}) < least_ranks:
+        return None
+    return traced_job(traces, limits.links_of(traces[0].device))
 
 
-def _read_all(path: Path) -> list[Trace]:
-    return [_read(file) for file in (_files(path) if path.is_dir() else [path])]
+def _with_true_rates(trace: Trace) -> Trace:
+    if trace.rates and not trace.figures["kernels"] and _beyond_this_cpu(trace) > _NO_CPU:
+        trace.rates = []  # a device did the work, and the operators only launched it
+    return trace
 
 
 def _limits(trace: Trace) -> Limits | None:
@@ -85,23 +92,3 @@ def _rates(trace: Trace, rows: int) -> list[dict[str, object]]:
     known = _limits(trace)
     achieved = ((rate, roofline.of_operator(rate, known)) for rate in trace.rates[:rows])
     return [asdict(rate) | found._asdict() for rate, found in achieved if found]
-
-
-def _files(folder: Path) -> list[Path]:
-    """Those under a trace's usual name, at any depth; failing that, the JSON in the folder."""
-    for patterns in (("**/*.trace.json", "**/*.trace.json.gz"), ("*.json", "*.gz")):
-        found = [file for pattern in patterns for file in folder.glob(pattern)]
-        if files := [f for f in found if f.name != PROFILE_FILE and not f.name.startswith(".")]:
-            return sorted(files)
-    raise InputError(f"{folder} holds no traces")
-
-
-def _read(file: Path) -> Trace:
-    total = file.stat().st_size if file.is_file() else 0
-    # A log gets a bar too, but only for a wait long enough to wonder about.
-    large = total > _LARGE_BYTES * (1 if sys.stderr.isatty() or file.suffix == ".gz" else 8)
-    with progress_bar("reading", large) as update:
-        trace = analyse_with_work(file, lambda done: update(done, total), by_step=False)
-    if trace.rates and not trace.figures["kernels"] and _beyond_this_cpu(trace) > _NO_CPU:
-        trace.rates = []  # a device did the work, and the operators only launched it
-    return trace

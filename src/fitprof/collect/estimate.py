@@ -32,7 +32,7 @@ from fitprof.estimator.result import Estimate
 from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP, MODELS_ERRORS, EstimateJob
 from fitprof.estimator.tape import GRADIENT_BUCKETS, PARAMETERS
 from fitprof.private import torch_api
-from fitprof.record.parts import PredictedStep, StepCost
+from fitprof.record.parts import WARMUP_STEPS, PredictedStep, StepCost
 from fitprof.render import terminal
 
 _ONE_RANK = "The estimated peak is one rank's. Other sizes are the whole model's."
@@ -98,6 +98,7 @@ class EstimateCollector(Collector):
         self._step: PlannedStep | None = None  # to try changes on
         self._shortage: str | None = None
         self._first: Step | None = None
+        self._last_step = context.last_step
         self._trained: set[tuple[bool, ...]] = set()  # unfreezing changes a step's work
         if self._wanted and self.settings.estimate:
             self.scheduler.before_first_step(partial(self.guard, self._estimate))
@@ -134,7 +135,7 @@ class EstimateCollector(Collector):
             prediction=self._prediction,
             why_no_prediction=self._why_no_prediction,
         )
-        return Measurements(first_step=first_step)
+        return Measurements(first_step=first_step, estimated_remedy=self._shortage)
 
     def _estimate(self, batch: Any, batch_index: int) -> None:
         settings, steps = self.settings, self.run.side_steps
@@ -176,9 +177,18 @@ class EstimateCollector(Collector):
                 self._why_no_prediction = f"the {sheet.name} has no known rate in {dtype}"
 
     def finish(self, error: BaseException | None) -> None:
-        if self._cost is not None and is_out_of_memory(error):
+        last = self._last_step()
+        # Later on, the step that was estimated has run, and something else has changed.
+        early = (
+            self._shortage
+            or last is None
+            or last.index < WARMUP_STEPS
+            or self.run.device.type == "cpu"
+        )
+        if self._cost is not None and early and is_out_of_memory(error):
             self.notifier.say(terminal.estimate_line(self._cost))
             if shortage := self._shortage or self._describe_shortage(self._cost):
+                self._shortage = shortage
                 self.notifier.note("run", f"The run was out of memory. {shortage}")
                 self.notifier.say(f"fitprof: out of memory. {shortage}", in_repeats=True)
 

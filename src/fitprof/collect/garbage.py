@@ -52,6 +52,7 @@ class GarbageCollector(Collector):
                 (began, counts), ended = log.popleft(), log[0][0]
                 if counts and step.clean and began >= step.began_ns:
                     self._ns += ended - began
+                    step.garbage_ns += ended - began
                     self._called_ns += (ended - began) * (counts[0] <= full or not gc.isenabled())
                     self._longest_ns = max(self._longest_ns, ended - began)
 

@@ -7,12 +7,9 @@ from fitprof import host
 from fitprof.analysis.derive.measurements import Measurements, MemoryReadings
 from fitprof.collect import allocator
 from fitprof.collect.allocator import AllocatorCounters
-from fitprof.collect.out_of_memory import is_out_of_memory
 from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.steps.slots import VALIDATION
 from fitprof.collect.steps.step import WATCHED_STEPS, Step
-from fitprof.guard import Guard
-from fitprof.private import torch_api
 
 
 class MemoryCollector(Collector):
@@ -22,7 +19,7 @@ class MemoryCollector(Collector):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._device, self._folder = self.run.device, context.folder
+        self._device = self.run.device
         counts = self._device.type in ("cuda", "xpu")
         self._allocator = AllocatorCounters(self._device) if counts else None
         self._process, self._process_peak = psutil.Process(), 0
@@ -60,11 +57,6 @@ class MemoryCollector(Collector):
     def finish(self, error: BaseException | None) -> None:
         self._sample()
         self._last_process_peak = host.peak_rss_bytes()  # what fitprof takes later is not the run's
-        if is_out_of_memory(error) and self._device.type == "cuda" and (folder := self._folder()):
-            file = str(folder / f"allocator_snapshot.rank{self.run.rank}.pickle")
-            Guard("the allocator's snapshot", self.notifier)(
-                torch_api.dump_allocator_snapshot, file
-            )
 
     def result(self) -> Measurements:
         lifetime = self._last_process_peak or host.peak_rss_bytes()

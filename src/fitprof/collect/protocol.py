@@ -40,6 +40,9 @@ class Scheduling(Protocol):
     def request_traces(self, owner: object) -> None:
         """Grants it the steps of this rank's trace windows."""
 
+    def request_larger_batches(self) -> None:
+        """Has collectors hear of a step that `outgrows` the earlier ones. It is not clean."""
+
     def trace_next(self, steps: int, reason: str = "request") -> None: ...
 
     def release(self, owner: object) -> None:
@@ -67,6 +70,7 @@ class Context(NamedTuple):
     trace_folder: Callable[[], Path]
     slot: Callable[[], str]  # that the timer is in
     save_soon: Callable[[], None]  # for a result that should not wait for the next save
+    last_step: Callable[[], Step | None]  # that has begun
 
 
 class Collector:

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +14,6 @@ from fitprof.private.names import Needs, Private, Unsupported
 
 tree_leaves = Private("torch.utils._pytree:tree_leaves")
 tree_map_only = Private("torch.utils._pytree:tree_map_only")
-dump_allocator_snapshot = Private("torch.cuda.memory:_dump_snapshot")
 _counters = Private("torch._dynamo.utils:counters")
 _pin_memory_loop = Private("torch.utils.data._utils.pin_memory:_pin_memory_loop")
 is_jit_tracing: Any = vars(torch.jit)["is_tracing"]  # public, and untyped
@@ -197,3 +197,11 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
 def reconfigure_loader(loader: Any, settings: dict[str, Any]) -> None:
     """Sets what a DataLoader takes only as it is made, and drops workers that persist."""
     vars(loader).update(settings, _iterator=None)
+
+
+def module_call(frame: FrameType) -> tuple[Any, Any, Any] | None:
+    """The module, the arguments and the keywords, if the frame is that of a module's call."""
+    if frame.f_code.co_name != "_call_impl":
+        return None
+    values = frame.f_locals
+    return (values["self"], values["args"], values["kwargs"]) if "kwargs" in values else None

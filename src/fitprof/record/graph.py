@@ -78,3 +78,5 @@ class StepGraph(Struct, kw_only=True, omit_defaults=True):
     recomputed_bytes: int | None = None  # that a step's recomputation allocates
     compiled_calls: float = 0.0  # of graphs, in a step's forward pass
     reducing_steps: int = 0  # that all-reduced gradients and made no update
+    by_function: bool = False  # a line stands for the function that begins there
+    pageable: bool = False  # most of the copies' time is from or to pageable memory

@@ -9,6 +9,8 @@ from msgspec import Meta, Struct, field
 
 from fitprof.record.conditions import Conditions
 from fitprof.record.graph import StepGraph
+from fitprof.record.job import Collective, Job, RankTimes, Straggling
+from fitprof.record.memory import Holder, MemoryUse
 
 FORMAT_VERSION = 1
 WARMUP_STEPS = 2  # the first of a run, which are never clean
@@ -24,6 +26,8 @@ COMMUNICATES = "communication"
 ANOMALY, LAUNCH_BLOCKING, DETERMINISTIC = "anomaly detection", "launch blocking", "deterministic"
 # The parts of validation that are no hooks.
 STARTING, LOADING, STEPPING, REST = "starting its loader", "its loader", "its steps", "the rest"
+TRACE_STAGE = "trace"  # of a record that stands for a trace file
+_SOME_WORK = 0.01
 NonFinite = Annotated[str, Meta(pattern="^(nan|-?inf)$")]
 
 
@@ -153,6 +157,8 @@ class Memory(Struct, kw_only=True):
     workers_peak_bytes: int | None = None  # of all loader workers, without what they share
     worker_course: list[tuple[int, int]] = []  # steps and bytes, of the one that grew most
     comparable: bool = True  # whether the peak is of the step that was estimated
+    use: MemoryUse | None = None  # when memory ran out, or else at the peak of a recorded step
+    keepers: list[Holder] = []  # the variables that kept more and more tensors
 
 
 class Cost(Struct, kw_only=True, omit_defaults=True):
@@ -279,16 +285,20 @@ class Kernel(Struct, kw_only=True):
     name: str
     count: int
     total_us: float
-    tensor_cores: bool
+    tensor_cores: bool | None  # None if its name does not tell
 
 
 class Bar(Struct, array_like=True):
-    """One bar in the timeline of a step."""
+    """One bar in the timeline of a step: an event, or several that are too short to tell apart."""
 
     lane: str
     name: str
     start_us: float
     duration_us: float
+    events: int | None = None  # the first releases did not count them
+    busy_us: float | None = None  # these two are for several
+    longest_us: float | None = None  # of the one that gives the bar its name and its origin
+    origin: str | None = None  # the operator and the line that led to it
 
 
 class StepWork(Struct, kw_only=True):
@@ -336,13 +346,31 @@ class Trace(Struct, kw_only=True):
     operators: list[Operator] = []
     top_kernels: list[Kernel] = []
     sync_operators: dict[str, int] = {}
-    timeline: list[Bar] = []
+    timeline: list[Bar] = []  # of the median step, whose own bar is the first
+    other_timelines: list[list[Bar]] = []
     work: list[StepWork] = []
     rates: list[Rate] = []
     unmarked_us: float | None = None  # its length, if it has no step markers
     batches: int = 0  # that a DataLoader gave in it
     warnings: list[str] = []
     graph: StepGraph | None = None
+    # The figures without start-up and an empty last step, if it has those.
+    steady: dict[str, int | float] = {}
+    startup_us: float = 0.0
+    step_times_us: list[float] = []  # on the host
+    unread: dict[str, float] = {}  # by category, the share of its time that unknown events cover
+    collectives: list[Collective] = []
+    rank_times: RankTimes | None = None
+
+    @property
+    def steps(self) -> float:
+        """The marked steps that hold its work."""
+        return (self.steady or self.figures).get("steps", 0)
+
+    @property
+    def device_unread(self) -> bool:
+        """Whether a device that fitprof does not know may have done the work."""
+        return not self.figures.get("kernels") and sum(self.unread.values()) >= _SOME_WORK
 
 
 class Line(Struct, kw_only=True):
@@ -478,6 +506,8 @@ class Record(Struct, kw_only=True):
     traces: list[Trace] = []
     aftermath: PostTraceSlowdown | None = None
     ranks: list[Rank] = []
+    straggling: Straggling | None = None  # in the clean steps
+    traced_job: Job | None = None
     logged: dict[str, float] = {}  # the last value of each of the user's own metrics
     logged_non_finite: dict[str, NonFinite] = {}  # the others, for which JSON has no number
     hang: str | None = None  # where the job is stuck, or was when it ended

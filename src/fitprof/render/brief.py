@@ -36,7 +36,7 @@ def brief(record: Record, command: str | None, folder: str | None) -> str:
     top, figures, more = _verdict(record, found), ["", *_figures(record)], _show_command(folder)
     room = MAX_ROWS - _rows(top + figures + more) - 1  # one row counts what is left out
     if found:
-        is_verdict = found[0].id == verdict_id(record)
+        is_verdict = found[0].id in (verdict_id(record), "out_of_memory")
         top += (first := _finding(found[0], record, room, titled=not is_verdict))
         room -= len(first)
 

@@ -1,12 +1,14 @@
 """Geometry for the report's charts, in percent. Labels stay HTML, so they never shrink."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import cycle
 from typing import NamedTuple
 
-from fitprof.analysis.units import ms, share, size, us
-from fitprof.record.parts import PHASES, Point, Record, StepCost, Trace
+from fitprof.analysis.units import ms, share, size
+from fitprof.record.memory import MemoryUse
+from fitprof.record.parts import PHASES, Point, Record, StepCost
 
-_COLOURS = 7
+_COLOURS = 12
 
 
 class Box(NamedTuple):
@@ -58,10 +60,17 @@ class Plot(NamedTuple):
         return max(mark.y for mark in self.marks) or 1.0
 
 
+def colours(names: Iterable[str]) -> list[int]:
+    """A phase has its own. The others take those that are left, so that no two share one."""
+    names = list(names)
+    own = {name: PHASES.index(name) for name in names if name in PHASES}
+    free = cycle(colour for colour in range(_COLOURS) if colour not in own.values())
+    return [own[name] if name in own else next(free) for name in names]
+
+
 def stacked(parts: Mapping[str, float], unit: Callable[[float], str], full: float) -> list[Box]:
     boxes, left = [], 0.0
-    for index, (name, value) in enumerate(parts.items()):
-        colour = PHASES.index(name) if name in PHASES else index % _COLOURS
+    for colour, (name, value) in zip(colours(parts), parts.items()):
         width = 100 * value / full if full else 0.0
         detail = f"{unit(value)}, {share(value / (sum(parts.values()) or 1))}"
         boxes.append(Box(name, detail, colour, round(left, 2), round(width, 2)))
@@ -125,15 +134,8 @@ def over_a_step(cost: StepCost | None) -> Plot | None:
     return Plot("Memory over one step, estimated", "bytes", "operator", marks, [], bands, ends[-1])
 
 
-def timeline(trace: Trace) -> tuple[float, dict[str, list[Box]]]:
-    """The step's microseconds, and its bars by lane."""
-    if not trace.timeline or not trace.timeline[0].duration_us:
-        return 0.0, {}
-    step_us = trace.timeline[0].duration_us
-    lanes: dict[str, list[Box]] = {}
-    for bar in trace.timeline[1:]:
-        colour = PHASES.index(bar.name) if bar.name in PHASES else 6
-        left, width = (round(100 * t / step_us, 3) for t in (bar.start_us, bar.duration_us))
-        detail = f"{us(bar.duration_us)}, from {us(bar.start_us)}"
-        lanes.setdefault(bar.lane, []).append(Box(bar.name, detail, colour, left, width))
-    return step_us, lanes
+def of_memory(use: MemoryUse) -> Plot | None:
+    marks = [ChartPoint(event, used, f"after {line}") for event, used, line in use.course]
+    if len(marks) < 2:
+        return None
+    return Plot("Memory in use, as recorded", "bytes", "event", marks, [], [], marks[-1].x)

@@ -8,13 +8,14 @@ from fitprof.analysis.compare import ONE_RUN, Change, Comparison
 from fitprof.analysis.differences import without_duplicates
 from fitprof.analysis.gate import STEP, Check
 from fitprof.analysis.ranking import ComparisonResult, RankedRun
-from fitprof.analysis.units import ABSENT, by_name, ms, plural, seconds, share, size
-from fitprof.record.parts import PHASES
-from fitprof.render.charts import Box
+from fitprof.analysis.units import ABSENT, by_name, ms, plural, seconds, share, signed, size
+from fitprof.render import verdict
+from fitprof.render.charts import Box, colours
 from fitprof.render.views import Table, without_empty_columns
 
 _SUBJECTS = {"loader": "the data loader", "transfer": "the transfer", "optimizer": "the optimizer"}
 _SUBJECTS |= {"other": "the time in hooks and logging"}
+_SUBJECTS |= {"idle": "idle time", "communication": "exposed communication"}
 _NAMES = {
     STEP: "step",
     "throughput/samples_per_s": "samples/s",
@@ -28,6 +29,7 @@ _NAMES = {
     "memory/workers_peak_bytes": "worker memory",
 }
 OPTIONAL_COLUMNS = [_NAMES[key] for key in ("memory/peak_bytes", "throughput/samples_per_s", WALL)]
+_WIDEST = 0.5  # of an interval's half, unless the change is larger still
 _ALWAYS_SHOWN = 3
 _LEAST_SHOWN = 0.01  # of the slower side's step
 
@@ -100,7 +102,8 @@ def basis(result: ComparisonResult) -> str:
     if is_ranking(result):
         runs = sum(len(row.runs) for row in result.ranking)
         seeds = " Runs that differ only in their seed share a row." * (len(result.ranking) < runs)
-        return f"{plural(runs, 'run')}, the fastest step first.{seeds}"
+        order = "least time per sample" if _by_sample(result) else "fastest step"
+        return f"{plural(runs, 'run')}, the {order} first.{seeds}"
     pair = result.comparisons[0]
     if not pair.changes:
         return "It has no clean steps to compare."
@@ -108,13 +111,17 @@ def basis(result: ComparisonResult) -> str:
     interval = "" if total.low is None else f", 95% interval {_interval(total)}"
     return (
         f"{unit} went from {ms(total.before)} to {ms(total.after)} "
-        f"({_signed(total.change)}{interval})."
+        f"({signed(total.change)}{interval})."
     )
 
 
 def _pairs(result: ComparisonResult) -> list[Comparison]:
     ranked = [row.against for row in result.ranking if row.against]
     return ranked if is_ranking(result) else result.comparisons
+
+
+def _by_sample(result: ComparisonResult) -> bool:
+    return any(pair.per_sample for pair in _pairs(result))
 
 
 def alerts(result: ComparisonResult) -> list[str]:
@@ -162,7 +169,7 @@ def gate(result: ComparisonResult) -> list[str]:
 def _checked(check: Check) -> str:
     values = " to ".join(_value(check.metric, value) for value in (check.before, check.after))
     how = "Failed" if check.verdict == "failed" else "Past the limit, but maybe by noise"
-    change = "" if check.change is None else f"{_signed(check.change)}; "
+    change = "" if check.change is None else f"{signed(check.change)}; "
     return (
         f"{how}: {check.metric} of {check.candidate} went from {values} "
         f"({change}the limit is {100 * check.limit:+g}%)."
@@ -176,12 +183,15 @@ def _value(metric: str, value: float | None) -> str:
     return by_name(metric, value) if ours and math.isfinite(value) else f"{value:.4g}"
 
 
-def _signed(change: float | None) -> str:
-    return ABSENT if change is None else f"{change:+.1%}"
+def _is_unclear(change: Change) -> bool:
+    """Whether its interval is too wide to say anything."""
+    return (change.high or 0.0) - (change.low or 0.0) > 2 * max(_WIDEST, abs(change.change or 0.0))
 
 
 def _interval(change: Change) -> str:
-    return ABSENT if change.low is None else f"{_signed(change.low)} to {_signed(change.high)}"
+    if _is_unclear(change):
+        return "unclear"
+    return ABSENT if change.low is None else f"{signed(change.low)} to {signed(change.high)}"
 
 
 def changes(pair: Comparison) -> list[BarTable]:
@@ -213,17 +223,36 @@ def changes(pair: Comparison) -> list[BarTable]:
     return [chart for chart in found if chart.bars]
 
 
-def details(result: ComparisonResult) -> list[Table]:
-    """The tables of two runs' differing settings, and of their figures but the phases."""
+def slower_verdict(result: ComparisonResult) -> list[str]:
+    """The slowest run's own verdict, and then the evidence and the fix of its first finding."""
+    row = next((row for row in reversed(result.ranking) if row.change is not None), None)
+    if row is None or row.failure:
+        return []
+    lead = f"The verdict of the slow{'est' if is_ranking(result) else 'er'} run, {row.name}"
+    if (cause := row.cause) is None:
+        return [f"{lead}: {row.verdict}"]
+    return [f"{lead}: {verdict.title(cause)}", cause.evidence, cause.advice]
+
+
+def settings(result: ComparisonResult) -> Table:
+    """Those in which two runs differ."""
     pair = result.comparisons[0]
     differing = without_duplicates({name: list(values) for name, values in pair.settings.items()})
-    settings = [[name, *(v or ABSENT for v in values)] for name, values in differing.items()]
-    if (runs := (", ".join(pair.baseline), ", ".join(pair.candidate))) != pair.names:
-        settings.append(["run", *runs])
-    figures = [
+    rows = [[name, *(v or ABSENT for v in values)] for name, values in differing.items()]
+    runs = (", ".join(pair.baseline), ", ".join(pair.candidate))
+    shortened = all(word in run for name, run in zip(pair.names, runs) for word in name.split())
+    if not shortened or len(pair.baseline + pair.candidate) > 2:
+        rows.append(["run", *runs])
+    return Table("Settings that differ", ["setting", *pair.names], rows, text_columns=3)
+
+
+def figures(result: ComparisonResult) -> Table:
+    """Of two runs, but for their phases."""
+    pair = result.comparisons[0]
+    cells = [
         [
             *(_NAMES[c.name], _value(c.name, c.before), _value(c.name, c.after)),
-            *(_signed(c.change), _interval(c)),
+            *(signed(c.change), _interval(c)),
         ]
         for c in pair.changes[1:]
         if c.name in _NAMES
@@ -233,13 +262,10 @@ def details(result: ComparisonResult) -> list[Table]:
         before, after = (row.figures[metric] for row in rows)
         change = (after - before) / abs(before) if before and after is not None else None
         values = (_value(metric, before), _value(metric, after))
-        figures.append([metric, *values, _signed(change), ABSENT])
-    return [
-        Table("Settings that differ", ["setting", *pair.names], settings, text_columns=3),
-        without_empty_columns(
-            "Figures", ["figure", *pair.names, "change", "95% interval"], figures
-        ),
-    ]
+        cells.append([metric, *values, signed(change), ABSENT])
+    return without_empty_columns(
+        "Figures", ["figure", *pair.names, "change", "95% interval"], cells
+    )
 
 
 def ranking(result: ComparisonResult) -> BarTable:
@@ -254,15 +280,17 @@ def ranking(result: ComparisonResult) -> BarTable:
         if row.against and row.against.changes and not row.failure:
             total = row.against.changes[0]
             half = "" if total.low is None else f" ±{((total.high or 0) - total.low) / 2:.0%}"
-            against = f"{total.change or 0.0:+.0%}{half}"
+            against = signed(total.change or 0.0, 0) + (", unclear" if _is_unclear(total) else half)
+        rate = row.figures["throughput/samples_per_s"]
         return [
             row.name if said else f"{row.name} ({row.settings[:60]})",
             str(len(row.runs)) if grouped else ABSENT,
             against,
+            ms(1000 / rate) if rate and _by_sample(result) else ABSENT,
             *(_value(metric, row.figures[metric]) for metric in shown),
         ]
 
-    headers = ["run", "runs", "change", *(_NAMES.get(metric, metric) for metric in shown)]
+    headers = ["run", "runs", "change", "sample", *(_NAMES.get(metric, metric) for metric in shown)]
     table = without_empty_columns("Ranking", headers, [cells(row) for row in result.ranking])
     lengths = [0.0 if row.change is None else 1 + row.change for row in result.ranking]
     return BarTable(table, [length / max(lengths) for length in lengths])
@@ -270,9 +298,9 @@ def ranking(result: ComparisonResult) -> BarTable:
 
 def phase_boxes(row: RankedRun, length: float) -> list[Box]:
     """A ranking's bar, split by phase."""
-    boxes, left = [], 0.0
-    for phase, part in (row.phase_shares or {"step": 1.0}).items():
-        colour, width = PHASES.index(phase) if phase in PHASES else 6, 100 * length * part
+    boxes, left, shares = [], 0.0, row.phase_shares or {"step": 1.0}
+    for colour, (phase, part) in zip(colours(shares), shares.items()):
+        width = 100 * length * part
         boxes.append(Box(phase, share(part), colour, round(left, 2), round(width, 2)))
         left += width
     return boxes

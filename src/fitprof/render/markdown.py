@@ -40,12 +40,13 @@ def comparison(result: ComparisonResult) -> str:
         tables = [words.ranking(result).table]
     else:
         tables = [chart.table for chart in words.changes(result.comparisons[0])]
-        tables += words.details(result)
+        tables = [words.settings(result), *tables, words.figures(result)]
     blocks = [
         f"### {text(words.headline(result))}",
         text(words.basis(result)),
         *(f"> **Warning:** {text(alert)}" for alert in words.alerts(result)),
         *(f"**{text(line)}**" for line in words.gate(result)),
+        *map(text, words.slower_verdict(result)),
         *(_table(table) for table in tables if table.rows),
         *map(text, words.warnings(result)),
     ]

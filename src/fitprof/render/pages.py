@@ -1,22 +1,27 @@
 """HTML: the report, the comparison page, and fragments for notebooks."""
 
+import re
 from collections.abc import Mapping
 from datetime import datetime, timezone
 from functools import cache
 from posixpath import normpath
+from urllib.parse import quote
 
 import jinja2
+from markupsafe import Markup
 
 from fitprof.analysis import blocks, roofline, run_time, units
-from fitprof.analysis.findings import findings, trace_findings, verdict
+from fitprof.analysis.findings import Finding, findings, job_findings, trace_findings, verdict
 from fitprof.analysis.metrics import main_trace
 from fitprof.analysis.params import params
 from fitprof.analysis.ranking import ComparisonResult
+from fitprof.record.job import Job
+from fitprof.record.memory import MemoryUse
 from fitprof.record.notes import NoteKind
 from fitprof.record.parts import Limits, Record, StepCost, Trace
 from fitprof.record.plan import PlanTable
 from fitprof.record.tuning import Tuning
-from fitprof.render import charts, compute, flame, frames, links, plans, views
+from fitprof.render import charts, compute, frames, jobs, lanes, links, memory, plans, views
 from fitprof.render import comparison as comparisons
 from fitprof.render import traces as trace_views
 from fitprof.render import tuning as tunings
@@ -40,13 +45,34 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(views=views, charts=charts, units=units, frames=frames)
-    environment.globals.update(compute=compute, flame=flame, roofline=roofline, run_time=run_time)
+    environment.globals.update(
+        compute=compute, lane_charts=lanes, roofline=roofline, run_time=run_time
+    )
     environment.globals.update(verdicts=verdicts, trace_views=trace_views, comparisons=comparisons)
+    environment.globals.update(jobs=jobs, memory_views=memory)
+    environment.filters["prose"] = _prose
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
 
 
-def report(record: Record, stages: Mapping[str, str] | None = None) -> str:
-    """`stages` has the folders of the run's other stages, from the report's own."""
+def _prose(text: str) -> Markup:
+    """Text whose code stands between backticks."""
+    parts = re.split("`([^`]+)`", text)
+    return Markup().join(
+        Markup("<code>{}</code>").format(t) if n % 2 else t for n, t in enumerate(parts)
+    )
+
+
+def report(
+    record: Record, stages: Mapping[str, str] | None = None, folder: str | None = "."
+) -> str:
+    """`folder` leads from the page to the run's files, and `stages` from there to other stages'.
+
+    Without a folder, links lead into MLflow.
+    """
+
+    def href(file: str) -> str | None:
+        return in_mlflow(file) if folder is None else f"{folder}/{quote(file, errors='replace')}"
 
     def in_mlflow(file: str | None = None) -> str | None:
         link = links.run_link(record.tracking, file)
@@ -72,6 +98,7 @@ def report(record: Record, stages: Mapping[str, str] | None = None) -> str:
             why=why,
             stages=stages or {},
             in_mlflow=in_mlflow,
+            href=href,
             verdict=verdict(record),
             modules=modules,
             tree=walk(weights, _MAX_MODULES),
@@ -88,10 +115,17 @@ def _params(record: Record, prefix: str, title: str) -> Table:
     return Table(title, ["name", "value"], rows, text_columns=2)
 
 
-def trace_report(traces: list[tuple[Trace, Limits | None]]) -> str:
+def trace_report(traces: list[tuple[Trace, Limits | None]], job: Job | None) -> str:
     """For traces of which nothing else is known."""
     judged = [(trace, limits, trace_findings(trace)) for trace, limits in traces]
-    return _templates().get_template("trace.html").render(traces=judged)
+    found = job_findings(job, [trace for trace, _ in traces]) if job else []
+    return (
+        _templates().get_template("trace.html").render(traces=judged, job=job, job_findings=found)
+    )
+
+
+def memory_use(use: MemoryUse, found: list[Finding], name: str) -> str:
+    return _templates().get_template("memory.html").render(use=use, found=found, name=name)
 
 
 def comparison(result: ComparisonResult) -> str:

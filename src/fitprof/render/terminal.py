@@ -11,12 +11,14 @@ from fitprof.analysis import roofline
 from fitprof.analysis.findings import Finding, findings, trace_findings
 from fitprof.analysis.findings.tunable import tune_command
 from fitprof.analysis.ranking import ComparisonResult
-from fitprof.analysis.units import ms, plural, seconds
+from fitprof.analysis.units import ms, plural, seconds, size
+from fitprof.record.job import Job
+from fitprof.record.memory import MemoryUse
 from fitprof.record.parts import Benchmark, Limits, PredictedStep, Record, StepCost, Trace, Tracking
 from fitprof.record.plan import PlanTable
 from fitprof.record.tuning import Tuning
 from fitprof.render import comparison as comparisons
-from fitprof.render import compute, frames, grid, links, plans, traces, verdict, views
+from fitprof.render import compute, frames, grid, jobs, links, memory, plans, traces, verdict, views
 from fitprof.render import tuning as tunings
 from fitprof.render.views import Table
 
@@ -125,10 +127,12 @@ def summary(record: Record) -> str:
         _offer(record, found),
         figures,
         table(views.phases(record.steps)) if record.steps else "",
+        table(memory.holders(use, 8)) if (use := record.memory.use) and use.shortage else "",
         table(views.between_steps(record)),
         table(views.lines(record.lines, 6, 0.03 * record.steps.total_ms if record.steps else 0)),
         table(compute.by_line(record, 6)),
         table(views.ranks(record.ranks, limit=16)),
+        *(_job_tables(record.traced_job) if record.traced_job else ()),
         table(views.modules(record.modules, limit=12, least_share=0.03)),
         table(compute.layer_types(record, 5)),
         table(views.sections(record.sections, limit=15)),
@@ -196,16 +200,44 @@ def benchmark(result: Benchmark) -> str:
 def trace(content: Trace, sort_by: str | None, rows: int, limits: Limits | None) -> str:
     found = trace_findings(content)
     peak = roofline.peak_for(content.rates[0].kind, limits) if content.rates else None
-    first = verdict.title(found[0]) if found else "no finding"
     return _blocks(
-        [inert(traces.title(content)), f"verdict: {first}", *_findings(found)],
+        [
+            inert(traces.title(content)),
+            f"verdict: {verdict.of_trace(found, content)}",
+            *_findings(found),
+        ],
         table(traces.figures(content)),
         table(traces.operators(frames.top_operators(content, sort_by, rows))),
         table(compute.operators(content, limits, rows)),
         _line(compute.limits_line(limits, peak, "this machine's CPU")) if content.rates else "",
         table(traces.kernels(content)),
+        table(jobs.collectives(content.collectives, content.steps)),
         notes(traces.notes(content)),
     )
+
+
+def memory_use(use: MemoryUse, found: list[Finding]) -> str:
+    kinds = _pairs({kind: size(count) for kind, count in memory.parts(use).items()})
+    return _blocks(
+        [_line(f"{memory.headline(use)}."), *_findings(found)],
+        _line(f"{memory.title(use)}: {kinds}"),
+        table(memory.holders(use, 15)),
+        memory.chart(use),
+        notes(use.notes),
+    )
+
+
+def _job_tables(content: Job) -> list[str]:
+    return [
+        _line(jobs.replay(content), hanging=""),
+        table(jobs.collectives(content.collectives, content.steps)),
+        table(jobs.ranks(content, limit=16)),
+    ]
+
+
+def job(content: Job, found: list[Finding]) -> str:
+    head = [f"The job: {jobs.title(content)}", f"verdict: {verdict.of_job(found, content)}"]
+    return _blocks([*head, *_findings(found)], *_job_tables(content), notes(content.notes))
 
 
 def _with_bars(chart: comparisons.BarTable, signed: bool) -> Table:
@@ -237,12 +269,17 @@ def comparison(result: ComparisonResult, ui_command: str | None = None) -> str:
         tables = [_narrowed(_with_bars(comparisons.ranking(result), signed=False))]
     else:
         charts = comparisons.changes(result.comparisons[0])
-        tables = [_with_bars(chart, signed=True) for chart in charts] + comparisons.details(result)
+        tables = [_with_bars(chart, signed=True) for chart in charts]
+        tables = [comparisons.settings(result), *tables, comparisons.figures(result)]
     link = [f"In MLflow: {result.mlflow_link}"] * bool(result.mlflow_link)
     link += [f"  serve it with: {ui_command}"] * bool(link and ui_command)
     return _blocks(
         [inert(comparisons.headline(result)), _line(comparisons.basis(result))],
         [_line(f"WARNING: {alert}") for alert in comparisons.alerts(result)],
+        [
+            _line(text, "  " * bool(n), "")
+            for n, text in enumerate(comparisons.slower_verdict(result))
+        ],
         *map(table, tables),
         notes(comparisons.warnings(result)),
         map(inert, link),

@@ -5,16 +5,17 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from fitprof.analysis.traces.names import NO_KERNELS
-from fitprof.analysis.units import by_name, plural, size, us
+from fitprof.analysis.units import by_name, plural, share, size, us
 from fitprof.record.parts import Operator, Trace
 from fitprof.render.views import Table, label, without_empty_columns
 
+_YES_OR_NO = {True: "yes", False: "no", None: "unknown"}
 _COUNTS = ("kernels", "copies", "syncs", "short_kernels")
 
 
 def per_step(trace: Trace) -> Trace:
     """The same trace, with its sums divided by its number of steps."""
-    steps = trace.figures.get("steps") or 1
+    steps = trace.steps or 1
 
     def divided(row: Any, *kept: str) -> Any:
         figures = asdict(row).items()
@@ -48,7 +49,21 @@ def title(trace: Trace) -> str:
 def notes(trace: Trace) -> list[str]:
     """For a trace of which nothing else is known."""
     notes = trace.warnings + [NO_KERNELS] * (trace.used_gpu and not trace.figures.get("kernels"))
-    if not trace.rates:
+    for category, part in trace.unread.items():
+        notes.append(
+            f"Events of the unknown category {category} cover {share(part)} of the trace. They "
+            "were not read, and are in no figure."
+        )
+    if trace.startup_us:
+        notes.append(
+            f"The first {us(trace.startup_us)} are the GPU's start-up. The figures include them, "
+            "and the findings do not."
+        )
+    if trace.steps < trace.figures.get("steps", 0):
+        notes.append("The last step is empty, so figures per step leave it out.")
+    if trace.graph and trace.graph.by_function and trace.graph.sites:
+        notes.append("This trace shows functions, so a line's number is where its function begins.")
+    if not (trace.rates or trace.device_unread):
         notes.append("Achieved rates need record_shapes=True, and on a GPU the kernels' times.")
     if trace.unmarked_us is not None:
         unit = f"each of its {trace.batches} batches" if trace.batches else "the whole trace"
@@ -78,7 +93,7 @@ def operators(rows: list[Operator]) -> Table:
 
 def kernels(trace: Trace) -> Table:
     rows = [
-        [k.name[:80], _calls(k.count), us(k.total_us), "yes" if k.tensor_cores else "no"]
+        [k.name[:80], _calls(k.count), us(k.total_us), _YES_OR_NO[k.tensor_cores]]
         for k in trace.top_kernels
     ]
     return Table("Kernels", ["kernel", "calls", "total", "tensor cores"], rows)

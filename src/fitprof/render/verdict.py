@@ -4,7 +4,9 @@ from fitprof.analysis import roofline, run_time
 from fitprof.analysis.findings import Finding, first_fault, unexplained_share, why_unknown
 from fitprof.analysis.findings.finding import TIP
 from fitprof.analysis.units import count, ms, share
-from fitprof.record.parts import Record
+from fitprof.record.job import Job
+from fitprof.record.parts import Record, Trace
+from fitprof.render import memory
 
 _WORTH_TELLING = 0.1
 TITLES = {
@@ -42,6 +44,7 @@ TITLES = {
     "padding": "much of each batch is padding",
     "small_batch": "the batch is too small to fill the device",
     "straggler": "one rank holds the others up",
+    "out_of_memory": "the run was out of memory",
     "memory_growth": "memory keeps growing",
     "memory_near_limit": "memory is nearly full",
     "device_idle": "the GPU waits for the CPU",
@@ -55,6 +58,18 @@ def title(finding: Finding) -> str:
     return f"{'tip: ' * (finding.kind == TIP)}{TITLES[finding.id]} ({finding.id})"
 
 
+def of_trace(found: list[Finding], trace: Trace) -> str:
+    if trace.device_unread:
+        return "unknown: fitprof cannot read this device's events"
+    return title(found[0]) if found else "no finding"
+
+
+def of_job(found: list[Finding], job: Job) -> str:
+    if found:
+        return title(found[0])
+    return "unknown: the ranks could not be matched" if job.replayed_us is None else "no finding"
+
+
 def ending(record: Record) -> str | None:
     """A sentence for a run that neither finished nor failed."""
     if record.status == "running":
@@ -64,6 +79,8 @@ def ending(record: Record) -> str | None:
 
 
 def headline(record: Record, found: list[Finding]) -> str:
+    if (use := record.memory.use) and use.shortage:
+        return f"failed: o{memory.headline(use)[1:]}"
     if record.status == "failed":
         return f"failed: {record.error or 'the run ended in an exception'}"
     if (fault := first_fault(found)) and not record.hang:

@@ -10,7 +10,7 @@ from fitprof.analysis import run_time
 from fitprof.analysis.blocks import folded
 from fitprof.analysis.metrics import summary
 from fitprof.analysis.roofline import module_ms
-from fitprof.analysis.units import ABSENT, by_name, count, ms, plural, seconds, share, size
+from fitprof.analysis.units import ABSENT, by_name, count, ms, plural, seconds, share, signed, size
 from fitprof.record.parts import (
     OPERATORS,
     PHASES,
@@ -71,7 +71,7 @@ def key_figures(record: Record) -> dict[str, str]:
     if "throughput/tflops_per_s" in figures:
         shown["FLOP/s"] = count(1e12 * figures["throughput/tflops_per_s"])
     if "estimate/peak_error" in figures:
-        shown["error of the estimated peak"] = f"{figures['estimate/peak_error']:+.1%}"
+        shown["error of the estimated peak"] = signed(figures["estimate/peak_error"])
     return shown
 
 

@@ -15,7 +15,7 @@ from fitprof.analysis.derive.traces import with_traces
 from fitprof.analysis.derive.work import with_work
 from fitprof.guard import Guard
 from fitprof.notifier import Notifier
-from fitprof.record.notes import NoteKind
+from fitprof.record.notes import NoteKind, RoutineNote
 from fitprof.record.parts import Record
 from fitprof.session import ranks
 from fitprof.session.recorder import Times
@@ -40,6 +40,7 @@ class Assembly:
     def __init__(self, settings: Settings, notifier: Notifier) -> None:
         self._settings = settings
         self._steps = [(Guard(part, notifier, kind=kind), fn) for part, kind, fn in _DERIVATIONS]
+        self._comparing = Guard("comparing the ranks", notifier)
         self._tracing = Guard("checking the traces", notifier, kind="traces")
 
     def record(
@@ -48,7 +49,7 @@ class Assembly:
         times: Times,
         results: list[tuple[NoteKind, Measurements]],
         why_absent: dict[str, str],
-        others: list[ranks.RankResult] | None = None,
+        others: ranks.Gathered | None = None,
     ) -> R:
         """`others` are the other ranks' results, for rank 0 at the end."""
         fields: dict[str, Any] = {"workload": times.workload, "why_absent": why_absent}
@@ -60,8 +61,12 @@ class Assembly:
         for guard, derive in self._steps:
             record = guard(derive, record, measured, self._settings) or record
         if others is not None:
-            on_ranks = ranks.merge(record, others)
+            on_ranks = ranks.merge(record, others.results)
+            self._comparing(ranks.compare, record, others)
+            record.traces = ranks.without_times(record.traces)
             record = with_notes(record, "run", on_ranks)
+            on_job = record.traced_job.notes if record.traced_job else []
+            record = with_notes(record, "traces", list(map(RoutineNote, on_job)))
         record = self._tracing(with_traces, record, measured, self._settings) or record
         for kind, result in sorted(results, key=lambda pair: get_args(NoteKind).index(pair[0])):
             record = with_notes(record, kind, result.notes)

@@ -10,6 +10,7 @@ from fitprof.collect.cores import CoreCollector
 from fitprof.collect.debug_modes import DebugModeCollector
 from fitprof.collect.estimate import EstimateCollector
 from fitprof.collect.garbage import GarbageCollector
+from fitprof.collect.holders.collector import HolderCollector
 from fitprof.collect.limits import LimitsCollector
 from fitprof.collect.lines.collector import LineCollector
 from fitprof.collect.memory import MemoryCollector
@@ -30,6 +31,7 @@ COLLECTORS: list[type[Collector]] = [
     CoreCollector,
     DebugModeCollector,
     GarbageCollector,
+    HolderCollector,
     LimitsCollector,
     LineCollector,
     MemoryCollector,

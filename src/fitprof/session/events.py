@@ -125,6 +125,8 @@ class LoopEvents:
         if loader_index != self._loader_index:
             self._loader_index = loader_index
             self._loader_changes(step)
+        if step.batch and step.batch.sizes[1] > self._scheduler.usual_elements:
+            recorder.batch_outgrows(step, step.batch.sizes[1])
         if recorder.watched:
             self._tell(lambda each: each.batch_arrives(batch))
         elif self._scheduler.wants_batch:

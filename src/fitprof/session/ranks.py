@@ -7,10 +7,18 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
+from fitprof.analysis.job.straggling import in_clean_steps
+from fitprof.analysis.job.traced import traced_job
+from fitprof.analysis.metrics import main_trace
 from fitprof.analysis.ranks import standard_errors
+from fitprof.estimator.devices.limits import links_of
+from fitprof.record.job import RankStep
+from fitprof.record.memory import MemoryUse
 from fitprof.record.notes import RoutineNote
 from fitprof.record.parts import Rank, Record, Trace
 from fitprof.record.storage import encode, write_atomically
@@ -21,6 +29,7 @@ TIMEOUT_AFTER_ERROR_S = 3.0
 _CHUNK_BYTES = 4 << 20  # the store refuses 8 MiB
 _MOST_RANKS_WITH_TABLES = 8  # of further ranks' traces, only the figures are kept
 _MOST_NOTES = 20
+_MOST_CALLS = 10_000  # of collectives in a trace that is matched; more would overfill the store
 
 
 class RankResult(msgspec.Struct):
@@ -31,6 +40,15 @@ class RankResult(msgspec.Struct):
     notes: list[str] = []
     error: str | None = None  # that it failed with
     chunks: dict[str, int] = {}  # of each trace that could not be written to rank 0's folder
+    recent: list[RankStep] = []
+    shortage: MemoryUse | None = None  # when it was out of memory
+
+
+class Gathered(NamedTuple):
+    """What rank 0 has at the end."""
+
+    results: list[RankResult]
+    recent: list[RankStep]  # its own
 
 
 class RankLink:
@@ -63,9 +81,17 @@ class RankLink:
         text = self.store.ask(lambda: self.store.get("announced"), TIMEOUT_AFTER_ERROR_S)
         return set(map(int, (text or b"").split()))
 
-    def post(self, record: Record, notes: list[str], timeout_s: float) -> None:
-        result = RankResult(_figures(record, self._rank), record.traces, notes)
+    def post(
+        self, record: Record, recent: list[RankStep], notes: list[str], timeout_s: float
+    ) -> None:
+        main = main_trace(record)
+        matched = (
+            main if main and main.rank_times and len(main.rank_times.calls) < _MOST_CALLS else None
+        )
+        traces = without_times(record.traces, but=matched)
+        result = RankResult(_figures(record, self._rank), traces, notes, recent=recent)
         result.error = record.error if record.status == "failed" else None
+        result.shortage = use if (use := record.memory.use) and use.shortage else None
         files = sorted(self._own_folder.glob("*.gz")) if self._own_folder else []
 
         def send() -> None:
@@ -83,7 +109,7 @@ class RankLink:
     def leave(self) -> None:
         """A rank that could not post its result tells rank 0 not to wait for one."""
         if self._rank and not self._posted:
-            self.post(Record(id=""), [], TIMEOUT_AFTER_ERROR_S)
+            self.post(Record(id=""), [], [], TIMEOUT_AFTER_ERROR_S)
         if self._rank and self._own_folder is not None:
             shutil.rmtree(self._own_folder, ignore_errors=True)
 
@@ -125,6 +151,21 @@ def _figures(record: Record, rank: int) -> Rank:
     )
 
 
+def without_times(traces: list[Trace], but: Trace | None = None) -> list[Trace]:
+    return [trace if trace is but else replace(trace, rank_times=None) for trace in traces]
+
+
+def compare(record: Record, gathered: Gathered) -> None:
+    """For a record that has all ranks' traces: adds who waits for whom."""
+    recent = {0: gathered.recent} | {each.figures.rank: each.recent for each in gathered.results}
+    if len(recent) == record.setup.world_size:
+        record.straggling = in_clean_steps(recent)
+    own = main_trace(record)
+    traces = [t for t in record.traces if t.rank_times and own and (t.rank != own.rank or t is own)]
+    if len(traces) > 1:
+        record.traced_job = traced_job(traces, links_of(traces[0].device))
+
+
 def merge(record: Record, results: list[RankResult]) -> list[str]:
     """Adds the other ranks to rank 0's record. Returns notes."""
     if record.setup.world_size == 1:
@@ -136,20 +177,22 @@ def merge(record: Record, results: list[RankResult]) -> list[str]:
     if record.status == "failed" and failed and failed[0].error != record.error:
         theirs = f"on rank {failed[0].figures.rank}, {failed[0].error}"
         record.error = f"{theirs}; on rank 0, {record.error}" if record.error else theirs
+    if not (record.memory.use and record.memory.use.shortage):
+        record.memory.use = next((r.shortage for r in failed if r.shortage), record.memory.use)
     traces = list(record.traces)
     for position, result in enumerate((result for result in results if result.traces), 1):
         for trace in result.traces:
             if position >= _MOST_RANKS_WITH_TABLES:
                 trace.operators, trace.top_kernels, trace.timeline, trace.rates = [], [], [], []
-                trace.graph = None
+                trace.graph, trace.other_timelines = None, []
             traces.append(trace)
     record.traces = traces
     notes = [f"Rank {r.figures.rank}: {note}" for r in results for note in r.notes][:_MOST_NOTES]
-    if record.setup.sharded and results:
+    if record.setup.sharded and results and len({trace.rank for trace in traces}) < 2:
         notes.append(
             RoutineNote(
                 "The ranks of a sharded model wait for each other inside forward and backward, so "
-                "one that is slow only there may not be named."
+                "one that is slow only there may not be named. trace_ranks=all would show it."
             )
         )
     heard = {rank.rank for rank in record.ranks if rank.samples is not None or rank.steps}

@@ -17,6 +17,7 @@ from fitprof.private import torch_api
 from fitprof.record.parts import LOGGING, WARMUP_STEPS, Point, Steps, Totals
 from fitprof.session.collectors import Collectors
 from fitprof.session.scheduler import Scheduler
+from fitprof.session.timing.recent import RecentSteps
 from fitprof.session.timing.statistics import StepStatistics
 from fitprof.session.timing.timer import SlotTimer
 from fitprof.session.timing.totals import RunTotals
@@ -62,6 +63,8 @@ class StepRecorder:
         self._summing = Guard("step timing", notifier, kind="steps")
         self.timer = SlotTimer(clock, self._slot_begins, self._reading_clock.fail)
         self.totals = RunTotals(self.timer, began_ns)
+        self.recent = RecentSteps(run.setup.world_size)
+        self.last_step: Step | None = None
         self.has_batch = False  # the open step has got its batch
         self.watched = False  # collectors hear of the open step
         self._scheduler, self._collectors, self._notifier = scheduler, collectors, notifier
@@ -74,7 +77,7 @@ class StepRecorder:
     def begin_step(self) -> Step:
         self.end_step()  # also with none open: what follows is fitprof's time
         counts = self.totals.counts
-        step = Step(counts.steps, counts.epochs - 1)
+        step = self.last_step = Step(counts.steps, counts.epochs - 1)
         if self._scheduler.grant(step) and not self._scheduler.wants_batch:
             self._watch(step)
         self.timer.open(step, slots.OTHER)
@@ -87,6 +90,11 @@ class StepRecorder:
             self._watch(step)
             self._collectors.refresh()  # a job that hangs often does so in this step
         self.timer.pop(slots.PROFILER)
+
+    def batch_outgrows(self, step: Step, elements: float) -> None:
+        self._scheduler.batch_outgrows(step, elements)
+        if step.outgrows and not self.watched:
+            self._watch(step)
 
     def _watch(self, step: Step) -> None:
         """The owner hears first, since it may find that it cannot trace after all."""
@@ -142,6 +150,7 @@ class StepRecorder:
                 self._scheduler.set_aside(step)
         self._collectors.tell(lambda each: each.steps_timed(steps))
         self._summing(self._add, self._statistics, steps)
+        self.recent.extend(steps)
 
     def _add(self, statistics: StepStatistics, steps: list[Step]) -> None:
         with self._lock:

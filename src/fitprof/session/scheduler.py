@@ -24,6 +24,7 @@ from fitprof.settings import Settings
 _MOST_KEPT_STEPS = 4096  # in a longer run, a few waits weigh little
 _LONGEST_ACCUMULATION = 16
 _SHARE_OF_RUN = 1 / 8
+_FAR_LARGER = 1.25
 
 
 class OtherRanks(Protocol):
@@ -75,6 +76,7 @@ class Scheduler:
         self._first_step_work: list[Callable[[Any, int], object]] = []
         self._put_off = self._busy_beside = False
         self._run_steps, self._clean_steps = math.inf, 0
+        self.usual_elements = math.inf  # a batch with more outgrows the earlier ones
         self._waits = _Waits(run)
         self._kept: list[Step] | None = None if self._alone else []
         # Of the step that runs:
@@ -86,6 +88,14 @@ class Scheduler:
 
     def request_traces(self, owner: object) -> None:
         self.tracer = owner
+
+    def request_larger_batches(self) -> None:
+        self.usual_elements = 0
+
+    def batch_outgrows(self, step: Step, elements: float) -> None:
+        self.usual_elements = _FAR_LARGER * elements
+        if step.index >= WARMUP_STEPS:
+            step.outgrows = self._unplanned = True
 
     def trace_next(self, steps: int, reason: str = "request") -> None:
         if self.tracer is not None:

@@ -91,7 +91,9 @@ class Session:
             run, clock, self._began_ns, scheduler, collectors, notifier, *outlets
         )
         places = (self._folder, self._trace_folder, lambda: recorder.timer.slot, self._save_soon)
-        context = Context(settings, run, notifier, scheduler, clock, *places)
+        context = Context(
+            settings, run, notifier, scheduler, clock, *places, lambda: recorder.last_step
+        )
         events = self.events = LoopEvents(context, recorder, scheduler, collectors)
         events.switch(PROFILER)
         self._linking(self._link.join, run.setup.world_size)
@@ -168,7 +170,7 @@ class Session:
             with self._output.lock:
                 self._saving(self._save_midway)
 
-    def _record(self, times: Times, others: list[ranks.RankResult] | None = None) -> Profile:
+    def _record(self, times: Times, others: ranks.Gathered | None = None) -> Profile:
         if not self.guard.on:  # the counts stopped short, and must not pass for the run's
             times = times._replace(totals=Totals(), steps=None)
         results, why_absent = self._collectors.results(), self._run.why_absent
@@ -182,6 +184,7 @@ class Session:
     def _unfinished(self) -> Profile:
         """It reads only plain data, so the watchdog's thread may call it too."""
         record = self._record(self._recorder.times())
+        record.traces = ranks.without_times(record.traces)
         return _with_notes(record, self._notes(record, _NOT_ENDED))
 
     def _save_midway(self) -> None:
@@ -226,14 +229,17 @@ class Session:
         self.undo.close()
         self._recorder.timer.switch(PROFILER)
         self._collectors.refresh()
-        times = self._recorder.times()
+        times, recent = self._recorder.times(), self._recorder.recent.result()
         if self._rank:
             record = self._record(times)
-            self._link.post(record, [str(note.text) for note in self.notifier.notes], timeout_s)
+            notes = [str(note.text) for note in self.notifier.notes]
+            self._link.post(record, recent, notes, timeout_s)
+            record.traces = ranks.without_times(record.traces)
             own = "These are one rank's figures. Rank 0 has the whole job's."
             self._mailbox.keep(Outcome(_with_notes(record, self._notes(record, own))))
         else:
-            self._deliver(self._record(times, self._link.gather(self._output.folder, timeout_s)))
+            others = self._link.gather(self._output.folder, timeout_s)
+            self._deliver(self._record(times, ranks.Gathered(others, recent)))
 
     def _deliver(self, record: Profile) -> None:
         self._output.log_summary(record)

@@ -11,6 +11,8 @@ from msgspec.structs import asdict, replace
 from fitprof.analysis import gate
 from fitprof.analysis.differences import Side
 from fitprof.analysis.ranking import ComparisonResult, compare_all
+from fitprof.analysis.traces.analyse import analyse_with_work, is_trace
+from fitprof.analysis.traces.as_record import as_record
 from fitprof.record.parts import Record
 from fitprof.record.storage import InputError
 from fitprof.render import comparison, links, markdown, pages, terminal
@@ -49,8 +51,9 @@ def compare(
 ) -> RunComparison:
     """Compares each of the others with the baseline, as `fitprof compare` does.
 
-    Each is a profile, a folder, a file or an MLflow run id, or a list of such runs. `metrics` are
-    shown beside the speed. `limits`, such as `{"run/wall_s": "5%"}`, decide `regression`.
+    Each is a profile, a folder, a file, an MLflow run id or a torch trace, or a list of those.
+    `metrics` are shown beside the speed. `limits`, such as `{"run/wall_s": "5%"}`, decide
+    `regression`.
     """
     sides = [_side(each, tracking_uri) for each in (baseline, *others)]
     parsed = [gate.parse_limit(f"{metric}={most}") for metric, most in (limits or {}).items()]
@@ -62,7 +65,14 @@ def _side(given: Any, tracking_uri: str | None) -> Side:
     sources = given if isinstance(given, list | tuple) else [given]
     if not sources or not all(isinstance(each, Record | str | os.PathLike) for each in sources):
         raise InputError(f"{given!r} is not a profile, a path, a run id, or a list of those")
-    return [s if isinstance(s, Record) else lookup.load(s, tracking_uri) for s in sources]
+    return [s if isinstance(s, Record) else run_or_trace(s, tracking_uri) for s in sources]
+
+
+def run_or_trace(source: str | os.PathLike[str], tracking_uri: str | None) -> Record:
+    path = Path(source).expanduser()
+    if not is_trace(path):
+        return lookup.load(source, tracking_uri)
+    return as_record(analyse_with_work(path, by_step=False, bars=0), os.fspath(source))
 
 
 def compare_sides(

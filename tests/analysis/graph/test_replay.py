@@ -8,7 +8,7 @@ import pytest
 
 from fitprof.analysis.findings import trace_findings
 from fitprof.analysis.graph import building
-from fitprof.collect.traces.trace_file import analyse_with_work
+from fitprof.analysis.traces.analyse import analyse_with_work
 
 CALL_US, LATENCY_US = 8, 3
 

@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 
 from fitprof.record import parts
 from fitprof.record.conditions import Conditions
+from fitprof.record.memory import Holder, MemoryUse
 from fitprof.record.notes import NoteKind
 from fitprof.record.parts import Line, Record, Stack, StepCost, StepWork
 
@@ -128,6 +129,9 @@ class Measurements(Struct, kw_only=True):
     around_trace: list[AroundTrace] | None = None  # for each kind of step
     why_no_trace: str | None = None
     memory_readings: MemoryReadings | None = None
+    memory_use: MemoryUse | None = None
+    keepers: list[Holder] | None = None
+    estimated_remedy: str | None = None  # for a first step that does not fit
     workers_peak_bytes: int | None = None
     worker_course: list[tuple[int, int]] | None = None
     step_lines: dict[str, SampledLines] | None = None  # by phase or hook

@@ -16,6 +16,10 @@ def with_memory(record: Record, measured: Measurements, settings: Settings) -> R
     memory = Memory(
         workers_peak_bytes=measured.workers_peak_bytes, worker_course=measured.worker_course or []
     )
+    memory.use, memory.keepers = measured.memory_use, measured.keepers or []
+    if (use := memory.use) and use.shortage and measured.estimated_remedy:
+        shortage = replace(use.shortage, advice=use.shortage.advice or measured.estimated_remedy)
+        memory.use = replace(use, shortage=shortage)
     if (readings := measured.memory_readings) is None:
         return replace(record, memory=memory)
     memory.process_peak_bytes, memory.host_total_bytes, allocator = readings

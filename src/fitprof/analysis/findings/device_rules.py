@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from fitprof.analysis.findings.finding import TIP, Finding, matters
-from fitprof.analysis.findings.options import mixed_precision, option
-from fitprof.analysis.units import ms, share
+from fitprof.analysis.findings.options import mixed_precision
+from fitprof.analysis.units import ms, plural, share, us
 from fitprof.record.parts import Setup, Steps, Trace
+
+_LAUNCH_MS = 0.2  # no operator takes longer than this to launch a kernel
+_LEAST_IDLE_MS = 0.2  # in a step that is mostly idle
 
 
 @dataclass
@@ -17,14 +20,18 @@ class TracedSteps:
     clean: Steps | None
 
     @property
+    def figures(self) -> dict[str, int | float]:
+        return self.trace.steady or self.trace.figures
+
+    @property
     def steps(self) -> float:
         """Without markers, each of a loader's batches is a step, or else the whole trace is one."""
         unmarked = self.trace.unmarked_us is not None and not self.clean
-        return max(1, self.trace.batches) if unmarked else self.trace.figures.get("steps", 0)
+        return max(1, self.trace.batches) if unmarked else self.trace.steps
 
     def per_step(self, figure: str) -> float:
         steps = self.steps
-        return self.trace.figures.get(figure, 0) / steps if steps else 0.0
+        return self.figures.get(figure, 0) / steps if steps else 0.0
 
     def ms(self, figure: str) -> float:
         return self.per_step(figure) / 1000
@@ -37,11 +44,14 @@ class TracedSteps:
         return max(self.ms("step_us"), self.ms("device_span_us"), whole_ms)
 
     def idle_ms(self, figure: str) -> float:
+        return self.within_clean(self.ms(figure))
+
+    def within_clean(self, idle_ms: float) -> float:
         """Tracing slows the host, so idle time counts only as far as a clean step has room."""
         if not self.clean:
-            return self.ms(figure)
+            return idle_ms
         room = self.step_ms - self.ms("device_busy_us") - self.clean.phases_ms.get("loader", 0.0)
-        return min(self.ms(figure), room)
+        return min(idle_ms, room)
 
     def of_step(self, cost_ms: float) -> str:
         return f"{ms(cost_ms)} per step ({share(cost_ms / self.step_ms)})"
@@ -73,16 +83,32 @@ def host_sync(traced: TracedSteps) -> Finding | None:
 
 def device_idle(traced: TracedSteps) -> Finding | None:
     cost_ms = traced.idle_ms("host_bound_idle_us")
-    if not matters(cost_ms, traced.step_ms, least_share=0.2):
+    if (
+        "device_busy_us" in traced.figures
+    ):  # it also idles before its first work, and after its last
+        busy_ms = traced.ms("device_busy_us") + traced.ms("exposed_loader_us")
+        cost_ms = max(cost_ms, traced.within_clean(traced.ms("step_us") - busy_ms))
+    mostly = cost_ms >= max(_LEAST_IDLE_MS, 0.5 * traced.step_ms)
+    if not (mostly or matters(cost_ms, traced.step_ms, least_share=0.2)):
         return None
-    short = traced.per_step("short_kernels") / max(traced.per_step("kernels"), 1e-9)
+    kernels = traced.per_step("kernels")
+    short = traced.per_step("short_kernels") / max(kernels, 1e-9)
     evidence = (
-        f"The GPU waits for the CPU for {traced.of_step(cost_ms)}, apart from data loading; "
-        f"{share(short)} of its kernels are very short."
+        f"The GPU waits for the CPU for {traced.of_step(cost_ms)}, apart from data loading: its "
+        f"queue of launches runs empty. A step launches {plural(kernels, 'kernel')}"
     )
-    advice = "Give each kernel more work with a larger batch"
-    advice += "." if traced.setup.compiled else ", or fuse kernels with torch.compile."
-    return Finding("device_idle", evidence, advice, cost_ms, kind=TIP)
+    if kernels:
+        evidence += f", and {share(short)} of them take under 10 µs" * (short >= 0.5) or (
+            f", of {us(traced.per_step('kernel_us') / kernels)} on average"
+        )
+    advice = "Launch fewer and larger kernels: use a larger batch"
+    advice += ", or CUDA graphs." if traced.setup.compiled else ", or fuse them with torch.compile."
+    if not kernels or cost_ms > _LAUNCH_MS * kernels:
+        advice = (
+            "Move the CPU's work to the GPU or the loader's workers, or use a larger batch. The "
+            "report's timeline shows what the CPU does in each gap."
+        )
+    return Finding("device_idle", f"{evidence}.", advice, cost_ms, kind=TIP)
 
 
 def no_tensor_cores(traced: TracedSteps) -> Finding | None:
@@ -102,32 +128,13 @@ def no_tensor_cores(traced: TracedSteps) -> Finding | None:
         advice = "On Ampere or later, call torch.set_float32_matmul_precision('high') to use TF32."
     evidence = (
         f"Matmul and convolution kernels that use no tensor cores take {traced.of_step(plain_ms)}; "
-        f"{share(used)} of kernel time is on tensor cores."
+        f"{share(used)} of kernel time is on tensor cores"
     )
+    unknown = traced.figures.get("unknown_kernel_share", 0.0)
+    evidence += f", and {share(unknown)} is in unknown kernels." if unknown >= 0.01 else "."
     # Tensor cores have 8 to 16 times the float32 rate, so an eighth or so of the time stays.
     most_ms = min(plain_ms, traced.step_ms) * 7 / 8
     return Finding("no_tensor_cores", evidence, advice, most_ms, kind=TIP)
 
 
-def exposed_communication(traced: TracedSteps) -> Finding | None:
-    cost_ms = min(traced.ms("exposed_communication_us"), traced.step_ms)
-    # On the host, a traced step keeps other ranks waiting, and a clean one's wait is known.
-    if traced.clean and traced.setup.clock == "host" and not traced.setup.sharded:
-        wait_ms = traced.clean.gradient_wait_ms
-        cost_ms = min(
-            cost_ms, traced.clean.phases_ms.get("backward", cost_ms) if wait_ms is None else wait_ms
-        )
-    if not matters(cost_ms, traced.step_ms):
-        return None
-    evidence = f"Communication that does not overlap with compute takes {traced.of_step(cost_ms)}."
-    more = option(traced.setup, "accumulate", 2 * (traced.setup.accumulate_grad_batches or 1))
-    advice = (
-        f"Communicate less often ({more}), compress gradients with a DDP "
-        "communication hook, and check for a slow rank."
-    )
-    if traced.setup.sharded:  # its weights are gathered for every batch, and it has no DDP hooks
-        advice = "Use a larger batch, shard over fewer devices, and check for a slow rank."
-    return Finding("exposed_communication", evidence, advice, cost_ms, kind=TIP)
-
-
-RULES = (device_idle, no_tensor_cores, exposed_communication)
+RULES = (device_idle, no_tensor_cores)

@@ -6,11 +6,13 @@ from statistics import median
 
 from fitprof.analysis.findings.finding import TIP, Finding, matters
 from fitprof.analysis.findings.line_rules import with_added_line
+from fitprof.analysis.findings.memory_rules import place
 from fitprof.analysis.units import ms, size
 from fitprof.record.parts import Point, Record, Steps
 
 _LEAST_GROWTH_BYTES = 32 << 20
 _MOST_DRIFT, _LONGEST_DRIFT_S = 1.75, 30  # of a core's speed, when other machines share it
+_KEPT = "Look for tensors kept across steps; store loss.detach() or a number instead."
 Series = list[tuple[int, float]]  # steps, and the figure at each
 
 
@@ -101,14 +103,13 @@ def _growth(series: Series) -> str | None:
 
 
 def _growths(record: Record) -> Iterator[tuple[str, str]]:
-    kept = "Look for tensors kept across steps; store loss.detach() or a number instead."
     for field, owner in (("device_bytes", "Device"), ("process_bytes", "Process")):
         if growth := _growth(_series(record.series, field)):
-            yield f"{owner} memory grew steadily {growth}.", kept
+            yield f"{owner} memory grew steadily {growth}.", _KEPT
         judged = [c for points in _epochs(record) if len(c := _series(points, field)) >= 4]
         growths = [growth for series in judged if (growth := _growth(series))]
         if len(growths) >= max(2, len(judged) / 2):
-            yield f"{owner} memory grows within each epoch, {growths[-1]}.", kept
+            yield f"{owner} memory grows within each epoch, {growths[-1]}.", _KEPT
     if growth := _growth([*record.memory.worker_course]):
         yield (
             f"A data loader worker's memory grew steadily {growth}.",
@@ -120,4 +121,13 @@ def _growths(record: Record) -> Iterator[tuple[str, str]]:
 def memory_growth(record: Record) -> Finding | None:
     if record.stage == "predict":  # which keeps its outputs on purpose
         return None
-    return next((Finding("memory_growth", *found) for found in _growths(record)), None)
+    evidence, advice = next(_growths(record), (None, ""))
+    if evidence is None:
+        return None
+    keeper = next(iter(record.memory.keepers), None) if advice is _KEPT else None
+    if keeper is None:
+        return Finding("memory_growth", evidence, advice)
+    source = f" (`{keeper.source}`)" if keeper.source else ""
+    evidence += f" Tensors pile up {place(keeper)}{source}."
+    advice = "Keep a number there, or a tensor after .detach().cpu(), and clear what you have used."
+    return Finding("memory_growth", evidence, advice, where=keeper.where)

@@ -20,7 +20,14 @@ _COMPILER = ("graph_breaks", "eager_fallback")
 _WAITS = ("host_sync", "host_tensors", "empty_cache", "cudnn_benchmark")
 # A finding is left out if one of these causes explains half of its cost.
 _CAUSES = {
-    "stalls": ("gc_pauses", "cpu_contention", "loader_bound", "slow_hooks", "slowdown"),
+    "stalls": (
+        "gc_pauses",
+        "cpu_contention",
+        "loader_bound",
+        "slow_hooks",
+        "slowdown",
+        "straggler",
+    ),
     "device_idle": (*_ON_HOST, *_WAITS, *_COMPILER, *_OF_PHASES, "slow_operator", "straggler"),
     "host_sync": ("debug_mode", "straggler", "host_tensors", *_WAITS[2:]),
     "slow_optimizer": ("slow_line", "dense_embedding", "operator_loop"),

@@ -1,6 +1,5 @@
 """Rules about the parts of a step."""
 
-from fitprof.analysis import ranks
 from fitprof.analysis.findings.finding import FAULT, TIP, Finding, Kind, matters
 from fitprof.analysis.findings.line_rules import where, with_lines
 from fitprof.analysis.findings.options import can_fuse, option
@@ -107,20 +106,4 @@ def slow_hooks(record: Record, steps: Steps, step: TracedStep | None) -> Finding
     return with_lines(finding, lines)
 
 
-def straggler(record: Record, steps: Steps) -> Finding | None:
-    lag = ranks.straggler(record.ranks)
-    if lag is None or not (lag.beyond_noise and matters(lag.ms, lag.step_ms)):
-        return None
-    evidence = (
-        f"Rank {lag.rank} spends {ms(lag.typical_ms + lag.ms)} per step in {lag.phase}, against "
-        f"{ms(lag.typical_ms)} on a typical rank. The others wait for it."
-    )
-    suspects = {
-        "loader": "its shard of the data, its storage and its free cores",
-        "hooks": "callbacks that run on this rank only",
-    }.get(lag.phase, "whether its batches are larger, or its device is throttled or shared")
-    advice = f"On rank {lag.rank}, check {suspects}."
-    return Finding("straggler", evidence, advice, lag.ms, expected_ms=lag.ms)
-
-
-RULES = (straggler, slow_transfer, slow_optimizer)
+RULES = (slow_transfer, slow_optimizer)

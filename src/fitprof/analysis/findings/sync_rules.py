@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from fitprof.analysis.findings.finding import FAULT, TIP, Finding, Kind, matters
 from fitprof.analysis.findings.line_rules import described, where
 from fitprof.analysis.findings.options import option
+from fitprof.analysis.findings.place_rules import VECTORISE
 from fitprof.analysis.findings.traced_step import Cost, TracedStep
 from fitprof.analysis.graph import keys
 from fitprof.analysis.units import plural, share
@@ -14,6 +15,8 @@ from fitprof.record import graph
 from fitprof.record.graph import Part
 from fitprof.record.parts import Record, Setup
 
+_MANY_LAUNCHES = 50
+_BULK_US = 100  # a copy that takes longer is of data, and not of a value to look at
 _NO_LINE = {
     "loader": "The data loader",
     "transfer": "The batch's transfer",
@@ -32,7 +35,7 @@ def host_sync(step: TracedStep, setup: Setup) -> Finding | None:
     most_ms = step.price(keys.SYNCS, None)
     if matters(own_ms := step.price(keys.OWN_SYNCS, None), step.step_ms):
         costs, most_ms = [cost for cost in costs if cost.part.where], own_ms
-    elif step.graph.sites:
+    elif step.has_lines:
         costs = [cost for cost in costs if not cost.part.where]
     if not (costs and matters(most_ms, step.step_ms)):
         return None
@@ -47,9 +50,13 @@ def host_sync(step: TracedStep, setup: Setup) -> Finding | None:
     place = step.line(slowest.where) if slowest.where else _NO_LINE.get(slowest.phase, "The step")
     what = "reads back from the GPU" if "::" in slowest.operator else "waits for the GPU"
     what = "copies to the GPU and blocks" if slowest.role == graph.UPLOAD else what
+    if _copies_data(slowest):
+        what = "copies from the GPU and blocks"
+    if step.graph.pageable and "blocks" in what:
+        what += ", with pageable memory"
     there = (" there" if alone else " in all") * bool(slowest.where)
     name = "host_sync"
-    if slowest.role == graph.UPLOAD and _in_model(slowest):
+    if slowest.role == graph.UPLOAD and _in_model(step, slowest):
         name, gain_ms = "host_tensors", max(gain_ms, step.price(graph.UPLOAD, None))
     evidence = (
         f"{place} {what}, in {slowest.operator}. The CPU synchronises {plural(count, 'time')} per "
@@ -61,16 +68,18 @@ def host_sync(step: TracedStep, setup: Setup) -> Finding | None:
 
 def _advice(step: TracedStep, part: Part, setup: Setup) -> tuple[Kind, str]:
     """The loop's own reads come with a feature that the user may want, so those are tips."""
-    if part.role == graph.UPLOAD and _in_model(part):
+    if part.role == graph.UPLOAD and _in_model(step, part):
         return FAULT, _keep_on_gpu(step, part.where)
     if part.role == graph.UPLOAD:
         pin = f"Set {option(setup, 'pin')} {option(setup, 'on the loader')}"
-        if setup.loop is None and step.graph.sites and not (part.where or setup.pin_memory):
+        if setup.loop is None and step.has_lines and not (part.where or setup.pin_memory):
             return FAULT, f"{pin}."  # Lightning's own copy does not block
         pin = pin if setup.pin_memory is False else "Keep the batch in pinned memory"
         copy = "Copy" if setup.pin_memory else f"{pin}, and copy"
         return FAULT, f"{copy} {option(setup, 'non-blocking')}."
-    own = bool(part.where or not step.graph.sites)
+    if _copies_data(part):
+        return FAULT, "Copy into pinned memory with non_blocking=True, or keep it on the GPU."
+    own = bool(part.where or not step.has_lines)
     if "scaler.step(" in step.line(part.where or "") or (part.phase == "optimizer" and not own):
         return TIP, "A GradScaler waits in each step. Use a fused optimizer, or bfloat16."
     if own:
@@ -86,9 +95,14 @@ def _keep_on_gpu(step: TracedStep, where: str | None) -> str:
     return f"Create that tensor once and keep it on the GPU, as with register_buffer{there}."
 
 
-def _in_model(part: Part) -> bool:
+def _copies_data(part: Part) -> bool:
+    copies = part.role == graph.READ_BACK and part.operator in ("aten::to", "aten::copy_")
+    return copies and part.device_us > _BULK_US * part.syncs
+
+
+def _in_model(step: TracedStep, part: Part) -> bool:
     """Else what it copies is taken for the batch. A foreign trace's phases are guesses."""
-    return part.phase == "forward" and bool(part.where or part.module)
+    return part.phase == "forward" and bool((part.where and step.has_lines) or part.module)
 
 
 def _weight(costs: list[Cost]) -> float:
@@ -97,7 +111,7 @@ def _weight(costs: list[Cost]) -> float:
 
 def host_tensors(step: TracedStep, setup: Setup) -> Finding | None:
     """Where making the tensor costs more than the wait for its copy."""
-    costs = [cost for cost in step.with_role(graph.UPLOAD) if _in_model(cost.part)]
+    costs = [cost for cost in step.with_role(graph.UPLOAD) if _in_model(step, cost.part)]
     gain_ms = step.price(graph.UPLOAD, None)
     if not (costs and matters(gain_ms, step.step_ms)) or gain_ms < 1.5 * step.price(
         keys.SYNCS, None
@@ -115,16 +129,21 @@ def host_tensors(step: TracedStep, setup: Setup) -> Finding | None:
 
 def with_idle_place(finding: Finding | None, step: TracedStep | None) -> Finding | None:
     """Adds to `device_idle` where the host was in most of the device's gaps."""
-    if not (finding and finding.id == "device_idle" and step and step.graph.sites):
+    if not (finding and finding.id == "device_idle" and step):
         return finding
-    idle = Counter[tuple[str | None, str]]()
+    idle, launches = Counter[tuple[str | None, str]](), Counter[str]()
     for part in (part for part in step.graph.parts if part.phase != "loader"):
         idle[part.where, "" if part.where else part.phase] += round(part.idle_us)
+        launches[part.operator] += round(part.launches)
+    for operator, count in launches.most_common(1):
+        if operator and count >= max(_MANY_LAUNCHES, 0.75 * launches.total()):
+            evidence = f"{finding.evidence} A loop over {operator} launches {count:,} of them."
+            finding = replace(finding, evidence=evidence, advice=VECTORISE)
     (at, phase), idle_us = max(idle.items(), key=lambda pair: pair[1], default=((None, ""), 0))
-    if not idle_us or 4 * idle_us < idle.total():
+    if not (idle_us and (at or step.has_lines)) or 4 * idle_us < idle.total():
         return finding
     place = f"at {step.line(at)}" if at else f"in the phase {phase}"
-    more = f" For {share(idle_us / idle.total())} of that, the CPU is {place}."
+    more = f" For {share(idle_us / idle.total())} of the wait, the CPU is {place}."
     return replace(finding, evidence=finding.evidence + more, where=at)
 
 

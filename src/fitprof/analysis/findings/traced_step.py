@@ -55,6 +55,11 @@ class TracedStep:
         shown = is_replayed(trace.graph) or record.setup.device_type in (None, "cpu")
         return cls(trace.graph, record.steps, record.limits) if shown else None
 
+    @property
+    def has_lines(self) -> bool:
+        """Whether fitprof followed the user's lines, so that a part without one is a library's."""
+        return bool(self.graph.sites) and not self.graph.by_function
+
     def _overhead(self, clean: Steps | None) -> float:
         if clean is None:
             return 0.0

@@ -7,12 +7,13 @@ import numpy as np
 
 from fitprof.analysis.graph.causes import replays
 from fitprof.analysis.graph.device import Waits, Work, device_side
-from fitprof.analysis.graph.host import Host, Rows, at
+from fitprof.analysis.graph.host import Host, Rows
 from fitprof.analysis.graph.parts import numbered, summed_parts, without_pauses
 from fitprof.analysis.graph.replay import Replay, Scenario
 from fitprof.analysis.graph.roles import OPTIMIZER, phases, roles
 from fitprof.analysis.graph.slices import Slices
-from fitprof.analysis.traces.events import ALLOCATION, ANNOTATION, OPERATOR, Events
+from fitprof.analysis.traces.events import ALLOCATION, ANNOTATION, COPY, OPERATOR, Events
+from fitprof.analysis.traces.operators import at
 from fitprof.record.graph import Lookup, Site, StepGraph
 from fitprof.record.storage import InputError
 
@@ -47,6 +48,9 @@ def step_graph(events: Events, parent: Rows, batches: int) -> StepGraph | None:
     )
     named = {where for p in found.parts for where in (p.where, p.loop, p.entry)}
     found.sites = {where: site for where, site in sites.items() if where in named}
+    copies = events.duration * events.of_kind(COPY)
+    found.pageable = bool(2 * copies[events.named(_is_pageable)].sum() > copies.sum())
+    found.by_function = events.by_function
     found.math_attention = slices.work.why_math_attention(on_device=bool(len(work.rows)))
     steps = len(host.step_starts) * shared
     found.compiled_calls = float(compiled.sum()) / steps
@@ -62,6 +66,10 @@ def step_graph(events: Events, parent: Rows, batches: int) -> StepGraph | None:
             events, slices, without_pauses(slices, part), work, waits, sites, steps
         )
     return found
+
+
+def _is_pageable(name: str) -> bool:
+    return "Pageable" in name
 
 
 def _sites(events: Events) -> dict[str, Site]:

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from fitprof.analysis.graph import keys
 from fitprof.analysis.graph.device import Waits, Work
-from fitprof.analysis.graph.host import at
 from fitprof.analysis.graph.replay import Replay, Scenario
 from fitprof.analysis.graph.roles import FORWARD, ROLES, allocating_on_host
 from fitprof.analysis.graph.slices import Slices
 from fitprof.analysis.traces import kernel_names
 from fitprof.analysis.traces.events import Events, Mask
+from fitprof.analysis.traces.operators import at
 from fitprof.record import graph
 from fitprof.record.graph import LEAST_LEFT, OVERHEADS, Site
 from fitprof.record.parts import PHASES

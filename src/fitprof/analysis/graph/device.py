@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fitprof.analysis.graph.host import Host, Rows, Times, at
+from fitprof.analysis.graph.host import Host, Rows, Times
 from fitprof.analysis.traces import kernel_names
-from fitprof.analysis.traces.events import COPY, KERNEL, MEMSET, RUNTIME
+from fitprof.analysis.traces.events import DEVICE, RUNTIME
+from fitprof.analysis.traces.operators import at, launches
 
 _LONGEST_LATENCY_US = 50  # from a launch, or from the end of what it waits for, to a kernel's start
 _BLOCKED_US = 100  # a launch that takes longer beside a busy device waits for room in the queue
@@ -43,12 +44,9 @@ class Waits(NamedTuple):
 def device_side(host: Host) -> tuple[Work, Waits]:
     events = host.events
     calls = np.flatnonzero(host.in_steps(events.of_kind(RUNTIME)))
-    calls = calls[np.argsort(events.key[calls], kind="stable")]
-    rows = np.flatnonzero(events.of_kind(KERNEL, COPY, MEMSET))
-    launch = at(
-        calls, np.searchsorted(events.key[calls], events.key[rows]).clip(max=len(calls) - 1)
-    )
-    joined = (events.key[rows] >= 0) & (at(events.key, launch) == events.key[rows])
+    rows = np.flatnonzero(events.of_kind(*DEVICE))
+    launch = launches(events)[rows]
+    joined = np.isin(launch, calls)
     if joined.any():  # the others were launched before these steps, or after them
         rows, launch = rows[joined], launch[joined]
         late = (events.duration[launch] > _BLOCKED_US) & (events.start[rows] >= events.end[launch])

@@ -10,9 +10,8 @@ from fitprof.analysis.traces.names import (
     BACKWARD_NODE,
     GRAPH_STEPS,
     MODULE_ANNOTATION,
-    STEP_ANNOTATION,
 )
-from fitprof.analysis.traces.operators import ancestor
+from fitprof.analysis.traces.operators import ancestor, at, steps_of
 
 Rows = NDArray[Any]  # of `Events`, with -1 for none
 Times = NDArray[Any]
@@ -21,11 +20,6 @@ Times = NDArray[Any]
 def _is_operator(name: str) -> bool:
     """Unlike autograd's nodes, a custom Function or a compiled region, which hold operators."""
     return name.startswith("triton_") or ("::" in name and "autograd::" not in name)
-
-
-def at(values: NDArray[Any], rows: Rows, absent: Any = -1) -> NDArray[Any]:
-    """The values at these rows, some of which may be -1."""
-    return np.where(rows >= 0, values[rows], absent) if len(values) else np.full(len(rows), absent)
 
 
 class Host:
@@ -39,8 +33,7 @@ class Host:
         self.events, self.parent = events, parent
         ranges = events.of_kind(OPERATOR, ANNOTATION)
         self.is_node = ranges & events.named(lambda name: name.startswith(BACKWARD_NODE))
-        steps = np.flatnonzero(ranges & events.named(lambda n: n.startswith(STEP_ANNOTATION)))
-        steps = steps[np.argsort(events.start[steps], kind="stable")][:GRAPH_STEPS]
+        steps = steps_of(events)[:GRAPH_STEPS]
         self.marked = bool(len(steps))
         if self.marked:
             self.step_starts, self.step_ends = events.start[steps], events.end[steps]

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitprof.analysis.graph.device import Waits, Work
-from fitprof.analysis.graph.host import at
 from fitprof.analysis.graph.roles import FORWARD, OTHER, ROLES
 from fitprof.analysis.graph.slices import Slices
 from fitprof.analysis.traces.events import Events
 from fitprof.analysis.traces.names import MODULE_ANNOTATION
+from fitprof.analysis.traces.operators import at
 from fitprof.record.graph import Part
 from fitprof.record.parts import PHASES
 
@@ -120,9 +120,7 @@ def _idle_us(events: Events, slices: Slices, work: Work) -> NDArray[Any]:
         return np.zeros(len(slices.us))
     mask = np.zeros(len(events.kind), bool)
     mask[work.rows] = True
-    starts, ends = events.merged(mask)
-    busy = np.repeat(np.append(0.0, np.cumsum(ends - starts)), 2)[1:-1]
-    busy_us = np.diff(np.interp(slices.edges, np.stack((starts, ends), 1).ravel(), busy))
+    busy_us = np.diff(events.covered_until(mask, slices.edges))
     idle: NDArray[Any] = (slices.us - busy_us).clip(min=0)
     return idle
 

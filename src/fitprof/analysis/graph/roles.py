@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitprof.analysis.graph.device import Work
-from fitprof.analysis.graph.host import Host, Rows, at
+from fitprof.analysis.graph.host import Host, Rows
 from fitprof.analysis.graph.slices import BRIEF_GAP_US, Slices, span
 from fitprof.analysis.graph.work import MATH_KERNEL
 from fitprof.analysis.traces import kernel_names, names
@@ -17,7 +17,7 @@ from fitprof.analysis.traces.events import (
     NODE,
     Mask,
 )
-from fitprof.analysis.traces.operators import covering
+from fitprof.analysis.traces.operators import at, covering
 from fitprof.record import graph
 from fitprof.record.parts import PHASES
 

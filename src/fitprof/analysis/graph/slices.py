@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitprof.analysis.graph.device import Waits, Work
-from fitprof.analysis.graph.host import Host, Times, at
+from fitprof.analysis.graph.host import Host, Times
 from fitprof.analysis.graph.work import CallWork
 from fitprof.analysis.traces import names
 from fitprof.analysis.traces.events import (
@@ -16,7 +16,7 @@ from fitprof.analysis.traces.events import (
     OPERATOR,
     RUNTIME,
 )
-from fitprof.analysis.traces.operators import covering
+from fitprof.analysis.traces.operators import at, covering
 
 _ALLOCATES = ("cudaMalloc", "cudaFree", "hipMalloc", "hipFree")
 _ANNOTATION_US, _EVENT_US, _CALL_US = 15, 0.5, 0.7  # measured costs; the last is a Python call's

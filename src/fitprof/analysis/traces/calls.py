@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitprof.analysis.traces import tensor_parallel
-from fitprof.analysis.traces.events import ANNOTATION, OPERATOR, Events
+from fitprof.analysis.traces.events import ANNOTATION, KERNEL, OPERATOR, Events
 from fitprof.analysis.traces.names import (
     BACKWARD_NODE,
     BOTH_PASSES,
@@ -60,13 +60,15 @@ def timed_calls(
     candidates = events.of_kind(OPERATOR) & events.named(wanted)
     rows = np.flatnonzero(candidates)
     rows, on_device = rows[ancestor(parent, candidates, rows) < 0], device_times(events, parent)
+    if on_device is None and events.of_kind(KERNEL).any():
+        return []  # the operators' own times are of launches
     times = events.duration if on_device is None else on_device
     found: dict[OperatorCall, tuple[int, float]] = {}
     for row, name, us in zip(rows.tolist(), events.name[rows].tolist(), times[rows].tolist()):
         call = OperatorCall(events.names[name], events.inputs[row], None, False)
         count, total_us = found.get(call, (0, 0.0))
         found[call] = (count + 1, total_us + us) if us > 0 else (count, total_us)
-    return [(call, count, us) for call, (count, us) in found.items()]
+    return [(call, count, us) for call, (count, us) in found.items() if count]
 
 
 def _is_step(name: str) -> bool:

@@ -1,5 +1,6 @@
 """A trace's events, sorted by kind into compact columns."""
 
+import copy
 from array import array
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitprof.analysis.traces.names import LINE_CATEGORY, NODE_CATEGORY, RECORDING_ANNOTATION
-from fitprof.analysis.traces.reader import ArgsWithInputs, Event, Id, TraceReader
+from fitprof.analysis.traces.reader import Args, ArgsWithInputs, Event, Id, TraceReader
 
 OPERATOR, ANNOTATION, RUNTIME, KERNEL, COPY, MEMSET, ALLOCATION, LINE, NODE = range(9)
+FUNCTION, GARBAGE, UNKNOWN = range(9, 12)  # an unknown event has its category for a name
+DEVICE = (KERNEL, COPY, MEMSET)
 # In lower case. The short names are those of 2021.
-_KINDS = {
+_KINDS: dict[str, int | None] = {
     "cpu_op": OPERATOR,
     "operator": OPERATOR,
     "user_annotation": ANNOTATION,
@@ -27,6 +30,10 @@ _KINDS = {
     "memset": MEMSET,
     LINE_CATEGORY: LINE,
     NODE_CATEGORY: NODE,
+    "python_function": FUNCTION,
+    # These repeat other events, or are the tracer's own.
+    **dict.fromkeys(("", "trace", "gpu_user_annotation", "cuda_sync", "cuda_event", "overhead")),
+    **dict.fromkeys(("cuda_profiler_range", "cpu_instant_event", "python", "collective_comm")),
 }
 _KINDS_BY_PROCESS: dict[Id, int] = {"CPU functions": OPERATOR}
 HOST_MEMORY, DEVICE_MEMORY = "cpu", "device"
@@ -34,6 +41,9 @@ HOST_MEMORY, DEVICE_MEMORY = "cpu", "device"
 Mask = NDArray[np.bool_]
 Inputs = tuple[bytes, bytes, bytes]  # an operator's shapes, types and scalar values, as JSON
 _NO_INPUTS = (b"", b"", b"")
+_NOT_USERS = ("torch/", "<built-in", "nn.Module: ")
+_FOREVER_US = 1e30
+_COLUMNS = ("kind", "name", "thread", "link", "key", "duration", "start", "end")
 
 
 class _Allocator:
@@ -68,7 +78,7 @@ class _Categories(dict[str | None, int | None]):
     """The kind of event that each category of a trace stands for."""
 
     def __missing__(self, category: str | None) -> int | None:
-        return self.setdefault(category, _KINDS.get((category or "").lower()))
+        return self.setdefault(category, _KINDS.get((category or "").lower(), UNKNOWN))
 
 
 class Events:
@@ -87,6 +97,9 @@ class Events:
         starts, durations, keys = array("d"), array("d"), array("q")
         self.sites: dict[str, Any] = {}  # by "file:line", what the trace says of that line
         self.python_calls: dict[int, int] = {}  # by the row of a line
+        self.collectives: dict[int, Args] = {}  # by row, of those that describe one
+        self.by_function = False  # a line stands for the function that begins there
+        self.untimed = 0  # events of the device without a start or a duration that could be true
         name_ids: dict[Id, int] = {}
         thread_ids: dict[tuple[str, str], int] = {}
         kinds_by_category = _Categories()
@@ -96,14 +109,24 @@ class Events:
         for batch in batches:
             for event in batch:
                 args, name, start = event.args, event.name, event.ts
-                if start is None:
+                if start is None or not -_FOREVER_US < start < _FOREVER_US:
                     continue
                 if event.ph == "X":
                     kind = kinds_by_category[event.cat]
                     if event.cat is None:  # before Kineto, the process's name told the kind
                         kind = _KINDS_BY_PROCESS.get(event.pid)
-                    if kind is None or event.dur is None or event.dur < 0:
+                    if kind is None or event.dur is None or not 0 <= event.dur < _FOREVER_US:
+                        self.untimed += kind in DEVICE
                         continue
+                    if kind >= FUNCTION:
+                        if name == "Python GC":
+                            kind = GARBAGE
+                        elif kind == UNKNOWN:
+                            name = event.cat
+                        elif str(name).startswith(_NOT_USERS):  # most are, so they take no room
+                            continue
+                    elif args and args.collective is not None:
+                        self.collectives[len(kinds)] = args
                     given = (args.external_id or args.old_external_id) if args else 0
                     link = given if type(given) is int and 0 <= given < 1 << 62 else _integer(given)
                     key = args and (args.sequence if args.correlation is None else args.correlation)
@@ -142,9 +165,27 @@ class Events:
         self.duration: NDArray[Any] = np.asarray(durations)
         self.start: NDArray[Any] = np.asarray(starts)
         self._restarts = sorted(self.start[self.named(RECORDING_ANNOTATION.__eq__)])
-        if len(starts):
-            self.start -= self.start.min()  # epoch times leave a float no room for fractions
+        self.origin_us = 0.0  # of the times, by the trace's clock
+        timed = self.start[self.kind != FUNCTION]
+        self.begin_at(float(timed.min()) if len(timed) else 0.0)
+
+    def begin_at(self, origin_us: float) -> None:
+        """Epoch times leave a float no room for fractions."""
+        self.origin_us += origin_us
+        self.start = self.start - origin_us
         self.end: NDArray[Any] = self.start + self.duration
+
+    def select(self, rows: NDArray[Any]) -> "Events":
+        """A copy with these rows."""
+        found, place = copy.copy(self), np.full(len(self.kind), -1)
+        place[rows] = np.arange(len(rows))
+        vars(found).update({column: getattr(self, column)[rows] for column in _COLUMNS})
+        found.inputs = [self.inputs[row] for row in rows.tolist()] if self.inputs else []
+        found.python_calls = {
+            int(place[r]): n for r, n in self.python_calls.items() if place[r] >= 0
+        }
+        found.collectives = {int(place[r]): a for r, a in self.collectives.items() if place[r] >= 0}
+        return found
 
     def _allocate(self, event: Event) -> None:
         args = event.args
@@ -176,6 +217,9 @@ class Events:
         mask: Mask = matches[self.name]
         return mask
 
+    def name_at(self, row: int) -> str:
+        return self.names[int(self.name[row])]
+
     def merged(self, mask: Mask) -> tuple[NDArray[Any], NDArray[Any]]:
         """The starts and ends of the stretches that these events cover."""
         order = np.argsort(self.start[mask], kind="stable")
@@ -188,6 +232,15 @@ class Events:
     def covered(self, mask: Mask) -> float:
         starts, ends = self.merged(mask)
         return float((ends - starts).sum())
+
+    def covered_until(self, mask: Mask, times: NDArray[Any]) -> NDArray[Any]:
+        """For each time, how much of the time before it these events cover."""
+        starts, ends = self.merged(mask)
+        if not len(starts):
+            return np.zeros(np.shape(times))
+        busy = np.repeat(np.append(0.0, np.cumsum(ends - starts)), 2)[1:-1]
+        covered: NDArray[Any] = np.interp(times, np.stack((starts, ends), 1).ravel(), busy)
+        return covered
 
 
 def _inputs(args: ArgsWithInputs) -> Inputs:

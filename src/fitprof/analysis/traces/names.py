@@ -6,6 +6,7 @@ PHASE_ANNOTATION = "[phase] "
 BOTH_PASSES = "forward and backward"  # one phase, where the second begins inside an operator
 MODULE_ANNOTATION = "[module] "
 STEP_ANNOTATION = "ProfilerStep#"
+LOADER_ANNOTATION = "enumerate(DataLoader)"
 # It marks a trace as fitprof's, and stands again where memory may have been freed unseen.
 RECORDING_ANNOTATION = "[recording begins]"
 # The events that fitprof adds to a trace: the user's lines, and nodes of the backward pass.
@@ -13,6 +14,7 @@ LINE_CATEGORY, NODE_CATEGORY = "user_line", "autograd_node"
 NO_LINE = "[library code]"
 UNUSED_NODE, PARTLY_UNUSED_NODE = "[unused gradients]", "[unused gradient of a weight]"
 OWN_ANNOTATION = "[fitprof]"  # its work inside a traced step
+GPU_IDLE, NO_OPERATOR = "GPU idle", "no operator"  # a timeline's lane of gaps
 GRAPH_STEPS = 3  # the first of a trace, which make its step graph
 BACKWARD_NODE = "autograd::engine::evaluate_function: "
 # Where an exported file's list of events ends.

@@ -9,21 +9,25 @@ from numpy.typing import NDArray
 from fitprof.analysis.traces.events import (
     ALLOCATION,
     ANNOTATION,
-    COPY,
+    DEVICE,
     DEVICE_MEMORY,
     HOST_MEMORY,
-    KERNEL,
-    MEMSET,
     OPERATOR,
     RUNTIME,
     Events,
     Mask,
 )
+from fitprof.analysis.traces.names import STEP_ANNOTATION
 from fitprof.record.parts import Operator
 
 # Traces from 2021 file annotations under operators.
-_ANNOTATION_NAMES = ("ProfilerStep#", "enumerate(DataLoader)", "Optimizer.")
+ANNOTATION_NAMES = ("ProfilerStep#", "enumerate(DataLoader)", "Optimizer.")
 _ROUNDING_US = 0.0005
+
+
+def at(values: NDArray[Any], rows: NDArray[Any], absent: Any = -1) -> NDArray[Any]:
+    """The values at these rows, some of which may be -1."""
+    return np.where(rows >= 0, values[rows], absent) if len(values) else np.full(len(rows), absent)
 
 
 def parents(events: Events) -> NDArray[Any]:
@@ -47,6 +51,13 @@ def parents(events: Events) -> NDArray[Any]:
     return np.asarray(found)
 
 
+def steps_of(events: Events) -> NDArray[Any]:
+    """The rows of the host's step markers, in their order."""
+    marks = events.named(lambda name: name.startswith(STEP_ANNOTATION))
+    rows = np.flatnonzero(events.of_kind(OPERATOR, ANNOTATION) & marks)
+    return rows[np.argsort(events.start[rows], kind="stable")]
+
+
 def covering(events: Events, spans: Mask, times: NDArray[Any]) -> NDArray[Any]:
     """For each time, the row of the span that holds it, or -1. The spans do not overlap."""
     ordered = np.flatnonzero(spans)[np.argsort(events.start[spans], kind="stable")]
@@ -68,9 +79,7 @@ def ancestor(parent: NDArray[Any], kind: Mask, rows: NDArray[Any]) -> NDArray[An
 def operator_table(events: Events, parent: NDArray[Any]) -> list[Operator]:
     """One row an operator, the longest self time first, as torch's `key_averages` counts them."""
     rows = len(parent)
-    is_operator = events.of_kind(OPERATOR) & ~events.named(
-        lambda n: n.startswith(_ANNOTATION_NAMES)
-    )
+    is_operator = _operators(events)
     inner = (parent >= 0) & ~events.of_kind(ALLOCATION)
     self_us = events.duration - np.bincount(parent[inner], events.duration[inner], rows)
     # An operator that only forwards to another overload of itself is one call.
@@ -87,7 +96,7 @@ def operator_table(events: Events, parent: NDArray[Any]) -> list[Operator]:
     }
     del self_us
     for column, own in (
-        ("device_us", _device_time(events, is_operator)),
+        ("device_us", _device_time(events, parent)),
         ("cpu_bytes", _allocated(events, parent, HOST_MEMORY)),
         ("device_bytes", _allocated(events, parent, DEVICE_MEMORY)),
     ):
@@ -106,22 +115,52 @@ def operator_table(events: Events, parent: NDArray[Any]) -> list[Operator]:
     return sorted(table, key=lambda operator: (-operator.self_us, operator.name))
 
 
+def launches(events: Events) -> NDArray[Any]:
+    """For each event of the device, the row of the runtime's call that launched it, or -1."""
+    calls = np.flatnonzero(events.of_kind(RUNTIME) & (events.key >= 0))
+    return _joined(events.key, calls, events.of_kind(*DEVICE) & (events.key >= 0))
+
+
+def launchers(events: Events, parent: NDArray[Any]) -> NDArray[Any]:
+    """For each event of the device, the row of the innermost operator around its launch, or -1.
+
+    Its external id is often not that operator's, so it stands in for a launch that was not recorded
+    only in a trace where no recorded launch contradicts it.
+    """
+    launch, operators = launches(events), _operators(events)
+    rows, found = np.flatnonzero(launch >= 0), np.full(len(parent), -1)
+    found[rows] = ancestor(parent, operators, launch[rows])
+    has_id = events.of_kind(*DEVICE) & (events.link > 0) & (events.link != events.key)
+    by_id = _joined(events.link, np.flatnonzero(operators), has_id)
+    both = (found >= 0) & (by_id >= 0)
+    if (found[both] != by_id[both]).any():
+        return found
+    return np.where(found >= 0, found, by_id)
+
+
+def _joined(ids: NDArray[Any], others: NDArray[Any], mask: Mask) -> NDArray[Any]:
+    """For each row in the mask, the one among `others` with the same id, or -1."""
+    others, found = others[np.argsort(ids[others], kind="stable")], np.full(len(ids), -1)
+    nearest = at(others, np.searchsorted(ids[others], ids[mask]).clip(max=len(others) - 1))
+    found[mask] = np.where(at(ids, nearest) == ids[mask], nearest, -1)
+    return found
+
+
+def _operators(events: Events) -> Mask:
+    return events.of_kind(OPERATOR) & ~events.named(lambda name: name.startswith(ANNOTATION_NAMES))
+
+
 def device_times(events: Events, parent: NDArray[Any]) -> NDArray[Any] | None:
     """For each operator, that of the work which it and its children launched."""
-    own = _device_time(events, events.of_kind(OPERATOR))
+    own = _device_time(events, parent)
     return None if own is None else _with_children(own, parent)
 
 
-def _device_time(events: Events, is_operator: NDArray[Any]) -> NDArray[Any] | None:
-    work = events.of_kind(KERNEL, COPY, MEMSET) & (events.link > 0)
-    launchers = np.flatnonzero(is_operator)
-    if not work.any() or not len(launchers):
-        return None
-    launchers = launchers[np.argsort(events.link[launchers], kind="stable")]
-    places = np.searchsorted(events.link[launchers], events.link[work])
-    rows = launchers[places.clip(max=len(launchers) - 1)]
-    matched = events.link[rows] == events.link[work]
-    return np.bincount(rows[matched], events.duration[work][matched], len(is_operator))
+def _device_time(events: Events, parent: NDArray[Any]) -> NDArray[Any] | None:
+    """None if no work leads to an operator."""
+    rows = launchers(events, parent)
+    known = rows >= 0
+    return np.bincount(rows[known], events.duration[known], len(rows)) if known.any() else None
 
 
 def _allocated(events: Events, parent: NDArray[Any], where: str) -> NDArray[Any] | None:

@@ -42,6 +42,17 @@ class Args(Struct, gc=False):
     reserved: Id = field(name="Total Reserved", default=None)
     correlation: Id = None
     sequence: Id = field(name="Sequence number", default=None)
+    collective: Any = field(name="Collective name", default=None)
+    dtype: Any = None
+    elements_in: Any = field(name="In msg nelems", default=None)
+    elements_out: Any = field(name="Out msg nelems", default=None)
+    group: Any = field(name="Process Group Name", default=None)
+    group_size: Any = field(name="Group size", default=None)
+    group_ranks: Any = field(name="Process Group Ranks", default=None)
+    group_sequence: Any = field(name="Seq", default=None)
+    group_rank: Any = field(name="Rank", default=None)
+    sender: Any = field(name="Src Rank", default=None)
+    receiver: Any = field(name="Dst Rank", default=None)
     sites: Any = None  # these four are fitprof's, for a line
     calls: Id = None
     entry: Any = None
@@ -67,6 +78,8 @@ class _Document(Struct):
     events: list[Event] = field(name="traceEvents")
     devices: Any = field(name="deviceProperties", default=None)
     distributed: Any = field(name="distributedInfo", default=None)
+    host: Any = field(name="host_name", default=None)
+    base_ns: Any = field(name="baseTimeNanoseconds", default=None)
 
 
 class ArgsWithInputs(Args, gc=False):
@@ -98,8 +111,14 @@ _WITH_INPUTS: tuple[Any, Any] = (
 )
 
 
+def whole_number(value: object) -> int | None:
+    """Of a count or an id, which a trace may also hold as text."""
+    value = int(value) if isinstance(value, str) and re.fullmatch("[0-9]{1,19}", value) else value
+    return value if type(value) is int and 0 <= value < 1 << 63 else None
+
+
 class TraceReader:
-    """Reads a trace as lists of events. `device` and `rank` are known once that is done."""
+    """Reads a trace as lists of events. What its header says is known once that is done."""
 
     def __init__(
         self, path: Path, progress: Callable[[int], None] | None = None, with_inputs: bool = False
@@ -109,7 +128,9 @@ class TraceReader:
         self._of_document: msgspec.json.Decoder[_Document]
         self._of_events, self._of_document = _WITH_INPUTS if with_inputs else (_EVENTS, _DOCUMENT)
         self.device: dict[str, Any] = {}
-        self.rank = 0
+        self.distributed: dict[str, Any] = {}
+        self.host: str | None = None
+        self.rank, self.base_us = 0, 0.0
         self._progress = progress
 
     def __iter__(self) -> Iterator[list[Event]]:
@@ -170,8 +191,10 @@ class TraceReader:
         if isinstance(document.devices, list) and document.devices:
             self.device = document.devices[0] if isinstance(document.devices[0], dict) else {}
         if isinstance(document.distributed, dict):
-            rank = document.distributed.get("rank")
-            self.rank = rank if isinstance(rank, int) else 0
+            self.distributed = document.distributed
+            self.rank = whole_number(self.distributed.get("rank")) or 0
+        self.host = document.host if isinstance(document.host, str) else None
+        self.base_us = (whole_number(document.base_ns) or 0) / 1000
         yield document.events
 
     def _open_array(self, blocks: Iterator[bytes]) -> tuple[bytes, bytes]:

@@ -7,73 +7,81 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fitprof.analysis.traces import kernel_names
-from fitprof.analysis.traces.durations import cut_impossible_kernels
-from fitprof.analysis.traces.events import (
-    ANNOTATION,
-    COPY,
-    KERNEL,
-    MEMSET,
-    OPERATOR,
-    RUNTIME,
-    Events,
-    Mask,
-)
-from fitprof.analysis.traces.names import RECORDING_ANNOTATION, STEP_ANNOTATION
-from fitprof.analysis.traces.operators import operator_table
+from fitprof.analysis.traces.events import COPY, KERNEL, MEMSET, RUNTIME, UNKNOWN, Events, Mask
+from fitprof.analysis.traces.lanes import Lanes
+from fitprof.analysis.traces.names import RECORDING_ANNOTATION
+from fitprof.analysis.traces.operators import launchers, operator_table
 from fitprof.analysis.traces.reader import TraceReader
-from fitprof.analysis.traces.timeline import step_timeline
+from fitprof.analysis.units import share
 from fitprof.record.parts import Kernel, Trace
-from fitprof.record.storage import InputError
 
 SHORT_KERNEL_US = 10
 TOP_KERNELS = 15
+_WORTH_TELLING = 0.01
 
 
-def summarise(reader: TraceReader, events: Events, parent: NDArray[Any]) -> Trace:
-    path = reader.path
-    if not len(events.kind):
-        raise InputError(f"{path} is not a torch.profiler trace: it has no operators or kernels")
-    warnings = cut_impossible_kernels(events)
-    host = events.of_kind(OPERATOR, ANNOTATION)
-    steps = host & events.named(lambda name: name.startswith(STEP_ANNOTATION))
-    loader = host & events.named(lambda name: name.startswith("enumerate(DataLoader)"))
-    kernels = events.of_kind(KERNEL)
-    communication = kernels & events.named(kernel_names.communicates)
-    figures: dict[str, float | None] = {
-        "steps": int(steps.sum()),
-        "step_us": float(events.duration[steps].sum()),
-        "loader_us": events.covered(loader),
-        "kernels": int(kernels.sum()),
-    }
-    sync_operators: dict[str, int] = {}
-    if events.of_kind(KERNEL, COPY, MEMSET).any():
-        syncs = _syncs(events, steps)
-        figures |= _device_figures(events, communication, loader, steps)
-        figures |= {"syncs": int(syncs.sum()), "sync_us": events.covered(syncs)}
-        figures["sync_idle_us"] = _idle_after(events, syncs, loader)
-        sync_operators = _callers(events, parent, syncs)
-    if not communication.any() and (on_host := host & events.named(kernel_names.on_host)).any():
-        figures["communication_us"] = events.covered(on_host)
-        figures["exposed_communication_us"] = _exposed_on_host(events, on_host)
-    figures["peak_cpu_bytes"] = events.peak_bytes(on_device=False)
-    figures["peak_device_bytes"] = events.peak_bytes(on_device=True)
+def summarise(reader: TraceReader, lanes: Lanes) -> Trace:
+    events, found = lanes.events, figures(lanes)
     launches = events.of_kind(RUNTIME) & events.named(lambda name: "Launch" in name)
     major, name = reader.device.get("computeMajor"), reader.device.get("name")
+    syncs = _syncs(events, _step_mask(lanes)) & lanes.device.any()
+    unread, whole_us = events.of_kind(UNKNOWN), float(events.end.max()) or 1.0
     return Trace(
-        file=path.name,
+        file=reader.path.name,
         rank=reader.rank,
         device=name if isinstance(name, str) else None,
         has_tensor_cores=major >= 7 if isinstance(major, int) else None,
-        used_gpu=bool(launches.any()) or figures["peak_device_bytes"] is not None,
-        figures={key: round(value, 4) for key, value in figures.items() if value is not None},
-        operators=operator_table(events, parent),
-        top_kernels=_top_kernels(events, kernels),
-        sync_operators=sync_operators,
-        unmarked_us=None if steps.any() else float(events.end.max()),
-        batches=int(loader.sum()),
-        warnings=warnings,
-        timeline=step_timeline(events, parent, steps, loader, communication),
+        used_gpu=bool(launches.any()) or "peak_device_bytes" in found,
+        figures=found,
+        operators=operator_table(events, lanes.parent),
+        top_kernels=_top_kernels(events, events.of_kind(KERNEL)),
+        sync_operators=_callers(events, lanes.parent, syncs),
+        warnings=_without_operator(lanes),
+        unread={
+            events.names[name][:80]: events.covered(unread & (events.name == name)) / whole_us
+            for name in np.unique(events.name[unread])[:TOP_KERNELS].tolist()
+        },
     )
+
+
+def figures(lanes: Lanes) -> dict[str, float]:
+    events, steps, loader = lanes.events, _step_mask(lanes), lanes.loader
+    found: dict[str, float | None] = {
+        "steps": int(steps.sum()),
+        "step_us": float(events.duration[steps].sum()),
+        "loader_us": events.covered(loader),
+        "kernels": int(events.of_kind(KERNEL).sum()),
+    }
+    if lanes.device.any():
+        syncs = _syncs(events, steps)
+        found |= _device_figures(events, lanes.communication & lanes.device, loader, steps)
+        found |= {"syncs": int(syncs.sum()), "sync_us": events.covered(syncs)}
+        found["sync_idle_us"] = _idle_after(events, syncs, loader)
+    if lanes.communication.any():
+        both_us = events.covered(lanes.compute | lanes.communication)
+        found["communication_us"] = events.covered(lanes.communication)
+        found["exposed_communication_us"] = max(0.0, both_us - events.covered(lanes.compute))
+    found["peak_cpu_bytes"] = events.peak_bytes(on_device=False)
+    found["peak_device_bytes"] = events.peak_bytes(on_device=True)
+    return {key: round(value, 4) for key, value in found.items() if value is not None}
+
+
+def _step_mask(lanes: Lanes) -> Mask:
+    mask = np.zeros(len(lanes.parent), bool)
+    mask[lanes.steps] = True
+    return mask
+
+
+def _without_operator(lanes: Lanes) -> list[str]:
+    events = lanes.events
+    device_us = events.duration[lanes.device]
+    lost_us = device_us[launchers(events, lanes.parent)[lanes.device] < 0].sum()
+    if not lanes.operators.any() or lost_us <= _WORTH_TELLING * device_us.sum():
+        return []
+    return [
+        f"No operator has {share(lost_us / device_us.sum())} of the device's time: that work was "
+        "launched before the trace began or outside any operator, or its launch was not recorded."
+    ]
 
 
 def _device_figures(
@@ -89,7 +97,8 @@ def _device_figures(
     kernel_us = float(events.duration[kernels].sum())
     compute_us = events.covered(kernels & ~communication)
     on_tensor_cores = kernels & events.named(kernel_names.on_tensor_cores)
-    plain_matrix = kernels & ~on_tensor_cores & events.named(kernel_names.multiplies_matrices)
+    plain_matrix = kernels & events.named(kernel_names.multiplies_without_tensor_cores)
+    unknown = kernels & events.named(lambda name: kernel_names.on_tensor_cores(name) is None)
     short = kernels & (events.duration < SHORT_KERNEL_US)
     starts, ends = events.merged(device | loader)
     busy_or_loading = float((ends.clip(first, last) - starts.clip(first, last)).sum())
@@ -101,10 +110,13 @@ def _device_figures(
         "host_bound_idle_us": max(0.0, span_us - busy_or_loading),
         "exposed_loader_us": events.covered(device | loader) - busy_us,
         "compute_us": compute_us,
-        "communication_us": events.covered(communication),
-        "exposed_communication_us": max(0.0, events.covered(kernels) - compute_us),
+        "communication_us": 0.0,
+        "exposed_communication_us": 0.0,
         "tensor_core_share": (
             float(events.duration[on_tensor_cores].sum()) / kernel_us if kernel_us else None
+        ),
+        "unknown_kernel_share": (
+            float(events.duration[unknown].sum()) / kernel_us if kernel_us else None
         ),
         "plain_matrix_us": float(events.duration[plain_matrix].sum()),
         "copies": int(copies.sum()),
@@ -112,15 +124,6 @@ def _device_figures(
         "short_kernels": int(short.sum()),
         "short_kernel_us": float(events.duration[short].sum()),
     }
-
-
-def _exposed_on_host(events: Events, collectives: Mask) -> float:
-    """gloo's collectives run on threads of the host, beside kernels or else beside operators."""
-    compute = events.of_kind(KERNEL)
-    if not compute.any():
-        compute = events.of_kind(OPERATOR) & events.named(lambda name: name.startswith("aten::"))
-        compute &= ~np.isin(events.thread, events.thread[collectives])
-    return max(0.0, events.covered(compute | collectives) - events.covered(compute))
 
 
 def _is_ours(events: Events) -> bool:

@@ -6,11 +6,9 @@ import sys
 
 import torch
 
+from fitprof.analysis.files import FRAMEWORKS
 from fitprof.record.redact import redact_source
 
-_FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
-_FRAMEWORKS |= {"accelerate", "fitprof", "typing_extensions", "tqdm", "rich", "hydra", "triton"}
-_FRAMEWORKS |= {"deepspeed"}
 TRACKERS = ("mlflow.", "wandb.")
 # Their lines own time only where no line of the user's has called them.
 _HELPERS = (
@@ -33,7 +31,7 @@ def is_framework(module: str, file: str) -> bool:
         "<string>",
         "None",
     )
-    return standard or generated or package in _FRAMEWORKS
+    return standard or generated or package in FRAMEWORKS
 
 
 def is_helper(module: str) -> bool:

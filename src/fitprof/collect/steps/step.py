@@ -40,6 +40,7 @@ class Step:
     kind = StepKind.WARMUP
     owner: object = None  # the collector that it is granted to
     window: TraceWindow | None = None  # if it is traced
+    outgrows = False  # its batch is far larger than any before
     # What the loop shows.
     batch: Batch | None = None
     backward_passes = fetches = 0
@@ -51,6 +52,7 @@ class Step:
     spent: dict[str, float]  # nanoseconds by slot; empty if the device's could not be read
     began_ns = ended_ns = 0
     host_loader_ns = 0.0
+    garbage_ns = 0  # of a clean step
     visits: Any = None  # the timer's marks on the device, until they are read
     memory: tuple[int | None, int | None] | None = None  # the process's bytes and the device's
 

@@ -5,8 +5,9 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+from fitprof.analysis.traces.analyse import analyse_with_work
 from fitprof.collect import worker_folder
-from fitprof.collect.traces.trace_file import TRACE_SUFFIX, analyse_with_work, pack
+from fitprof.collect.traces.trace_file import TRACE_SUFFIX, pack
 from fitprof.record import storage
 from fitprof.record.parts import Record
 from fitprof.record.storage import PROFILE_FILE, InputError
@@ -45,6 +46,7 @@ def _recover_one(file: Path) -> None:
             with suppress(InputError):
                 trace = analyse_with_work(packed)
                 trace.rank, trace.first_step = int(match[1]), int(match[2])
+                trace.rank_times = None
                 del trace.operators[_KEPT_OPERATORS:]
                 record.traces.append(trace)
     storage.remove_abandoned_files(file.parent)

@@ -4,25 +4,19 @@ During a run, `main` runs in a helper process and prints the analysis, so that i
 the training process's GIL nor its memory.
 """
 
-import functools
 import gzip
 import os
 import re
 import sys
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
 
-from fitprof.analysis.graph.building import step_graph
-from fitprof.analysis.traces.calls import calls_by_step, timed_calls
-from fitprof.analysis.traces.events import Events
-from fitprof.analysis.traces.names import EVENTS_END, NO_GRAPH, STEP_ANNOTATION, TAIL_BYTES
-from fitprof.analysis.traces.operators import parents
+from fitprof.analysis.traces.analyse import analyse
+from fitprof.analysis.traces.names import EVENTS_END, STEP_ANNOTATION, TAIL_BYTES
 from fitprof.analysis.traces.reader import BLOCK_BYTES, TraceReader
-from fitprof.analysis.traces.summary import summarise
-from fitprof.costs import traced
 from fitprof.costs.traced import TracedCalls
 from fitprof.record.parts import Trace
 from fitprof.record.redact import describe
@@ -57,34 +51,6 @@ def pack(raws: list[Path], target: Path, no_steps: Iterable[str] = ()) -> None:
         raw.unlink(missing_ok=True)
 
 
-def analyse_with_work(
-    file: Path, progress: Callable[[int], None] | None = None, by_step: bool = True
-) -> Trace:
-    """By the built-in cost rules alone."""
-    return _analyse(TraceReader(file, progress, with_inputs=True), by_step, deferred=())[0]
-
-
-def _analyse(
-    reader: TraceReader, by_step: bool, deferred: Collection[str]
-) -> tuple[Trace, TracedCalls]:
-    """The calls of the `deferred` operators are not counted, but returned."""
-    events, calls = Events(reader), TracedCalls()
-    parent = parents(events)
-    trace = summarise(reader, events, parent)
-    if any(dims for dims, _, _ in events.inputs):
-        wanted = functools.partial(traced.does_work, deferred=deferred)
-        if trace.figures["kernels"] or not trace.used_gpu:  # else the times are of launches
-            calls.timed = timed_calls(events, parent, wanted)
-        calls.in_steps = calls_by_step(events, parent, wanted) if by_step else []
-    try:
-        trace.graph = step_graph(events, parent, trace.batches)
-    except Exception as error:  # noqa: BLE001  # the other figures do not depend on it
-        why = str(error) if isinstance(error, InputError) else describe(error)
-        trace.warnings.append(f"{NO_GRAPH}: {why}.")
-    traced.add_counts(trace, calls.where(lambda name: name not in deferred), traced.built_in_cost)
-    return trace, calls.where(lambda name: name in deferred)
-
-
 def _joined(raws: list[Path]) -> Iterator[tuple[int, bytes]]:
     """By part: the first part's opening, every part's events, and the last part's ending."""
     for position, raw in enumerate(raws, 1):
@@ -117,7 +83,7 @@ def main(target: str, no_steps: str, deferred: str, *raws: str) -> None:
     answer: tuple[Trace, TracedCalls] | str
     try:
         pack(list(map(Path, raws)), Path(target), no_steps.split())
-        answer = _analyse(TraceReader(Path(target), with_inputs=True), True, deferred.split())
+        answer = analyse(TraceReader(Path(target), with_inputs=True), True, deferred.split())
     except Exception as error:  # noqa: BLE001  # the training process reports it
         answer = describe(error)
     sys.stdout.buffer.write(msgspec.json.encode(answer))

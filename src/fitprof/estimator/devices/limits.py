@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fitprof.analysis.job.collectives import Links
 from fitprof.costs.matrix import CONVOLUTION, MATRIX, RECURRENT
 from fitprof.estimator.devices import gpu_table
 from fitprof.record.parts import Limits
@@ -24,6 +25,11 @@ def of_gpu(name: str | None, uses_tf32: Callable[[str], bool]) -> Limits | None:
         if (rate := gpu.peak(dtype, uses_tf32(family) and gpu.takes_tf32(family)))
     }
     return Limits(rates, 1e9 * gpu.memory_gb_per_s)
+
+
+def links_of(name: str | None) -> Links | None:
+    gpu = gpu_table.of_device(name or "")
+    return Links(gpu.link_gb_per_s, gpu.network_gb_per_s, gpu.gpus_per_node) if gpu else None
 
 
 def _best_s(work: Callable[[], object], times: int) -> float:

@@ -1,6 +1,6 @@
 """Finds the least intrusive change that makes a step fit in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -40,12 +40,12 @@ class Remedies:
         rank = self._planner.rank(self._now, self._gpu)
         return rank.largest_batch(self._gpu, self._limit, rank.fits(self._gpu, self._limit))
 
-    def cheapest(self) -> str | None:
-        """In words. Among equally intrusive changes, it is the fastest."""
+    def cheapest(self, option: Callable[[str, object], str] | None = None) -> str | None:
+        """In a loop's words, or else Lightning's. Of equally intrusive ones, it is the fastest."""
         for group in self._groups():
             fitting = [change for each in group if (change := self._fitted(*each))]
             if fitting:
-                return self._words(min(fitting, key=self._ms_per_sample))
+                return self._words(min(fitting, key=self._ms_per_sample), option)
         return None
 
     def _groups(self) -> Iterator[list[tuple[Setting, bool]]]:
@@ -96,7 +96,7 @@ class Remedies:
                 return step_ms / (change.batch or rank.recordings.given or 1)
         return float("inf")
 
-    def _words(self, change: Fix) -> str:
+    def _words(self, change: Fix, option: Callable[[str, object], str] | None) -> str:
         new, now, parts = change.setting, self._now, []
         if new.sharding != now.sharding or new.devices != now.devices:
             kind = "FSDP" if new.sharding and new.sharding.flat else "FSDP2"
@@ -106,9 +106,10 @@ class Remedies:
         if parts and (blocks := self._planner.blocks()):
             parts = [f"{' and '.join(parts)}, block by block ({blocks})"]
         if new.precision != now.precision:
-            parts.append(f'precision="{new.precision}"')
+            half = "bf16" if "bf16" in new.precision else "fp16"
+            parts.append(option(half, None) if option else f'precision="{new.precision}"')
         if change.batch:
-            parts.append(
-                f"a batch of {change.batch} with accumulate_grad_batches={new.accumulation}"
-            )
+            batches = f"accumulate_grad_batches={new.accumulation}"
+            batches = option("accumulate", new.accumulation) if option else batches
+            parts.append(f"a batch of {change.batch} with {batches}")
         return ", and ".join(parts)

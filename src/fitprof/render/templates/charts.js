@@ -1,4 +1,4 @@
-// Gives line charts and timelines their ticks, their readout and their zoom.
+// Gives line charts, timelines and flame graphs their ticks, their readout and their zoom.
 (() => {
   const digits = (value) => Number(value.toPrecision(3)).toLocaleString("en", { maximumFractionDigits: 6 });
   const UNITS = {
@@ -32,19 +32,20 @@
     }));
   }
 
-  // `chart` has `items` with an `x`, and draw(from, to), show(item), nearest(event) and `first`.
-  function explore(figure, chart, narrowest) {
+  // `chart` has a `span`, its `narrowest` view, draw(from, to), show(item), nearest(event), `first`,
+  // around(item) for the items that the arrow keys move through, and maybe `keys` of its own.
+  // An item has an `x`, and maybe a `length` around that.
+  function explore(figure, chart) {
     const area = figure.querySelector(".area");
-    const span = Number(figure.dataset.span) || 1;
     const band = area.appendChild(Object.assign(document.createElement("b"), { className: "band" }));
-    let [from, to, current, pressed] = [0, span, null, null];
+    let [from, to, current, pressed] = [0, chart.span, null, null];
     const share = (event) => {
       const box = area.getBoundingClientRect();
       return Math.min(1, Math.max(0, (event.clientX - box.left) / box.width));
     };
     const view = (left, width) => {
-      width = Math.min(span, Math.max(width, narrowest));
-      from = Math.min(Math.max(0, left), span - width);
+      width = Math.min(chart.span, Math.max(width, chart.narrowest));
+      from = Math.min(Math.max(0, left), chart.span - width);
       to = from + width;
       chart.draw(from, to, Math.max(2, Math.floor(area.clientWidth / 70)));
       if (current) chart.show(current);
@@ -56,17 +57,23 @@
     const select = (item) => {
       if (!item) return;
       current = item;
-      if (item.x < from || item.x > to) view(item.x - (to - from) / 2, to - from);
+      const half = (item.length ?? 0) / 2;
+      if (item.x + half < from || item.x - half > to) view(item.x - (to - from) / 2, to - from);
       chart.show(item);
     };
     const move = (by) => {
-      const at = chart.items.indexOf(current) + by;
-      select(chart.items[Math.min(chart.items.length - 1, Math.max(0, at))]);
+      const items = chart.around(current ?? chart.first);
+      select(items[Math.min(items.length - 1, Math.max(0, items.indexOf(current) + by))]);
+    };
+    const frame = (item, times) => {
+      current = item;
+      view(item.x - (times * item.length) / 2, times * item.length);
     };
     const keys = {
-      "+": () => zoom(0.5), "=": () => zoom(0.5), "-": () => zoom(2), Escape: () => view(0, span),
+      "+": () => zoom(0.5), "=": () => zoom(0.5), "-": () => zoom(2), Escape: () => view(0, chart.span),
       ArrowLeft: () => move(-1), ArrowRight: () => move(1), PageUp: () => move(-20), PageDown: () => move(20),
       Home: () => move(-Infinity), End: () => move(Infinity), ArrowUp: () => select(chart.first),
+      ...chart.keys?.({ select, frame, current: () => current ?? chart.first }),
     };
     figure.querySelectorAll(".zoom button").forEach((button, n) => (button.onclick = keys[["+", "-", "Escape"][n]]));
     area.ondblclick = keys.Escape;
@@ -92,8 +99,13 @@
       if (dragged * area.clientWidth > 10) view(from + (to - from) * Math.min(pressed, share(event)), (to - from) * dragged);
       [pressed, band.style.width] = [null, 0];
     };
-    view(0, span);
+    const reset = () => {
+      current = null;
+      view(0, chart.span);
+    };
+    reset();
     new ResizeObserver(() => view(from, to - from)).observe(area);
+    return { reset, frame };
   }
 
   function plot(figure) {
@@ -104,7 +116,9 @@
     let [from, to, top] = [0, 1, 1];
     const place = (item) => [(item.x - from) / (to - from), item.y / top];
     explore(figure, {
-      items,
+      span: Number(figure.dataset.span) || 1,
+      narrowest: 4,
+      around: () => items,
       first,
       draw(left, right, most) {
         const seen = items.filter((item) => item.x >= left && item.x <= right);
@@ -132,33 +146,13 @@
         };
         return items.reduce((a, b) => (distance(b) < distance(a) ? b : a));
       },
-    }, 4);
+    });
   }
 
-  function timeline(figure) {
-    const [track, span] = [figure.querySelector(".track"), Number(figure.dataset.span)];
-    const items = [...track.querySelectorAll("i")].map((bar) => (
-      { bar, x: (span * (parseFloat(bar.style.left) + parseFloat(bar.style.width) / 2)) / 100 }
-    ));
-    explore(figure, {
-      items,
-      first: items[0],
-      draw(from, to, most) {
-        track.style.width = `${(100 * span) / (to - from)}%`;
-        track.style.marginLeft = `${(-100 * from) / (to - from)}%`;
-        drawTicks(figure.querySelector(".axis"), "left", from, to, most, UNITS.ms(to));
-      },
-      show(item) {
-        track.querySelector(".chosen")?.classList.remove("chosen");
-        item.bar.classList.add("chosen");
-        figure.querySelector("output").textContent = item.bar.title;
-      },
-      nearest: (event) => items.find((item) => item.bar.contains(event.target)),
-    }, span / 200);
-  }
+{% include "lanes.js" %}
 
-  for (const figure of document.querySelectorAll(".page .plot:not(.ready), .page .timeline:not(.ready)")) {
+  for (const figure of document.querySelectorAll(".page .plot:not(.ready), .page .lanes:not(.ready)")) {
     figure.classList.add("ready");
-    (figure.matches(".plot") ? plot : timeline)(figure);
+    (figure.matches(".plot") ? plot : lanes)(figure);
   }
 })();

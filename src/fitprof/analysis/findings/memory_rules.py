@@ -1,0 +1,66 @@
+"""The rule about a run that was out of memory, and the words for who holds the memory."""
+
+from pathlib import PurePath
+
+from fitprof.analysis.findings.finding import Finding
+from fitprof.analysis.units import size
+from fitprof.record.memory import ACTIVATIONS, KEPT, OTHER, Holder, MemoryUse, Shortage
+from fitprof.record.parts import Record
+
+_WORTH_TELLING = 0.005
+_UNCHECKED = (
+    "Use a smaller batch with gradient accumulation, activation checkpointing or mixed precision. "
+    "No whole step could be replayed, so it is unknown what fits."
+)
+
+
+def out_of_memory(record: Record) -> Finding | None:
+    return of_shortage(record.memory.use) if record.memory.use else None
+
+
+def of_shortage(use: MemoryUse) -> Finding | None:
+    if (shortage := use.shortage) is None:
+        return None
+    waste = {"fragmentation": shortage.fragmented_bytes}
+    waste["other processes and CUDA's context"] = shortage.outside_bytes
+    rest = [f"{name} {size(count)}" for name, count in waste.items() if count is not None]
+    evidence = f"In use: {', '.join([*held(use), *rest])}. {asked(shortage)}"
+    lines = (h.where for h in use.holders if h.where and h.kind in (KEPT, ACTIVATIONS, OTHER))
+    return Finding(
+        "out_of_memory", evidence, shortage.advice or _UNCHECKED, where=next(lines, shortage.where)
+    )
+
+
+def held(use: MemoryUse) -> list[str]:
+    """Each kind with its size. The first two that have a line also name their largest."""
+    found, named = [], 0
+    for kind, count in use.by_kind().items():
+        first = next((h for h in use.holders if h.kind == kind and (h.where or h.name)), None)
+        line = ""
+        if first and named < 2 and first.bytes > 0.05 * use.peak_bytes:
+            part = "" if first.bytes > 0.95 * count else f"{size(first.bytes)} "
+            line, named = f" ({part}{place(first)})", named + 1
+        found += [f"{kind} {size(count)}{line}"] * (count >= _WORTH_TELLING * use.peak_bytes)
+    return found
+
+
+def place(holder: Holder) -> str:
+    """Such as "in self.outputs at train.py:20"."""
+    words = (
+        holder.name and f"in {holder.name}",
+        holder.where and f"at {PurePath(holder.where).name}",
+    )
+    return " ".join(filter(None, words))
+
+
+def asked(shortage: Shortage) -> str:
+    who = PurePath(shortage.where).name if shortage.where else "The step"
+    free = "" if shortage.free_bytes is None else f", with {size(shortage.free_bytes)} free"
+    count = size(shortage.requested_bytes) if shortage.requested_bytes else "more"
+    return f"{who} asked for {count}{free}."
+
+
+def moment(shortage: Shortage) -> str:
+    """Such as "in forward at step 57 on rank 1"."""
+    words = (("in", shortage.phase), ("at step", shortage.step), ("on rank", shortage.rank))
+    return " ".join(f"{word} {value}" for word, value in words if value is not None)

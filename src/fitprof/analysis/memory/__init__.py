@@ -1,0 +1,1 @@
+"""Who holds a device's memory, from a snapshot of torch's allocator."""

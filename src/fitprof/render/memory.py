@@ -1,0 +1,94 @@
+"""Who holds the memory, in words, tables and a chart of text."""
+
+from pathlib import PurePath
+
+from fitprof.analysis.findings.memory_rules import held, moment
+from fitprof.analysis.units import ABSENT, share, size
+from fitprof.record.memory import OLDER, Holder, MemoryUse
+from fitprof.render.views import Table, without_empty_columns
+
+_ROWS, _COLUMNS = 8, 60
+
+
+def headline(use: MemoryUse) -> str:
+    largest = "".join(f"; the largest part is {each}" for each in held(use)[:1])
+    if use.shortage:
+        return f"Out of memory {moment(use.shortage)}".strip() + largest
+    return f"Tensors peak at {size(use.peak_bytes)}{largest}"
+
+
+def title(use: MemoryUse) -> str:
+    reserved = f", of {size(use.reserved_bytes)} reserved" if use.reserved_bytes else ""
+    when = "When memory ran out" if use.shortage else "At the peak"
+    return f"{when}: {size(use.peak_bytes)} in use{reserved}"
+
+
+def parts(use: MemoryUse) -> dict[str, int]:
+    """After a failure, they are all of the device's memory."""
+    found: dict[str, int | None] = {**use.by_kind()}
+    if shortage := use.shortage:
+        found["fragmentation"] = shortage.fragmented_bytes
+        found["other processes and CUDA's context"] = shortage.outside_bytes
+        found["free"] = shortage.free_bytes
+    return {name: count for name, count in found.items() if count}
+
+
+def _line(holder: Holder) -> str:
+    if holder.where:
+        return PurePath(holder.where).name
+    return "before the recording" if holder.kind == OLDER else "no line"
+
+
+def holders(use: MemoryUse, limit: int) -> Table:
+    rows = [
+        [
+            _line(each) + (f" {each.function}" if each.function else ""),
+            each.kind,
+            each.name or (each.library and PurePath(each.library).name) or ABSENT,
+            size(each.bytes),
+            share(each.bytes / use.peak_bytes),
+        ]
+        for each in use.holders[:limit]
+        if each.bytes >= use.peak_bytes / 1000
+    ]
+    return without_empty_columns(
+        "Holders", ["line", "kind", "variable or library", "memory", "share"], rows, 3
+    )
+
+
+def by_line(use: MemoryUse) -> list[dict[str, object]]:
+    """One row for each line, with the kind of its largest part."""
+    lines: dict[tuple[str, str | None], list[Holder]] = {}
+    for each in use.holders:
+        lines.setdefault((_line(each), each.where), []).append(each)
+    return [
+        {
+            "where": where,
+            "bytes": sum(each.bytes for each in own),
+            "kind": own[0].kind,
+            "file": path and path.rpartition(":")[0],
+            "function": own[0].function,
+        }
+        for (where, path), own in sorted(lines.items(), key=lambda p: -sum(h.bytes for h in p[1]))
+    ]
+
+
+def chart(use: MemoryUse) -> list[str]:
+    """The most that is in use in each stretch of the recorded events."""
+    if len(use.course) < 2:
+        return []
+    last, top = use.course[-1][0] or 1, max(used for _, used, _ in use.course) or 1
+    highest: dict[int, int] = {}
+    for event, used, _ in use.course:
+        column = event * (_COLUMNS - 1) // last
+        highest[column] = max(used, highest.get(column, 0))
+    columns = [
+        highest[max(k for k in highest if k <= n)] if n >= min(highest) else 0
+        for n in range(_COLUMNS)
+    ]
+    rows = [
+        f"{size(top * row / _ROWS) * (row % 4 == 0):>11} |"
+        + "".join("#" if _ROWS * used / top > row - 0.5 else " " for used in columns).rstrip()
+        for row in range(_ROWS, 0, -1)
+    ]
+    return ["Memory in use, as recorded", *rows, f"{'0':>11} +{'-' * _COLUMNS} {last:,} events"]

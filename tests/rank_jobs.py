@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import DataLoader
 
 import fitprof
 from tests.fake_time import InBackward
@@ -84,6 +85,23 @@ def asked_on_one_rank():
 
 def slow(phase):
     return lambda: fit(Sleeping(phase), 14, trace=False, modules=False)
+
+
+def unequal_lengths():
+    """The ranks take turns with a long batch, so their means are equal."""
+
+    class ByLength(Tiny):
+        def loss(self, batch):
+            time.sleep(batch.shape[1] / 1000)
+            return self(batch).sum()
+
+    lengths = [10 + 60 * ((n + dist.get_rank()) % 2) for n in range(26)]
+    data = DataLoader([torch.ones(2, length, 8) for length in lengths], batch_size=None)
+    callback = profiler(estimate=False, modules=False, lines=False, trace_ranks="all")
+    trainer(callback, strategy="ddp", devices=2, use_distributed_sampler=False).fit(
+        ByLength(), data
+    )
+    return callback
 
 
 SHORT_TRACE = {"wait": 3, "warmup": 0, "active": 1, "peak_flops": 1e9, "estimate": True}
@@ -161,7 +179,7 @@ def one_rank_saves():
 JOBS = {job.__name__: job for job in (identical, accumulating, asked_on_one_rank, fsdp2, tensor)}
 JOBS |= {f"slow_{phase}": slow(phase) for phase in ("transfer", "forward", "backward")}
 JOBS |= {job.__name__: job for job in (tensor_in_a_plain_loop, sleeping_rank, skipped_collective)}
-JOBS |= {job.__name__: job for job in (one_rank_saves, by_hand)}
+JOBS |= {job.__name__: job for job in (one_rank_saves, by_hand, unequal_lengths)}
 if torch.__version__ < "2.7":  # whose FSDP2 does not run on the CPU
     del JOBS["fsdp2"]
 

@@ -22,6 +22,7 @@ deep_gemm::sm100_fp8_gemm_1d1d_impl<>
 Cijk_Alik_Bljk_BBS_BH_Bias_HA_S_SAV_UserArgs_MT256x256x64_MI16x16x1_SN
 ck_tile::kentry<ck_tile::FmhaFwdKernel<>>
 attn_fwd
+cutlass::device_kernel<dpsk::grouped_gemm::cuda::fp8_ptp128c::GemmKernel>
 bwd_kernel_dk_dv
 """
 PLAIN_MATRIX = """
@@ -40,6 +41,7 @@ deep_ep::intranode::combine<__nv_bfloat16,8,768,4096>
 vllm::cross_device_reduce_1stage<__nv_bfloat16,2>
 userbuffers_fp16_sum_inplace_gpu_rw_ag
 oneccl_allreduce_pcie
+dpsk::ep::internode::dispatch<false,8,false,8>
 """
 NEITHER = """
 triton_poi_fused_convolution_relu_2

@@ -1,15 +1,18 @@
-"""Runs that are out of memory. Sizes are the tensors' own, and advice is checked by following it."""
+"""Runs that are out of memory. Advice is checked by following it."""
 
 import ctypes
 import gc
 import inspect
+import math
 import os
 import re
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 
 import fitprof
 from fitprof.analysis.memory import snapshot_file
@@ -28,14 +31,18 @@ def line(text):
     return f"{__file__}:{next(n for n, each in enumerate(lines, 1) if each.endswith('# ' + text))}"
 
 
+def allow(limit):
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total))
+
+
 @pytest.fixture(autouse=True)
 def _small_device():
     gc.collect()
     torch.cuda.empty_cache()
-    total = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction(LIMIT / total)
+    allow(LIMIT)
     yield
-    torch.cuda.set_per_process_memory_fraction(1.0)
+    allow(math.inf)
 
 
 class Attends(nn.Module):
@@ -52,7 +59,7 @@ class Attends(nn.Module):
 
 
 def batches(lengths, size):
-    return [torch.empty(size, length, WIDTH) for length in lengths]
+    return DataLoader([torch.empty(size, length, WIDTH) for length in lengths], batch_size=None)
 
 
 def plain(data, accumulation=1, after=None, **settings):
@@ -112,30 +119,33 @@ class Lit(Tiny):
 
 
 def test_a_long_batch_late_in_a_run_is_explained_and_the_advice_fits():
-    lengths = [128] * 20 + [2048]
-    profile = plain(batches(lengths, 16))
+    lengths = [128] * 20 + [3072]
+    profile = plain(batches(lengths, 8))
     finding, use = first(profile), profile.memory.use
     weights = 4 * (WIDTH + 1) * WIDTH * 4
     assert (use.by_kind()["weights"], use.by_kind()["optimizer state"]) == (weights, 2 * weights)
     assert (finding.where, use.holders[0].kind) == (line("the scores"), "activations")
-    assert use.holders[0].bytes % (16 * 2048 * 2048 * 4) == 0
+    assert use.holders[0].bytes % (8 * 3072 * 3072 * 4) == 0
     assert (use.shortage.step, use.shortage.phase) == (20, "forward")
     size = advised(finding)
-    assert plain(batches(lengths[-4:] + [2048], size), 16 // size).status == "finished"
+    assert plain(batches([*lengths[-4:], 3072], size), 8 // size).status == "finished"
     assert plain(batches(lengths[-4:], 4 * size)).status == "failed"
 
 
-@pytest.mark.parametrize("size", [48, 25])  # in forward, and in backward
-def test_a_first_step_of_a_plain_loop(size, request):
-    if "DRYGPU" in os.environ and size == 48:
-        # Autograd refuses to run in a child once it has used a device.
-        result = run(sys.executable, "-c", FIRST_FORWARD).stdout.split()
-        assert result == ["forward", "finished"]
-        return
-    finding = first(plain(batches([1024], size)))
-    assert finding.where == line("the scores") or "activations" in finding.evidence
-    if size == 25:
-        assert plain(batches([1024] * 4, advised(finding)), 2).status == "finished"
+def follow_first_step(size):
+    profile = plain(batches([1024], size))
+    followed = plain(batches([1024] * 4, advised(first(profile))), 2)
+    return profile.memory.use.shortage.phase, followed.status
+
+
+def test_a_first_backward_pass_of_a_plain_loop():
+    assert follow_first_step(16) == ("backward", "finished")
+
+
+def test_a_first_forward_pass_of_a_plain_loop():
+    """In a new process, since autograd refuses to run in a child once it has used a device."""
+    script = f"from {__name__} import *; allow(LIMIT); print(*follow_first_step(48))"
+    assert run(sys.executable, "-c", script).stdout.split()[-2:] == ["forward", "finished"]
 
 
 def test_tensors_that_are_kept_are_named_with_the_line_that_keeps_them():
@@ -205,27 +215,27 @@ def test_one_large_tensor_in_a_late_step():
     use = profile.memory.use
     assert first(profile).where == line("a large tensor")
     assert use.holders[0].bytes == use.shortage.requested_bytes == 600 * MIB
+    assert "may not be the cause" in first(profile).advice
 
 
 def test_fragmentation():
-    kept = []
 
-    def scatter(index, *_):
-        if index == 4:
+    def scatter(index, model, _):
+        if index == 5:
             whole = torch.empty(860 * MIB, dtype=torch.uint8, device="cuda")
             del whole
-            pieces = [torch.empty(n * MIB, dtype=torch.uint8, device="cuda") for n in [100, 21] * 7]
-            kept.extend(pieces[1::2])
+            pieces = [torch.empty(n * MIB, dtype=torch.uint8, device="cuda") for n in [80, 2] * 10]
+            model.pieces = pieces[1::2]
 
-    profile = plain(batches([64] * 6 + [2048], 7)[:6] + batches([6000], 1), after=scatter)
-    assert profile.memory.use.shortage.fragmented_bytes > 0.05 * LIMIT
-    assert "fragmentation" in first(profile).evidence
-    kept.clear()
+    profile = plain([*batches([64] * 6, 7), *batches([4800], 1)], after=scatter)
+    shortage = profile.memory.use.shortage
+    assert shortage.fragmented_bytes > shortage.requested_bytes  # there is room, but in pieces
+    assert "expandable_segments" in first(profile).advice
 
 
 @simulated_only
 def test_another_process():
-    torch.cuda.set_per_process_memory_fraction(1.0)
+    allow(math.inf)
     runtime, address = ctypes.CDLL(os.environ["DRYGPU"]), ctypes.c_void_p()
 
     def take(index, *_):
@@ -274,9 +284,37 @@ def test_the_users_own_history_is_left_alone(step):
     assert inspect.isbuiltin(torch._C._cuda_record_memory_history)
 
 
-FIRST_FORWARD = """
-from tests.gpu.test_out_of_memory import *
-torch.cuda.set_per_process_memory_fraction(LIMIT / torch.cuda.get_device_properties(0).total_memory)
-profile = plain(batches([1024], 48))
-print(profile.memory.use.shortage.phase, plain(batches([1024] * 4, advised(first(profile))), 2).status)
-"""
+def test_hugging_faces_trainer():
+    transformers = pytest.importorskip("transformers")
+
+    class Model(Attends):
+        def forward(self, x):
+            return {"loss": super().forward(x).mean()}
+
+    class Rows(IterableDataset):
+        def __iter__(self):
+            return ({"x": torch.empty(128 if n < 40 else 3072, WIDTH)} for n in range(48))
+
+    def train(size, accumulation):
+        gc.collect()
+        arguments = transformers.TrainingArguments(
+            per_device_train_batch_size=size,
+            gradient_accumulation_steps=accumulation,
+            max_steps=48 // (size * accumulation),
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+            dataloader_pin_memory=False,
+        )
+        callback = fitprof.HuggingFaceCallback(mlflow=False, verbose=False, strict=True, **QUIET)
+        fitter = transformers.Trainer(
+            Model(), arguments, train_dataset=Rows(), callbacks=[callback]
+        )
+        with suppress(torch.OutOfMemoryError):
+            fitter.train()
+        return callback.profile
+
+    finding = first(train(8, 1))
+    accumulation = int(re.search(r"gradient_accumulation_steps=(\d+)", finding.advice)[1])
+    assert finding.where == line("the scores")
+    assert train(advised(finding), accumulation).status == "finished"

@@ -27,6 +27,16 @@ def the_slow_rank_is_named(phase):
     assert first.saving_ms == pytest.approx(60, rel=0.25)
 
 
+def a_changing_straggler_is_found():
+    profile = fitprof.load("unequal_lengths.json")
+    first = profile.findings()[0]
+    assert "changes from step to step" in first.evidence and "sequence lengths" in first.evidence
+    assert first.expected_ms == pytest.approx(30, rel=0.25)
+    job = profile.traced_job
+    assert job.collectives[0].wait_us / job.steps == pytest.approx(30_000, rel=0.35)
+    assert [trace.rank_times for trace in profile.traces] == [None, None]
+
+
 def hang(name):
     said = [Path(f"{name}.said{rank}").read_text() for rank in range(2)]
     (file,) = Path(name).glob("*/hang.txt")
@@ -43,6 +53,7 @@ def test_two_ranks():
         identical_ranks_agree(name)
     for phase in ("transfer", "forward", "backward"):
         the_slow_rank_is_named(phase)
+    a_changing_straggler_is_found()
     for name in JOBS.keys() & {"fsdp2", "tensor", "tensor_in_a_plain_loop"}:
         check_whole_model(fitprof.load(f"{name}.json"), replicas=2 if name == "fsdp2" else 1)
     assert has_note(fitprof.load("tensor.json"), "a rank of a sharded model")

@@ -135,7 +135,9 @@ def over_a_step(cost: StepCost | None) -> Plot | None:
 
 
 def of_memory(use: MemoryUse) -> Plot | None:
-    marks = [ChartPoint(event, used, f"after {line}") for event, used, line in use.course]
+    marks = [
+        ChartPoint(event, used, f"event {event:,} ({line})") for event, used, line in use.course
+    ]
     if len(marks) < 2:
         return None
     return Plot("Memory in use, as recorded", "bytes", "event", marks, [], [], marks[-1].x)

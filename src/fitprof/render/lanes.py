@@ -13,7 +13,14 @@ from fitprof.record.parts import PHASES, Bar, Stack, StackFrame, Trace
 
 _NARROWEST, _DEEPEST = 0.0005, 30  # of a flame graph
 _LIBRARY_COLOUR, _HOOK_COLOUR = 5, 6
-_LANE_COLOURS = {"kernels": 2, "communication": 1, "copies": 4, GPU_IDLE: 7, NO_OPERATOR: 7}
+_LANE_COLOURS = {
+    "loader": 0,
+    "kernels": 2,
+    "communication": 1,
+    "copies": 4,
+    GPU_IDLE: 7,
+    NO_OPERATOR: 7,
+}
 Chart = dict[str, Any]
 
 

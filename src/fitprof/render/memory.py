@@ -3,9 +3,9 @@
 from pathlib import PurePath
 
 from fitprof.analysis.findings.memory_rules import held, moment
-from fitprof.analysis.units import ABSENT, share, size
+from fitprof.analysis.units import share, size
 from fitprof.record.memory import OLDER, Holder, MemoryUse
-from fitprof.render.views import Table, without_empty_columns
+from fitprof.render.views import Table
 
 _ROWS, _COLUMNS = 8, 60
 
@@ -39,21 +39,23 @@ def _line(holder: Holder) -> str:
     return "before the recording" if holder.kind == OLDER else "no line"
 
 
+def _described(holder: Holder) -> str:
+    inside = holder.name or (holder.library and PurePath(holder.library).name)
+    return " ".join(filter(None, (_line(holder), holder.function, inside and f"({inside})")))
+
+
 def holders(use: MemoryUse, limit: int) -> Table:
     rows = [
         [
-            _line(each) + (f" {each.function}" if each.function else ""),
+            _described(each),
             each.kind,
-            each.name or (each.library and PurePath(each.library).name) or ABSENT,
             size(each.bytes),
             share(each.bytes / use.peak_bytes),
         ]
         for each in use.holders[:limit]
         if each.bytes >= use.peak_bytes / 1000
     ]
-    return without_empty_columns(
-        "Holders", ["line", "kind", "variable or library", "memory", "share"], rows, 3
-    )
+    return Table("Holders", ["line", "kind", "memory", "share"], rows, text_columns=2)
 
 
 def by_line(use: MemoryUse) -> list[dict[str, object]]:

@@ -23,6 +23,11 @@ _OPTIONS = {
         "gradient_accumulation_steps={}",
         "more gradient accumulation",
     ),
+    "accumulate over": (
+        "accumulate_grad_batches={}",
+        "gradient_accumulation_steps={}",
+        "{} times the gradient accumulation",
+    ),
     "bf16": ("precision='bf16-mixed'", "bf16=True", "autocast in bfloat16"),
     "fp16": ("precision='16-mixed'", "fp16=True", "autocast in float16 and a GradScaler"),
     "fp32": (
@@ -78,7 +83,7 @@ _OPTIONS = {
 
 
 # Under manual optimization, Lightning refuses accumulate_grad_batches.
-_BY_HAND = ("accumulation", "accumulate")
+_BY_HAND = ("accumulation", "accumulate", "accumulate over")
 _WITHOUT_BFLOAT16 = re.compile(r"\b([VP]100S?|T4|P4|P40|K80|M60|RTX 20\d\d|GTX|TITAN|Quadro RTX)\b")
 
 

@@ -14,7 +14,7 @@ from fitprof.record.job import RankStep, Straggling
 Table = NDArray[Any]  # a row for each step, and a column for each rank
 _LATE = 0.05  # of a step
 _LARGER, _FOLLOWS = 1.1, 0.7
-_LEAST_UPDATES, _LEAST_LATE = 6, 3
+_LEAST_UPDATES = 6
 _MOST_NAMED = 8
 
 
@@ -63,9 +63,15 @@ def in_clean_steps(by_rank: Mapping[int, list[RankStep]]) -> Straggling | None:
     # Where ranks wait inside the passes, their own times are equal, and only the step's tells.
     tables = [own, *(_in_ms(values, total) for values in (outside, garbage, sizes))]
     found = [straggling(list(steps), each, float(total.mean()), parts, sizes) for each in tables]
-    often = [each for each in found if each and sum(each.late.values()) >= _LEAST_LATE]
+    often = [each for each, table in zip(found, tables) if each and _is_repeated(table)]
     most_ms = max((each.lag_ms for each in often), default=0.0)
     return next((each for each in often if each.lag_ms >= _FOLLOWS * most_ms), None)
+
+
+def _is_repeated(own_ms: Table) -> bool:
+    """Whether its two worst steps leave much of the lag. A pause or two comes in most runs."""
+    lag_ms = np.sort(own_ms.max(1) - own_ms.mean(1))
+    return bool(4 * lag_ms[:-2].sum() > lag_ms.sum())
 
 
 def _whole_updates(ranks: list[dict[int, RankStep]]) -> list[list[int]]:

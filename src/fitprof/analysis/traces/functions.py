@@ -9,7 +9,7 @@ import numpy as np
 
 from fitprof.analysis.files import is_framework
 from fitprof.analysis.traces.events import FUNCTION, LINE, OPERATOR, Events
-from fitprof.analysis.traces.names import BACKWARD_NODE
+from fitprof.analysis.traces.operators import steps_of
 
 _CALL = re.compile(r"(.+)\((\d+)\): (.+)")
 
@@ -20,13 +20,14 @@ def as_lines(events: Events) -> Events:
     if not calls.any():
         return events
     others = np.flatnonzero(~calls)
-    operators = events.of_kind(OPERATOR)
-    backward = events.thread[events.named(lambda name: name.startswith(BACKWARD_NODE))]
-    forward = operators & ~np.isin(events.thread, backward)
-    threads = events.thread[forward if forward.any() else operators]
+    calls &= events.named(_is_users)
+    threads = events.thread[events.of_kind(OPERATOR) & np.isin(events.thread, events.thread[calls])]
     if events.of_kind(LINE).any() or not len(threads):
         return events.select(others)
-    calls &= events.named(_is_users) & (events.thread == np.bincount(threads).argmax())
+    steps = steps_of(events)
+    calls &= events.thread == (
+        events.thread[steps[0]] if len(steps) else np.bincount(threads).argmax()
+    )
     rows, starts, ends = _innermost(events, np.flatnonzero(calls).tolist())
     found, added = events.select(np.append(others, rows).astype(int)), slice(len(others), None)
     within = (0.0, events.end[others].max())

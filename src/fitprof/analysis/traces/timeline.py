@@ -31,7 +31,8 @@ class _Drawing:
         events, self._lanes, self._resolution = lanes.events, lanes, resolution
         phases = events.named(lambda name: name.startswith(PHASE_ANNOTATION)) & ~lanes.device
         self._masks = {
-            "phase": phases if phases.any() else lanes.loader,
+            "phase": phases,
+            "loader": lanes.loader & ~phases.any(),
             "operators": lanes.operators,
             "kernels": events.of_kind(KERNEL) & ~lanes.communication,
             "communication": lanes.communication,

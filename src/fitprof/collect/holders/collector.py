@@ -16,6 +16,7 @@ from fitprof.analysis.memory.history import History, Snapshot, history
 from fitprof.collect.holders import failure, first_step
 from fitprof.collect.holders.advice import Adviser
 from fitprof.collect.holders.census import Census, model_state
+from fitprof.collect.holders.failed_step import replay_of
 from fitprof.collect.holders.growth import Keepers
 from fitprof.collect.holders.recorded import RecordedStep
 from fitprof.collect.out_of_memory import is_out_of_memory
@@ -134,12 +135,19 @@ class HolderCollector(Collector):
     def _advice(
         self, census: Census, blocks: failure.DeviceFailure, use: MemoryUse, step: Step | None
     ) -> str | None:
-        adviser = Adviser(self.run, blocks, use, step.batch if step else None)
-        validating = use.shortage and use.shortage.phase == "validation"
-        if validating and (census.has_graph or census.graph_keeper):
+        assert use.shortage is not None
+        phase, batch = use.shortage.phase, step.batch if step else None
+        if phase == "validation" and (census.has_graph or census.graph_keeper):
             return "Validate inside torch.no_grad(), so that no activations are kept for backward."
-        if (advice := adviser.of_cause()) or adviser.whole or validating or blocks.recorded:
-            return advice or adviser.smaller_batch()
+        replay = replay_of(self.run, blocks, use, phase, batch)
+        adviser = Adviser(self.run.setup, use, use.shortage, replay)
+        if (
+            (advice := adviser.of_cause())
+            or replay.whole
+            or phase == "validation"
+            or blocks.recorded
+        ):
+            return advice or adviser.smaller_batch(batch.samples if batch else None)
         if self.run.side_steps or self.run.rank or not self.settings.estimate:
             return None  # Lightning's estimate has the advice
         limit = adviser.limit - use.by_kind().get(memory.OTHER, 0)

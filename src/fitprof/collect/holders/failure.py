@@ -102,7 +102,7 @@ class DeviceFailure:
                 self.of_step += [block] * (not stood)
                 named = census.in_step[address]
                 yield replace(named, bytes=block.size, kind=memory.OTHER if stood else named.kind)
-            elif stood:
+            elif stood and not (census.graph_keeper and block.origin.kind == memory.ACTIVATIONS):
                 yield Holder(kind=memory.OTHER, bytes=block.size)
             else:
                 unnamed.append(block)

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -36,7 +37,7 @@ def advice(run: RunInfo, frames: list[FrameType], limit: int, timeout_s: float) 
         planner = Planner(step, may_copy=False)
         planner.deadline = time.monotonic() + timeout_s
         remedies = Remedies(planner, setting, gpu, gpu_table.of_device(gpu.name), limit)
-        if change := remedies.cheapest(lambda name, value: option(setup, name, value)):
+        if change := remedies.cheapest(partial(option, setup)):
             return f"Use {change}. By a replay of the model's call, the step then fits."
     return None
 

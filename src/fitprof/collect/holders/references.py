@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from inspect import CO_OPTIMIZED
@@ -15,8 +15,14 @@ import torch
 
 from fitprof.collect.lines import ownership
 
-_DEEPEST, _FEW_KEYS, _LONGEST_CHAIN = 8, 32, 10_000
+_DEEPEST, _FEW, _LONGEST_CHAIN = 8, 32, 10_000
 _MODULES_OWN = vars(torch.nn.Module()).keys()
+_FROM_THE_END: dict[Any, Callable[[Any], Iterator[Any]]] = {
+    list: list.__reversed__,
+    deque: deque.__reversed__,
+    dict: lambda value: reversed(dict.values(value)),
+    tuple: tuple.__iter__,  # which does not grow
+}
 _LEAVES = (str, bytes, int, float, type, ModuleType, FunctionType, FrameType, torch.optim.Optimizer)
 
 
@@ -134,8 +140,9 @@ class Search:
                 for item in items:
                     queue.append((variable, item, times * count / len(items), depth + 1, True))
                 for name, item in self._named(value):
-                    inner = variable if in_list else self._inside(variable, name, kind)
-                    queue.append((inner, item, times, depth + 1, in_list))
+                    of_record = in_list and issubclass(kind, dict)  # its keys are no variables
+                    inner = variable if of_record else self._inside(variable, name, kind)
+                    queue.append((inner, item, times, depth + 1, of_record))
         return found
 
     def _add(self, held: Held, value: Any, times: float) -> None:
@@ -155,22 +162,17 @@ class Search:
 
     def _items(self, value: Any) -> tuple[list[Any], int]:
         """By the built-in types' own methods, and at once, since another thread may add to it."""
-        kinds: tuple[Any, ...] = (list, tuple, deque)
-        if kind := next((kind for kind in kinds if issubclass(type(value), kind)), None):
-            items = (
-                tuple.__getitem__(value, slice(None, None, -1))
-                if kind is tuple
-                else kind.__reversed__(value)
-            )
-            return list(islice(items, self._most_items)), kind.__len__(value)
-        if issubclass(type(value), dict) and dict.__len__(value) > _FEW_KEYS:
-            return list(islice(reversed(dict.values(value)), self._most_items)), dict.__len__(value)
-        return [], 0
+        kind = next((kind for kind in _FROM_THE_END if issubclass(type(value), kind)), None)
+        count = kind.__len__(value) if kind else 0
+        if not kind or (kind is dict and count <= _FEW):
+            return [], 0
+        last = _FROM_THE_END[kind](value)
+        return list(islice(last, count if count <= _FEW else self._most_items)), count
 
     def _named(self, value: Any) -> list[tuple[Any, Any]]:
         kind = type(value)
         if issubclass(kind, dict):
-            return list(dict.items(value)) if dict.__len__(value) <= _FEW_KEYS else []
+            return list(dict.items(value)) if dict.__len__(value) <= _FEW else []
         module = str(kind.__module__)
         if not kind.__dictoffset__ or (module.startswith("fitprof.") and ".app." not in module):
             return []

@@ -1,13 +1,10 @@
 """Replays a recorded step's allocations with a change, through the model of torch's allocator."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fitprof.analysis.memory.history import NEVER, Allocation
 from fitprof.estimator.devices.allocator import Block, CachingAllocator, OutOfMemory
-from fitprof.record import memory
 
 _SPARE = 0.02  # of the memory, for what a replay cannot know
 
@@ -30,6 +27,7 @@ class StepReplay:
     demands: list[Demand]
     standing_bytes: int
     gradient_bytes: int
+    whole: bool  # else the demands end with the error
 
     def peak_bytes(self) -> int:
         """Of the demands alone."""
@@ -65,46 +63,3 @@ class StepReplay:
         except OutOfMemory:
             return False
         return room >= 0
-
-
-def demands(allocations: list[Allocation], weights: list[int], autocast: bool) -> list[Demand]:
-    """Of a step's own. What has a weight's size is its gradient, or its copy in 16 bits."""
-    copies, found = Counter(size // 2 for size in weights * autocast), []
-    sizes = {*weights, *copies}
-    for each in (each for each in allocations if each.born >= 0):
-        kind, lasts = each.origin.kind, each.freed == NEVER
-        if lasts and kind in (memory.OPTIMIZER_STATE, memory.WEIGHTS):
-            continue  # it is among the standing bytes
-        by_sample = kind not in (memory.OPTIMIZER_STATE, memory.WEIGHTS)
-        if kind == memory.GRADIENTS:
-            by_sample = not (lasts or each.size in sizes)
-        elif by_sample and copies[each.size] > 0:
-            copies[each.size], by_sample = copies[each.size] - 1, False
-        is_gradient = lasts and kind == memory.GRADIENTS
-        found.append(Demand(each.size, each.born, each.freed, each.stream, by_sample, is_gradient))
-    return found
-
-
-def resized(
-    whole: list[Demand], recorded: list[Allocation], failed: list[Allocation]
-) -> list[Demand]:
-    """A whole step's demands at the sizes of one that failed, as far as that one came.
-
-    The two steps' allocations are paired line by line. A size that the failed step did not reach
-    grows as much as any did.
-    """
-    by_line: defaultdict[object, list[int]] = defaultdict(list)
-    for each in reversed(failed):
-        by_line[each.origin] += [each.size] * (each.born >= 0)
-    exact, by_size = {}, dict[int, int]()
-    for each in (each for each in recorded if each.born >= 0 and by_line[each.origin]):
-        exact[each.born] = size = by_line[each.origin].pop()
-        by_size[each.size] = max(size, by_size.get(each.size, 0))
-    large = max(by_size.values(), default=0) / 100
-    most = max((new / max(1, old) for old, new in by_size.items() if new >= large), default=1.0)
-    return [
-        d._replace(size=exact.get(d.born) or by_size.get(d.size) or round(most * d.size))
-        if d.by_sample
-        else d
-        for d in whole
-    ]

@@ -110,6 +110,6 @@ class Remedies:
             parts.append(option(half, None) if option else f'precision="{new.precision}"')
         if change.batch:
             batches = f"accumulate_grad_batches={new.accumulation}"
-            batches = option("accumulate", new.accumulation) if option else batches
+            batches = option("accumulate over", new.accumulation) if option else batches
             parts.append(f"a batch of {change.batch} with {batches}")
         return ", and ".join(parts)

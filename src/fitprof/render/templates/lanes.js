@@ -17,7 +17,7 @@
     const origin = !bar.origin ? "" : gap || bar.lane.name === "operators" ? ` at ${bar.origin}` : `, from ${bar.origin}`;
     const cause = `the CPU is in ${bar.name}${origin}`;
     if (bar.count > 1) {
-      const what = gap ? "gaps" : { communication: "collectives", phase: "phases" }[bar.lane.name] ?? bar.lane.name;
+      const what = gap ? "gaps" : { communication: "collectives", phase: "phases", loader: "batches" }[bar.lane.name] ?? bar.lane.name;
       const longest = gap ? `In the longest, of ${time(bar.longest)}, ${cause}` : `The longest is ${bar.name}, ${time(bar.longest)}${origin}`;
       return `${bar.count} ${what} take ${time(bar.busy)} of these ${time(bar.length)}, ${from}. ${longest}`;
     }

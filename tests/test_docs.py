@@ -10,6 +10,7 @@ import pytest
 import fitprof
 from fitprof.analysis.metrics import summary
 from fitprof.analysis.traces.analyse import analyse_with_work
+from fitprof.record.job import Straggling
 from fitprof.record.parts import PredictedStep, Rank, Record
 from fitprof.render.verdict import TITLES
 from fitprof.settings import Settings, help_texts
@@ -88,6 +89,9 @@ def test_the_metrics_table():
     profile.totals.setup_s = profile.totals.steps_s = profile.totals.epoch_hooks_s = 1
     profile.totals.unaccounted_s = profile.memory.workers_peak_bytes = 1
     profile.memory.reserved_bytes = profile.steps.tokens = profile.steps.host_loader_ms = 1
+    profile.straggling = Straggling(
+        steps=1, step_ms=1, lag_ms=1, balanced_ms=1, late={}, shares={}, cause=None
+    )
     profile.prediction = PredictedStep(1, 0.1, "T4")
     profile.ranks = [Rank(rank=rank, samples=1, tokens=1, steps=profile.steps) for rank in range(2)]
     rows = [(group, names) for (group,), names, *_ in table("mlflow.md", "group")]
@@ -104,4 +108,4 @@ def test_the_tables_of_findings_and_of_the_file():
 
 def test_the_table_of_trace_keys(corpus):
     figures = analyse_with_work(next(corpus.glob("v100_resnet50_workers0*"))).figures
-    assert {name for row in table("results.md", "key") for name in row[0]} == figures.keys()
+    assert {name for row in table("traces.md", "key") for name in row[0]} == figures.keys()

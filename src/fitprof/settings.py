@@ -64,7 +64,7 @@ class Settings:
     record_shapes: bool = True
     """Record operators' input shapes."""
     profile_memory: bool = True
-    """Record allocations. Peak memory on a CPU needs this."""
+    """Record allocations. A CPU's peak memory needs this, and a GPU's memory by line."""
     with_stack: bool = False
     """Record Python stacks."""
     with_flops: bool = False

@@ -1,5 +1,6 @@
 """`memory_growth` names the line that keeps the tensors, and looking for it changes nothing."""
 
+import gc
 import inspect
 import weakref
 from collections import defaultdict
@@ -14,6 +15,11 @@ from tests.training import Tiny, fit, loader
 
 QUIET = {"trace": False, "estimate": False, "modules": False, "lines": False}
 SEEN = {}
+
+
+@pytest.fixture(autouse=True)
+def _earlier_runs_are_freed():
+    gc.collect()
 
 
 def large():

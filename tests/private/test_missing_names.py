@@ -46,7 +46,7 @@ NOT_IN_THIS_FIT = (
     "AutocastIPU",
     "registrations",
     "AccumulateGrad",
-    "_dump_",
+    "cuda",
     "_pin_",
     "compiled_",
     "graph_break_reasons",

@@ -158,7 +158,9 @@ def test_signatures_tell_writes_and_views():
     assert dispatch_api.signature(aten.linear.default).composite
 
 
-@pytest.mark.parametrize("name", ["_dump_snapshot", "memory_stats_as_nested_dict"])
+@pytest.mark.parametrize(
+    "name", ["_snapshot", "_record_memory_history", "memory_stats_as_nested_dict"]
+)
 def test_names_that_only_a_gpu_can_call_exist(name):
     assert callable(getattr(torch.cuda.memory, name))
 

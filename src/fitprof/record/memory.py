@@ -8,6 +8,7 @@ from msgspec import Struct
 WEIGHTS, GRADIENTS, OPTIMIZER_STATE = "weights", "gradients", "optimizer state"
 ACTIVATIONS, KEPT, TEMPORARIES = "activations", "kept from earlier steps", "temporaries"
 OTHER, OLDER = "other tensors", "older than the recording"
+FRAGMENTATION, OUTSIDE = "fragmentation", "other processes and CUDA's context"
 
 
 class Holder(Struct, kw_only=True, omit_defaults=True):
@@ -35,6 +36,7 @@ class Shortage(Struct, kw_only=True):
     fragmented_bytes: int | None = None  # reserved by the allocator, in pieces too small for it
     outside_bytes: int | None = None  # of other processes, and of this one's CUDA context
     advice: str | None = None
+    cause: str | None = None  # the kind that the advice removes, if it is not the step itself
 
 
 class MemoryUse(Struct, kw_only=True):
@@ -53,3 +55,9 @@ class MemoryUse(Struct, kw_only=True):
         for holder in self.holders:
             sums[holder.kind] += holder.bytes
         return dict(sums.most_common())
+
+    def wasted(self) -> dict[str, int]:
+        """After a failure, what torch's tensors could not use, as far as that is known."""
+        shortage = self.shortage
+        counts = (shortage.fragmented_bytes, shortage.outside_bytes) if shortage else ()
+        return {k: n for k, n in zip((FRAGMENTATION, OUTSIDE), counts) if n is not None}

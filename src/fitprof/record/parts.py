@@ -289,13 +289,18 @@ class Kernel(Struct, kw_only=True):
 
 
 class Bar(Struct, array_like=True):
-    """One bar in the timeline of a step: an event, or several that are too short to tell apart."""
+    """One bar in the timeline of a step."""
 
     lane: str
     name: str
     start_us: float
     duration_us: float
-    events: int | None = None  # the first releases did not count them
+
+
+class TimelineBar(Bar, array_like=True):
+    """A bar with what it stands for: an event, or several that are too short to tell apart."""
+
+    events: int | None = None
     busy_us: float | None = None  # these two are for several
     longest_us: float | None = None  # of the one that gives the bar its name and its origin
     origin: str | None = None  # the operator and the line that led to it
@@ -347,7 +352,7 @@ class Trace(Struct, kw_only=True):
     top_kernels: list[Kernel] = []
     sync_operators: dict[str, int] = {}
     timeline: list[Bar] = []  # of the median step, whose own bar is the first
-    other_timelines: list[list[Bar]] = []
+    timelines: list[list[TimelineBar]] = []  # of that step and others; earlier releases had none
     work: list[StepWork] = []
     rates: list[Rate] = []
     unmarked_us: float | None = None  # its length, if it has no step markers

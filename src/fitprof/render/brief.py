@@ -96,7 +96,8 @@ def _finding(finding: Finding, record: Record, room: int, titled: bool) -> list[
     lines = _also(finding) if titled else []
     text_rows = room - len(lines) - bool(finding.where)
     fix = _wrap(f"Fix: {finding.advice}", min(_MAX_ADVICE_ROWS, text_rows - 1))
-    evidence = _wrap(finding.evidence, min(_MAX_EVIDENCE_ROWS, text_rows - len(fix)))
+    most_rows = _MAX_EVIDENCE_ROWS + 2 * (finding.id == "out_of_memory")  # it lists all holders
+    evidence = _wrap(finding.evidence, min(most_rows, text_rows - len(fix)))
     if finding.where and PurePath(finding.where).name not in " ".join(evidence).split():
         evidence.append(_keep_end("  At ", _short_path(finding.where)))
     lines += evidence + fix

@@ -7,9 +7,11 @@ from collections import Counter, defaultdict
 from pathlib import PurePath
 from typing import Any
 
+from msgspec.structs import astuple
+
 from fitprof.analysis.traces.names import GPU_IDLE, NO_OPERATOR, STEP_ANNOTATION
 from fitprof.analysis.units import ms, us
-from fitprof.record.parts import PHASES, Bar, Stack, StackFrame, Trace
+from fitprof.record.parts import PHASES, Stack, StackFrame, TimelineBar, Trace
 
 _NARROWEST, _DEEPEST = 0.0005, 30  # of a flame graph
 _LIBRARY_COLOUR, _HOOK_COLOUR = 5, 6
@@ -37,26 +39,27 @@ def timelines(traces: list[Trace]) -> Chart | None:
     of_rank = Counter(trace.rank for trace in traces)
     for trace in traces:
         name = f"rank {trace.rank}" + f", {trace.file}" * (of_rank[trace.rank] > 1)
-        steps = [bars for bars in (trace.timeline, *trace.other_timelines) if len(bars) > 1]
+        stored = trace.timelines or [[TimelineBar(*astuple(bar)) for bar in trace.timeline]]
+        steps = [bars for bars in stored if len(bars) > 1]
         for bars in sorted(steps, key=lambda bars: (len(bars[0].name), bars[0].name)):
             view = {"trace": name, "step": _step(bars[0]), "span": bars[0].duration_us / 1000}
             view |= {"caption": _caption(bars[0], trace, len(steps))}
-            views.append(view | {"first": bars is trace.timeline, "lanes": _lanes(bars[1:], texts)})
+            views.append(view | {"first": bars is steps[0], "lanes": _lanes(bars[1:], texts)})
     return {"texts": list(texts), "views": views} if views else None
 
 
-def _step(bar: Bar) -> str:
+def _step(bar: TimelineBar) -> str:
     return bar.name.replace(STEP_ANNOTATION, "step ") or "the whole trace"
 
 
-def _caption(step: Bar, trace: Trace, shown: int) -> str:
+def _caption(step: TimelineBar, trace: Trace, shown: int) -> str:
     words = f"{_step(step)} of rank {trace.rank}: {us(step.duration_us)}"
     if step.busy_us and step.busy_us < 0.99 * step.duration_us:
         words += f" until the GPU is done, and {us(step.busy_us)} on the CPU"
     return words + f"; {shown} of its {trace.steps:,.0f} steps are drawn" * (shown < trace.steps)
 
 
-def _lanes(bars: list[Bar], texts: _Texts) -> list[Chart]:
+def _lanes(bars: list[TimelineBar], texts: _Texts) -> list[Chart]:
     lanes: defaultdict[str, list[Any]] = defaultdict(list)
     for bar in bars:
         colour = PHASES.index(bar.name) if bar.name in PHASES else _LANE_COLOURS.get(bar.lane, 6)

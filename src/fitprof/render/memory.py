@@ -11,10 +11,15 @@ _ROWS, _COLUMNS = 8, 60
 
 
 def headline(use: MemoryUse) -> str:
-    largest = "".join(f"; the largest part is {each}" for each in held(use)[:1])
+    words = held(use) | {name: f"{name} {size(count)}" for name, count in use.wasted().items()}
+    cause = use.shortage.cause if use.shortage else None
+    sizes = use.by_kind() | use.wasted()
+    lead = f"; the cause is {words[cause]}" if cause in words else ""
+    if sizes and not lead:
+        lead = f"; the largest part is {words[max(sizes, key=sizes.__getitem__)]}"
     if use.shortage:
-        return f"Out of memory {moment(use.shortage)}".strip() + largest
-    return f"Tensors peak at {size(use.peak_bytes)}{largest}"
+        return f"Out of memory {moment(use.shortage)}".strip() + lead
+    return f"Tensors peak at {size(use.peak_bytes)}{lead}"
 
 
 def title(use: MemoryUse) -> str:
@@ -25,11 +30,7 @@ def title(use: MemoryUse) -> str:
 
 def parts(use: MemoryUse) -> dict[str, int]:
     """After a failure, they are all of the device's memory."""
-    found: dict[str, int | None] = {**use.by_kind()}
-    if shortage := use.shortage:
-        found["fragmentation"] = shortage.fragmented_bytes
-        found["other processes and CUDA's context"] = shortage.outside_bytes
-        found["free"] = shortage.free_bytes
+    found = use.by_kind() | use.wasted() | {"free": (use.shortage and use.shortage.free_bytes) or 0}
     return {name: count for name, count in found.items() if count}
 
 

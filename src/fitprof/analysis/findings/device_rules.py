@@ -44,14 +44,11 @@ class TracedSteps:
         return max(self.ms("step_us"), self.ms("device_span_us"), whole_ms)
 
     def idle_ms(self, figure: str) -> float:
-        return self.within_clean(self.ms(figure))
-
-    def within_clean(self, idle_ms: float) -> float:
         """Tracing slows the host, so idle time counts only as far as a clean step has room."""
         if not self.clean:
-            return idle_ms
+            return self.ms(figure)
         room = self.step_ms - self.ms("device_busy_us") - self.clean.phases_ms.get("loader", 0.0)
-        return min(idle_ms, room)
+        return min(self.ms(figure), room)
 
     def of_step(self, cost_ms: float) -> str:
         return f"{ms(cost_ms)} per step ({share(cost_ms / self.step_ms)})"
@@ -83,11 +80,10 @@ def host_sync(traced: TracedSteps) -> Finding | None:
 
 def device_idle(traced: TracedSteps) -> Finding | None:
     cost_ms = traced.idle_ms("host_bound_idle_us")
-    if (
-        "device_busy_us" in traced.figures
-    ):  # it also idles before its first work, and after its last
+    if "device_busy_us" in traced.figures and not traced.clean:
+        # It also idles before its first work, and after its last.
         busy_ms = traced.ms("device_busy_us") + traced.ms("exposed_loader_us")
-        cost_ms = max(cost_ms, traced.within_clean(traced.ms("step_us") - busy_ms))
+        cost_ms = max(cost_ms, traced.ms("step_us") - busy_ms)
     mostly = cost_ms >= max(_LEAST_IDLE_MS, 0.5 * traced.step_ms)
     if not (mostly or matters(cost_ms, traced.step_ms, least_share=0.2)):
         return None

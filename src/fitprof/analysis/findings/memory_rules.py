@@ -21,26 +21,24 @@ def out_of_memory(record: Record) -> Finding | None:
 def of_shortage(use: MemoryUse) -> Finding | None:
     if (shortage := use.shortage) is None:
         return None
-    waste = {"fragmentation": shortage.fragmented_bytes}
-    waste["other processes and CUDA's context"] = shortage.outside_bytes
-    rest = [f"{name} {size(count)}" for name, count in waste.items() if count is not None]
-    evidence = f"In use: {', '.join([*held(use), *rest])}. {asked(shortage)}"
-    lines = (h.where for h in use.holders if h.where and h.kind in (KEPT, ACTIVATIONS, OTHER))
-    return Finding(
-        "out_of_memory", evidence, shortage.advice or _UNCHECKED, where=next(lines, shortage.where)
-    )
+    rest = [f"{name} {size(count)}" for name, count in use.wasted().items()]
+    evidence = f"In use: {', '.join([*held(use).values(), *rest])}. {asked(shortage)}"
+    kinds = (KEPT,) if shortage.cause == KEPT else (KEPT, ACTIVATIONS, OTHER)
+    where = next((h.where for h in use.holders if h.where and h.kind in kinds), shortage.where)
+    return Finding("out_of_memory", evidence, shortage.advice or _UNCHECKED, where=where)
 
 
-def held(use: MemoryUse) -> list[str]:
-    """Each kind with its size. The first two that have a line also name their largest."""
-    found, named = [], 0
+def held(use: MemoryUse) -> dict[str, str]:
+    """Each kind with its size, the largest first. The first two with a line also name that."""
+    found, named = {}, 0
     for kind, count in use.by_kind().items():
         first = next((h for h in use.holders if h.kind == kind and (h.where or h.name)), None)
         line = ""
         if first and named < 2 and first.bytes > 0.05 * use.peak_bytes:
             part = "" if first.bytes > 0.95 * count else f"{size(first.bytes)} "
             line, named = f" ({part}{place(first)})", named + 1
-        found += [f"{kind} {size(count)}{line}"] * (count >= _WORTH_TELLING * use.peak_bytes)
+        if count >= _WORTH_TELLING * use.peak_bytes:
+            found[kind] = f"{kind} {size(count)}{line}"
     return found
 
 

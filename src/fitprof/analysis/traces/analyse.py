@@ -11,7 +11,7 @@ from fitprof.analysis.traces.durations import with_possible_times
 from fitprof.analysis.traces.events import FUNCTION, Events
 from fitprof.analysis.traces.functions import as_lines
 from fitprof.analysis.traces.lanes import Lanes
-from fitprof.analysis.traces.names import NO_GRAPH
+from fitprof.analysis.traces.names import GPU_IDLE, NO_GRAPH, NO_OPERATOR
 from fitprof.analysis.traces.operators import parents
 from fitprof.analysis.traces.rank_times import rank_times
 from fitprof.analysis.traces.reader import TraceReader
@@ -20,7 +20,7 @@ from fitprof.analysis.traces.summary import figures, summarise
 from fitprof.analysis.traces.timeline import step_timelines
 from fitprof.costs import traced
 from fitprof.costs.traced import TracedCalls
-from fitprof.record.parts import Trace
+from fitprof.record.parts import Bar, Trace
 from fitprof.record.redact import describe
 from fitprof.record.storage import InputError
 
@@ -71,7 +71,9 @@ def _add_steps(trace: Trace, reader: TraceReader, lanes: Lanes, bars: int) -> No
     trace.rank_times = rank_times(reader, lanes)
     trace.collectives = rank_collectives(trace.rank_times) if trace.rank_times else []
     if bars:
-        trace.timeline, *trace.other_timelines = step_timelines(lanes, bars)
+        trace.timelines = step_timelines(lanes, bars)
+        drawn = (bar for bar in trace.timelines[0] if bar.lane not in (GPU_IDLE, NO_OPERATOR))
+        trace.timeline = [Bar(bar.lane, bar.name, bar.start_us, bar.duration_us) for bar in drawn]
     try:
         trace.graph = step_graph(lanes.events, lanes.parent, trace.batches)
     except Exception as error:  # noqa: BLE001  # the other figures do not depend on it

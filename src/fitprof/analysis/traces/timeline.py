@@ -9,12 +9,12 @@ from fitprof.analysis.traces.events import COPY, KERNEL, MEMSET
 from fitprof.analysis.traces.lanes import Lanes
 from fitprof.analysis.traces.names import BACKWARD_NODE, GPU_IDLE, NO_OPERATOR, PHASE_ANNOTATION
 from fitprof.analysis.traces.operators import ancestor, at, launchers
-from fitprof.record.parts import Bar
+from fitprof.record.parts import TimelineBar
 
 _LEAST_BARS, _MOST_BARS = 200, 2000  # in one lane of one step
 
 
-def step_timelines(lanes: Lanes, bars: int) -> list[list[Bar]]:
+def step_timelines(lanes: Lanes, bars: int) -> list[list[TimelineBar]]:
     """With about that many bars a lane in all: the median step, the slowest, and then the first."""
     starts, ends = lanes.spans
     order = np.argsort(ends - starts, kind="stable").tolist()
@@ -40,13 +40,13 @@ class _Drawing:
         }
         self._launcher, self._gaps = launchers(events, lanes.parent), lanes.gaps()
 
-    def step(self, place: int) -> list[Bar]:
+    def step(self, place: int) -> list[TimelineBar]:
         """It lasts until the device has done the work that the step launched."""
         lanes, events = self._lanes, self._lanes.events
         first, ended = (float(times[place]) for times in lanes.spans)
         last = float(events.end[lanes.device & (lanes.step == place)].max(initial=ended))
         name = events.name_at(lanes.steps[place]) if len(lanes.steps) else ""
-        bars = [Bar("step", name, 0.0, round(last - first, 1), 1, round(ended - first, 1))]
+        bars = [TimelineBar("step", name, 0.0, round(last - first, 1), 1, round(ended - first, 1))]
         for lane, mask in self._masks.items():
             rows = np.flatnonzero(mask & (events.end > first) & (events.start < last))
             made, longest = self._bars(lane, events.start[rows], events.end[rows], first, last)
@@ -77,7 +77,7 @@ class _Drawing:
 
     def _bars(
         self, lane: str, starts: NDArray[Any], ends: NDArray[Any], first: float, last: float
-    ) -> tuple[list[Bar], NDArray[Any]]:
+    ) -> tuple[list[TimelineBar], NDArray[Any]]:
         """Unnamed bars, and the place of each one's longest event.
 
         If the lane has too many, short neighbours share a bar. A long event never does.
@@ -96,6 +96,6 @@ class _Drawing:
         times = np.stack((starts[firsts], lengths, busy, us[longest]), 1).round(1).tolist()
         counts = np.diff(firsts, append=len(us)).tolist()
         return [
-            Bar(lane, "", start, length, count, *(rest if count > 1 else ()))
+            TimelineBar(lane, "", start, length, count, *(rest if count > 1 else ()))
             for (start, length, *rest), count in zip(times, counts)
         ], order[longest]

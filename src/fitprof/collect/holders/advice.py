@@ -7,7 +7,7 @@ from fitprof.analysis.findings.memory_rules import place
 from fitprof.analysis.findings.options import option
 from fitprof.analysis.units import share, size
 from fitprof.collect.holders.replay import StepReplay
-from fitprof.record.memory import KEPT, MemoryUse, Shortage
+from fitprof.record.memory import FRAGMENTATION, KEPT, OUTSIDE, MemoryUse, Shortage
 from fitprof.record.parts import Setup
 
 _CONTEXT_BYTES = 600 << 20  # about what CUDA's own takes
@@ -28,8 +28,8 @@ class Adviser:
         if replay.whole:
             self._fits = "By a replay, the step then fits."
 
-    def of_cause(self) -> str | None:
-        """If the step itself is not what is too large."""
+    def of_cause(self) -> tuple[str, str] | None:
+        """The kind of memory and its fix, if the step itself is not what is too large."""
         replay, limit, much = self._replay, self.limit, _MUCH * self._total
         accumulates = (self._setup.accumulate_grad_batches or 1) > 1
         if (kept := self._use.by_kind().get(KEPT, 0)) > much:
@@ -40,15 +40,16 @@ class Adviser:
             )
             without = replace(replay, standing_bytes=replay.standing_bytes - kept)
             if without.fits(limit, accumulates=accumulates):
-                return f"{advice} {self._fits}"
+                return KEPT, f"{advice} {self._fits}"
             if kept > limit / 2:
-                return advice
+                return KEPT, advice
         others = self._outside - min(_CONTEXT_BYTES, self._total // 10)
         if others > much and replay.fits(limit + others, accumulates=accumulates):
-            return f"End the other processes on this GPU (see nvidia-smi). {self._fits}"
+            return OUTSIDE, f"End the other processes on this GPU (see nvidia-smi). {self._fits}"
         fragmented = (self._shortage.fragmented_bytes or 0) > much
         if fragmented and replay.fits(limit, accumulates=accumulates, caching=False):
-            return f"Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. {self._fits}"
+            advice = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+            return FRAGMENTATION, f"{advice} {self._fits}"
         return None
 
     def smaller_batch(self, samples: int | None) -> str:

@@ -141,13 +141,11 @@ class HolderCollector(Collector):
             return "Validate inside torch.no_grad(), so that no activations are kept for backward."
         replay = replay_of(self.run, blocks, use, phase, batch)
         adviser = Adviser(self.run.setup, use, use.shortage, replay)
-        if (
-            (advice := adviser.of_cause())
-            or replay.whole
-            or phase == "validation"
-            or blocks.recorded
-        ):
-            return advice or adviser.smaller_batch(batch.samples if batch else None)
+        if found := adviser.of_cause():
+            use.shortage.cause, advice = found
+            return advice
+        if replay.whole or phase == "validation" or blocks.recorded:
+            return adviser.smaller_batch(batch.samples if batch else None)
         if self.run.side_steps or self.run.rank or not self.settings.estimate:
             return None  # Lightning's estimate has the advice
         limit = adviser.limit - use.by_kind().get(memory.OTHER, 0)

@@ -19,7 +19,7 @@ class Keepers:
 
     def __init__(self, run: RunInfo) -> None:
         self._run, self._process, self._sources = run, psutil.Process(), Sources()
-        self._first_bytes: tuple[int, int] | None = None
+        self._least_bytes: list[int] = []  # of the process, and on the device
         self._fewest: dict[tuple[str, ...], float] | None = None
         self._grown: dict[tuple[str, ...], tuple[Variable, Held]] = {}
 
@@ -27,8 +27,8 @@ class Keepers:
         run = self._run
         on_device = torch.cuda.memory_allocated(run.device) if run.device.type == "cuda" else 0
         used = (self._process.memory_info().rss, on_device)
-        first = self._first_bytes = self._first_bytes or used
-        if all(now - then < _LEAST_BYTES for now, then in zip(used, first)):
+        self._least_bytes = list(map(min, used, self._least_bytes or used))
+        if all(now - then < _LEAST_BYTES for now, then in zip(used, self._least_bytes)):
             return
         search = Search(run.device, _MOST_OBJECTS, _MOST_ITEMS)
         found = search.held(lasting_roots(run.model, running_frames(), run.owner))

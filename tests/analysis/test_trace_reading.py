@@ -104,12 +104,13 @@ WHOLE = json.dumps(
         (WHOLE[:-40], "truncated"),
         (gzip.compress(WHOLE)[:-20], "truncated"),
         (b'{"hello": 1}', "not a torch.profiler trace"),
+        (WHOLE.replace(b"cpu_op", b"browser"), "no operators or kernels"),
         (b"[1, 2]", "not a torch.profiler trace"),
         (b"\x89PNG", "not JSON"),
         (b"[" * 100_000, "nested deeper"),
         (gzip.compress(b" " * 3_000_000), "past the limit"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_files_name_their_cause(content, cause, tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "MAX_UNPACKED_BYTES", 1 << 20)

@@ -86,9 +86,10 @@ def test_the_keeper_is_found(way):
 def plain_loop():
     """Apart from its test, whose rewritten assertions call `locals`."""
     model, history, alive = torch.nn.Linear(8, 2), [], []
-    with fitprof.Profiler(model, mlflow=False, verbose=False, strict=True, **QUIET) as profiler:
+    # Its trace follows this function's lines, after the first looks at its variables.
+    with fitprof.Profiler(model, mlflow=False, verbose=False, strict=True, wait=7) as profiler:
         temporary = None
-        for batch in profiler.steps(loader(10)):
+        for batch in profiler.steps(loader(12)):
             earlier, temporary = temporary and weakref.ref(temporary), Meter()
             alive.append(earlier and earlier())
             history.append(model(batch[0]).sum() * large())  # a local

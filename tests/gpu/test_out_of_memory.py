@@ -318,3 +318,16 @@ def test_hugging_faces_trainer():
     accumulation = int(re.search(r"gradient_accumulation_steps=(\d+)", finding.advice)[1])
     assert finding.where == line("the scores")
     assert train(advised(finding), accumulation).status == "finished"
+
+
+def test_the_failed_step_is_freed_with_its_exception():
+    """A script that catches the error and tries a smaller batch needs that memory at once."""
+    plain(batches([64] * 3, 1))  # cuBLAS keeps a workspace
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    gc.disable()
+    try:
+        assert plain(batches([64] * 5 + [3072], 8)).status == "failed"
+        assert torch.cuda.memory_allocated() - before < 64 * MIB  # the model and its state
+    finally:
+        gc.enable()

@@ -40,8 +40,8 @@ class Scheduling(Protocol):
     def request_traces(self, owner: object) -> None:
         """Grants it the steps of this rank's trace windows."""
 
-    def request_larger_batches(self) -> None:
-        """Has collectors hear of a step that `outgrows` the earlier ones. It is not clean."""
+    def request_larger_batches(self, owner: object) -> None:
+        """It hears of a step that `outgrows` the others at its batch. That is not clean."""
 
     def trace_next(self, steps: int, reason: str = "request") -> None: ...
 

@@ -1,16 +1,18 @@
 """Every internal of CPython that fitprof needs. tests/private fails when one changes."""
 
+import ctypes
 import gc
 import io
 import os
 import pathlib
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate, chain, repeat, takewhile, tee
 from operator import attrgetter, eq, methodcaller
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from fitprof.private.names import Private
@@ -20,6 +22,7 @@ _lock_imports, _unlock_imports = Private("_imp:acquire_lock"), Private("_imp:rel
 _current_frames = Private("sys:_current_frames")
 Call = Callable[[], object]
 Frame = tuple[CodeType, int, dict[str, Any]]  # its code, the offset in that, and its globals
+_FRAME_AND_WE = 3  # references to its dictionary, with that of the call which counts them
 
 
 def fork_with(clone: Callable[[], int], first_in_child: Iterable[Call], give_up: Call) -> int:
@@ -89,3 +92,23 @@ def line_at(code: CodeType, offset: int) -> int:
     """A loop's jump back may have no line of its own, and then gets the one before it."""
     lines = (line for start, _, line in code.co_lines() if start <= offset and line is not None)
     return next(iter(deque(lines, maxlen=1)), code.co_firstlineno)
+
+
+def local_variables(frame: FrameType) -> list[tuple[str, Any]]:
+    """Of a function's frame. None of them lives any longer for having been read.
+
+    Before Python 3.13, they are copied into the dictionary that `locals()` hands out. So a function
+    that uses it, or that is being traced, shows none.
+    """
+    if sys.version_info >= (3, 13):
+        return list(frame.f_locals.items())
+    if frame.f_trace is not None or not {"locals", "f_locals"}.isdisjoint(frame.f_code.co_names):
+        return []
+    values = frame.f_locals
+    found = list(values.items())
+    if sys.getrefcount(values) <= _FRAME_AND_WE:
+        values.clear()
+        # With nothing to write back, this only keeps a later trace function from filling it again.
+        write_back = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)
+        write_back(("PyFrame_LocalsToFast", ctypes.pythonapi))(frame, 0)
+    return found

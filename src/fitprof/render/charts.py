@@ -87,9 +87,9 @@ def memory_bars(record: Record) -> dict[str, tuple[str, list[Box]]]:
     if cost and estimated:
         bars["estimated"] = (size(estimated), stacked(cost.peak_parts, size, full))
     if measured:
-        bars["measured"] = (size(measured), [Box("", size(measured), 6, 0, 100 * measured / full)])
+        bars["measured"] = (size(measured), [Box("", size(measured), 11, 0, 100 * measured / full)])
     if reserved:
-        bars["reserved"] = (size(reserved), [Box("", size(reserved), 6, 0, 100 * reserved / full)])
+        bars["reserved"] = (size(reserved), [Box("", size(reserved), 11, 0, 100 * reserved / full)])
     return bars
 
 

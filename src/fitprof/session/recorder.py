@@ -93,8 +93,9 @@ class StepRecorder:
 
     def batch_outgrows(self, step: Step, elements: float) -> None:
         self._scheduler.batch_outgrows(step, elements)
-        if step.outgrows and not self.watched:
-            self._watch(step)
+        if step.outgrows:
+            owner = self._scheduler.larger_batches_owner
+            self._collectors.tell_only(owner, lambda each: each.step_begins(step))
 
     def _watch(self, step: Step) -> None:
         """The owner hears first, since it may find that it cannot trace after all."""
@@ -126,6 +127,9 @@ class StepRecorder:
             self._collectors.tell_only(step.owner, lambda each: each.step_ends(step))
             if step.owner is not None:
                 self._collectors.refresh(step.owner)
+        elif step.outgrows:
+            owner = self._scheduler.larger_batches_owner
+            self._collectors.tell_only(owner, lambda each: each.step_ends(step))
         # Booking many quick steps at once costs a fraction of booking each.
         if watched or timer.since >= self._book_at:
             self._book_at = timer.since + _BOOK_EVERY_NS

@@ -77,6 +77,7 @@ class Scheduler:
         self._put_off = self._busy_beside = False
         self._run_steps, self._clean_steps = math.inf, 0
         self.usual_elements = math.inf  # a batch with more outgrows the earlier ones
+        self.larger_batches_owner: object = None
         self._waits = _Waits(run)
         self._kept: list[Step] | None = None if self._alone else []
         # Of the step that runs:
@@ -89,8 +90,8 @@ class Scheduler:
     def request_traces(self, owner: object) -> None:
         self.tracer = owner
 
-    def request_larger_batches(self) -> None:
-        self.usual_elements = 0
+    def request_larger_batches(self, owner: object) -> None:
+        self.larger_batches_owner, self.usual_elements = owner, 0
 
     def batch_outgrows(self, step: Step, elements: float) -> None:
         self.usual_elements = _FAR_LARGER * elements

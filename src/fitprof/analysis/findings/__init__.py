@@ -63,7 +63,8 @@ def findings(record: Record) -> list[Finding]:
 
     others = ranked([line_rules.with_caller(each, record) for each in found], function)
     if shortage := memory_rules.out_of_memory(record):
-        return [shortage, *(each for each in others if each.id != "memory_near_limit")]
+        faults = (each for each in others if each.kind == FAULT)  # a tip may be a larger batch
+        return [shortage, *(each for each in faults if each.id != "memory_near_limit")]
     return others
 
 

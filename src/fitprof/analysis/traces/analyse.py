@@ -8,7 +8,7 @@ from fitprof.analysis.graph.building import step_graph
 from fitprof.analysis.job.collectives import rank_collectives
 from fitprof.analysis.traces.calls import calls_by_step, timed_calls
 from fitprof.analysis.traces.durations import with_possible_times
-from fitprof.analysis.traces.events import FUNCTION, Events
+from fitprof.analysis.traces.events import FUNCTION, GARBAGE, UNKNOWN, Events
 from fitprof.analysis.traces.functions import as_lines
 from fitprof.analysis.traces.lanes import Lanes
 from fitprof.analysis.traces.names import GPU_IDLE, NO_GRAPH, NO_OPERATOR
@@ -43,7 +43,7 @@ def analyse(
 ) -> tuple[Trace, TracedCalls]:
     """The calls of the `deferred` operators are not counted, but returned."""
     events, calls = Events(reader), TracedCalls()
-    if events.of_kind(FUNCTION).all():
+    if events.of_kind(FUNCTION, GARBAGE, UNKNOWN).all():
         raise InputError(
             f"{reader.path} is not a torch.profiler trace: it has no operators or kernels"
         )

@@ -50,11 +50,10 @@ class HolderCollector(Collector):
         if self._on_cuda:
             allocator_api.HISTORY.check()
         if self._records:
-            self.scheduler.request_larger_batches()
+            self.scheduler.request_larger_batches(self)
         self._recording, self._keepers = allocator_api.HistoryRecording(), Keepers(self.run)
         self._looking = Guard("finding what keeps tensors", self.notifier, kind=self.kind)
         self._looking.on = not self.run.rank
-        self._step: Step | None = None
         self._recorded: RecordedStep | None = None
         self._failed: tuple[Step, Any] | None = None  # a recorded step's snapshot, with a failure
         self._standing: set[tuple[int, int]] = set()
@@ -62,12 +61,7 @@ class HolderCollector(Collector):
         self._look_at, self._epochs, self._trained = float(WARMUP_STEPS), 0, False
 
     def step_begins(self, step: Step) -> None:
-        self._step = step
-        if self._records and step.index < WARMUP_STEPS:
-            self._recording.start(_MOST_EVENTS)
-
-    def batch_arrives(self, batch: Any) -> None:
-        if self._records and self._step is not None and self._step.outgrows:
+        if self._records and (step.index < WARMUP_STEPS or step.outgrows):
             self._recording.start(_MOST_EVENTS)
 
     def step_ends(self, step: Step) -> None:

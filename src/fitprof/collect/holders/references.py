@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from fitprof.collect.lines import ownership
+from fitprof.private import python_api
 
 _DEEPEST, _FEW, _LONGEST_CHAIN = 8, 32, 10_000
 _MODULES_OWN = vars(torch.nn.Module()).keys()
@@ -72,21 +73,8 @@ def running_frames() -> list[FrameType]:
 
 def local_variables(frame: FrameType) -> Iterator[tuple[Variable, Any]]:
     code = frame.f_code
-    # Before Python 3.13, reading them fills the dictionary that `locals()` hands out.
-    if not code.co_flags & CO_OPTIMIZED or _hands_out(frame):
-        return
-    values = frame.f_locals
-    items = list(values.items())
-    if type(values) is dict:
-        values.clear()  # which would keep this step's tensors alive
-    for name, value in items:
+    for name, value in python_api.local_variables(frame) if code.co_flags & CO_OPTIMIZED else ():
         yield Variable((name,), (code.co_filename,), code.co_name, frame.f_lineno or 0), value
-
-
-def _hands_out(frame: FrameType) -> bool:
-    """A trace function, as a debugger's, may also write that dictionary back."""
-    names = frame.f_code.co_names
-    return "locals" in names or "f_locals" in names or frame.f_trace is not None
 
 
 def lasting_roots(

@@ -1,4 +1,4 @@
-"""Finds the variables that keep more and more tensors, once memory grows."""
+"""Finds the variables that keep more and more tensors."""
 
 import psutil
 import torch
@@ -15,7 +15,7 @@ _MOST_KEEPERS = 3
 
 
 class Keepers:
-    """Compares what the variables hold at several looks."""
+    """Compares what the variables hold at the first look, and at those where memory has grown."""
 
     def __init__(self, run: RunInfo) -> None:
         self._run, self._process, self._sources = run, psutil.Process(), Sources()
@@ -28,7 +28,8 @@ class Keepers:
         on_device = torch.cuda.memory_allocated(run.device) if run.device.type == "cuda" else 0
         used = (self._process.memory_info().rss, on_device)
         self._least_bytes = list(map(min, used, self._least_bytes or used))
-        if all(now - then < _LEAST_BYTES for now, then in zip(used, self._least_bytes)):
+        grew = any(now - then >= _LEAST_BYTES for now, then in zip(used, self._least_bytes))
+        if not (grew or self._fewest is None):
             return
         search = Search(run.device, _MOST_OBJECTS, _MOST_ITEMS)
         found = search.held(lasting_roots(run.model, running_frames(), run.owner))

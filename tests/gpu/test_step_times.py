@@ -1,5 +1,7 @@
 """Like all of this folder, these need a GPU or drygpu, and import neither mlflow nor hydra."""
 
+import gc
+import os
 import statistics
 import time
 from functools import partial
@@ -152,3 +154,16 @@ def test_a_known_gpu_gets_a_predicted_step_beside_the_measured_one():
     measured = phases["forward"] + phases["backward"] + phases["optimizer"]
     assert metrics["profile/estimate/step_error"] == pytest.approx(predicted / measured - 1)
     assert has_note(profile, "not checked on: steps limited by kernel launches")
+
+
+def test_a_finished_run_leaves_no_garbage_that_aborts_a_forked_worker():
+    gc.collect()
+    gc.disable()
+    try:
+        fit(options=ON_GPU, estimate=False)
+        if not (child := os.fork()):
+            gc.collect()
+            os._exit(0)
+    finally:
+        gc.enable()
+    assert os.waitpid(child, 0)[1] == 0

@@ -52,6 +52,9 @@ class PaddingCollector(Collector):
             self._real, self._positions = self._real + int(real[0]), self._positions + positions
             self._up_to_longest += int(real[1])
 
+    def detach(self) -> None:
+        self._counting.clear()
+
     def result(self) -> Measurements:
         if not self._real:
             return Measurements()

@@ -121,6 +121,8 @@ class StepRecorder:
         if step.complete:
             timer.pending.append(step)
             disturbed |= torch_api.compiled_graphs() != self._graphs and self._compiled(step)
+        else:
+            step.visits = None
         self._scheduler.settle(step, disturbed)
         if watched:
             self._collectors.tell(lambda each: each.step_ends(step), but=step.owner)

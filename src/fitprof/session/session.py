@@ -103,6 +103,7 @@ class Session:
             self._output.open(run, launch, own_run)
             self._linking(self._link.publish_folder, self._output.folder)
             self._publish(None)
+        self.undo.callback(recorder.timer.release_clock)
         self.undo.callback(collectors.detach)
         collectors.start(context)
         Guard(PART, notifier)(self._watch_for_hangs)

@@ -131,5 +131,11 @@ class SlotTimer:
 
     def _lose_clock(self, error: RuntimeError) -> None:
         """After an earlier kernel's fault, which the user will meet too."""
-        self._visits = self.clock = self._device = None
+        self.release_clock()
         self._on_clock_error(error)
+
+    def release_clock(self) -> None:
+        """A CUDA event that is left as garbage aborts a forked loader worker that collects it."""
+        self._visits = self.clock = self._device = None
+        for step in filter(None, (self.step, *self.pending)):
+            step.visits = step.visits and []

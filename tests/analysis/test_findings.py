@@ -237,3 +237,11 @@ def test_one_full_collection_in_the_loader_is_no_slow_loader():
         point.phases_ms[0] = 301 if point.step == 9 else 1
     assert [finding.id for finding in run.findings()] == ["loader_bound"]
     assert with_parts(run, garbage=Garbage(ms=15, called_ms=0, longest_ms=300)).findings() == []
+
+
+def test_steady_growth_is_found_where_the_first_steps_are_read_more_often():
+    run = simulated([1] * 300)
+    for point in run.series:
+        read = point.step < 21 or point.step % 8 == 0
+        point.process_bytes = (700 + point.step << 20) if read else None
+    assert "memory_growth" in [finding.id for finding in run.findings()]

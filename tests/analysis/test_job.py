@@ -184,3 +184,12 @@ def test_lengths_that_even_out_before_the_update_cost_nothing():
     own_ms = np.tile([[50.0, 100], [100, 50]], (20, 1))
     assert in_clean_steps(clean_steps(own_ms, batches=2)) is None
     assert in_clean_steps(clean_steps(own_ms)).lag_ms == 50
+
+
+def test_a_slow_group_is_no_pause_and_one_late_step_is_a_tip():
+    groups = [collective("all_gather", 500, [[0, 1]]), collective("all_gather", 20_500, [[2, 3]])]
+    first = read(Job(4, [work(9000), *groups, ALL_REDUCE]).write("slow"))["findings"][0]
+    assert "its own group transfer for longer" in first["evidence"]
+    once = work(20_000, lambda rank, step: 300_000 * ((rank, step) == (1, 4)))
+    first = read(Job(4, [once, ALL_REDUCE], steps=10).write("once"))["findings"][0]
+    assert (first["id"], first["kind"], first["expected_ms"]) == ("straggler", "tip", None)

@@ -85,6 +85,10 @@ def test_segments_alone_and_a_failure():
     snapshot["device_traces"][0].append(failure)
     found = read(saved(snapshot))
     assert found["out_of_memory"]["fragmented_bytes"] == 40 * 4096 - moments[-1].total()
+    assert found["peak_bytes"] > moments[-1].total()
+    assert f"ran out: {moments[-1].total() / 1024:.1f} KiB in use" in call(
+        "memory", "snapshot.pickle"
+    )
     assert "net.py:9 asked for 1.0 GiB" in found["findings"][0]["evidence"]
 
 
@@ -112,7 +116,7 @@ class Runs:
         (pickle.dumps(simulate(0)[0])[:-99], "truncated"),
         (pickle.dumps({"weights": [1]}), "not a torch memory snapshot"),
         (pickle.dumps({"segments": []}), "holds no memory"),
-        (b"PK\x03\x04", "no pickle"),
+        (b"PK\x03\x04", "saved by torch.save"),
         (b"", "empty"),
         (b"\x80\x04]r\xff\xff\xff\x7f.", "snapshot.pickle is damaged"),  # a memo of 32 GiB
     ],

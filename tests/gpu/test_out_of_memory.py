@@ -103,7 +103,7 @@ def first(profile):
 
 
 def advised(finding):
-    return int(re.search(r"a batch of (\d+)", finding.advice)[1])
+    return int(re.search(r"a (?:validation )?batch of (\d+)", finding.advice)[1])
 
 
 class Lit(Tiny):
@@ -162,7 +162,7 @@ def test_tensors_that_are_kept_are_named_with_the_line_that_keeps_them():
     assert use.by_kind()["kept from earlier steps"] == 16 * MIB * len(model.outputs)
     assert finding.advice.startswith("Stop keeping") and finding.advice.endswith("then fits.")
     assert "self.outputs" in str(callback.profile).partition("\n\n")[0]
-    saved = snapshot_file.read(callback.run_dir / "allocator_snapshot.rank0.pickle")
+    saved = snapshot_file.read(callback.run_dir / "allocator_snapshot.rank0.pickle").peak
     assert saved.peak_bytes == pytest.approx(use.peak_bytes, rel=0.05)
 
 
@@ -187,10 +187,25 @@ def test_validation():
     profile = lightning(Validates(), batches([64] * 4, 4), batches([2048], 40)).profile
     finding = first(profile)
     assert profile.memory.use.shortage.phase == "validation"
-    part = float(re.search(r"validation batch at most ([\d.]+)%", finding.advice)[1]) / 100
+    batch = next(each for each in profile.memory.use.holders if each.name == "batch")
+    assert batch.bytes == 40 * 2048 * WIDTH * 4
+    size = advised(finding)
     del profile
     gc.collect()
-    fit(Validates(), batches([64] * 4, 4), batches([2048], int(40 * part)), ON_GPU, **QUIET)
+    fit(Validates(), batches([64] * 4, 4), batches([2048], size), ON_GPU, **QUIET)
+
+
+def test_validation_in_a_plain_loop_whose_last_loss_has_its_graph():
+    def validating(size):
+        def validate(index, model, _):
+            if index == 5:
+                with torch.no_grad():
+                    model.eval()(torch.empty(size, 2048, WIDTH, device="cuda"))
+                model.train()
+
+        return plain(batches([64] * 8, 4), after=validate)
+
+    assert validating(advised(first(validating(40)))).status == "finished"
 
 
 def test_validation_without_no_grad_in_a_plain_loop():
@@ -318,6 +333,18 @@ def test_hugging_faces_trainer():
     accumulation = int(re.search(r"gradient_accumulation_steps=(\d+)", finding.advice)[1])
     assert finding.where == line("the scores")
     assert train(advised(finding), accumulation).status == "finished"
+
+
+def test_a_finished_run_keeps_no_model_on_the_device():
+    plain(batches([64] * 3, 1))  # cuBLAS keeps a workspace
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    gc.disable()
+    try:
+        plain(batches([64] * 3, 1))
+        assert torch.cuda.memory_allocated() == before
+    finally:
+        gc.enable()
 
 
 def test_the_failed_step_is_freed_with_its_exception():

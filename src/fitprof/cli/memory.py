@@ -10,6 +10,7 @@ import psutil
 from fitprof.analysis.findings import Finding
 from fitprof.analysis.findings.memory_rules import of_shortage
 from fitprof.analysis.memory import snapshot_file
+from fitprof.analysis.memory.snapshot_file import Moments
 from fitprof.cli.output import print_json
 from fitprof.record import storage
 from fitprof.record.memory import OLDER, Holder, MemoryUse
@@ -21,7 +22,8 @@ _UNPACKS, _LEAST_ROOM = 40, 1 << 30  # times a snapshot's size, as Python's obje
 
 
 def run(source: str, html: str | None, as_json: bool, tracking_uri: str | None) -> None:
-    use = _load(source, tracking_uri)
+    peak, failure = _load(source, tracking_uri)
+    use = failure or peak
     page = pages.memory_use(use, _findings(use), source) if html else ""
     if html and html != "-":
         storage.write_atomically(Path(html).expanduser(), page.encode(errors="replace"))
@@ -30,11 +32,11 @@ def run(source: str, html: str | None, as_json: bool, tracking_uri: str | None) 
         return
     print_json(
         {
-            "peak_bytes": use.peak_bytes,
-            "reserved_bytes": use.reserved_bytes,
-            "before_recording_bytes": use.by_kind().get(OLDER, 0),
-            "kinds": use.by_kind(),
-            "holders": memory.by_line(use),
+            "peak_bytes": peak.peak_bytes,
+            "reserved_bytes": peak.reserved_bytes,
+            "before_recording_bytes": peak.by_kind().get(OLDER, 0),
+            "kinds": peak.by_kind(),
+            "holders": memory.by_line(peak),
             "out_of_memory": use.shortage,
             "findings": _findings(use),
             "notes": use.notes,
@@ -43,15 +45,15 @@ def run(source: str, html: str | None, as_json: bool, tracking_uri: str | None) 
 
 
 def page(source: str, tracking_uri: str | None) -> str:
-    use = _load(source, tracking_uri)
-    return pages.memory_use(use, _findings(use), source)
+    peak, failure = _load(source, tracking_uri)
+    return pages.memory_use(failure or peak, _findings(failure or peak), source)
 
 
 def _findings(use: MemoryUse) -> list[Finding]:
     return list(filter(None, [of_shortage(use)]))
 
 
-def _load(source: str, tracking_uri: str | None) -> MemoryUse:
+def _load(source: str, tracking_uri: str | None) -> Moments:
     path = Path(source).expanduser()
     if path.is_file() and (path.suffix != ".json" or snapshot_file.is_pickle(path)):
         return _snapshot(path)
@@ -60,14 +62,14 @@ def _load(source: str, tracking_uri: str | None) -> MemoryUse:
     record = lookup.load(source, tracking_uri)
     uses = [each.memory.use for each in (record, *record.stages.values()) if each.memory.use]
     if uses:
-        return max(uses, key=lambda use: (use.shortage is not None, use.peak_bytes))
+        return Moments(max(uses, key=lambda use: (bool(use.shortage), use.peak_bytes)), None)
     folder = storage.run_folder(path) if path.is_dir() else path.parent if path.exists() else None
     if saved := folder and min(folder.glob("allocator_snapshot.*.pickle"), default=None):
         return _snapshot(saved)
-    return _estimated(record, source)
+    return Moments(_estimated(record, source), None)
 
 
-def _snapshot(path: Path) -> MemoryUse:
+def _snapshot(path: Path) -> Moments:
     with _bounded(_LEAST_ROOM + _UNPACKS * path.stat().st_size):
         return snapshot_file.read(path)
 

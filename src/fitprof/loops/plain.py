@@ -1,5 +1,6 @@
 """`fitprof.Profiler`: the adapter for a loop that the user writes, in plain PyTorch or Fabric."""
 
+import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -78,6 +79,9 @@ class Profiler(BaseProfiler):
             self._finish(error or (loop.interruption if loop else None))
         if loop is not None and error is None:
             loop.raise_interruption()
+        if loop is not None and loop.on_accelerator:
+            del loop
+            gc.collect()  # the run's parts refer to each other, and would keep the model there
 
     def steps(self, loader: Iterable[T]) -> "Batches[T]":
         """The loader's batches. Each pass over them is an epoch, and each batch is a step."""
@@ -154,6 +158,7 @@ class _Loop:
         self._described = self._trained_in_train_mode = False
         run = self._run = description.describe_own_loop(model, optimizers, lambda: self._loader)
         run.setup.loop, run.setup.log_every_n_steps = "plain", _LOG_EVERY_N_STEPS
+        self.on_accelerator = run.device.type != "cpu"
         run.between_epochs = "the loop's code between epochs"
         run.why_absent, run.found_by_hooks = _WHY_ABSENT, True
         self._fabric_precision = lightning_api.fabric_precision(model)

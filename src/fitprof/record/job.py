@@ -4,7 +4,7 @@ from msgspec import Struct
 
 # Why a rank is late.
 LARGER_BATCH, SLOWER_COMPUTE, GARBAGE_COLLECTION = "larger batch", "compute", "garbage collection"
-DATA_LOADER, ON_HOST = "loader", "host"
+DATA_LOADER, ON_HOST, SLOWER_TRANSFER = "loader", "host", "transfer"
 DDP_GRADIENTS = "DDP's reduction of gradients"  # the caller of those all-reduces
 
 

@@ -20,6 +20,7 @@ class Holder(Struct, kw_only=True, omit_defaults=True):
     function: str | None = None
     source: str | None = None
     name: str | None = None  # of the variable that keeps it, such as "self.outputs"
+    has_graph: bool = False  # what is kept still has its autograd graph
     library: str | None = None  # the line in an installed package that has most of it
 
 
@@ -35,6 +36,7 @@ class Shortage(Struct, kw_only=True):
     free_bytes: int | None = None
     fragmented_bytes: int | None = None  # reserved by the allocator, in pieces too small for it
     outside_bytes: int | None = None  # of other processes, and of this one's CUDA context
+    capped: bool = False  # `total_bytes` is the share of the device that the process may take
     advice: str | None = None
     cause: str | None = None  # the kind that the advice removes, if it is not the step itself
 

@@ -76,7 +76,8 @@ def one_line(record: Record, folder: str | None) -> str:
 
 def _verdict(record: Record, found: list[Finding]) -> list[str]:
     """An error or a hang was printed in full when it happened, so it gives way to a finding."""
-    lines = _wrap(f"fitprof verdict: {verdict.headline(record, found)}", 2 if found else 3, "")
+    rows = 2 if found and found[0].id != "out_of_memory" else 3
+    lines = _wrap(f"fitprof verdict: {verdict.headline(record, found)}", rows, "")
     if ending := record.hang or verdict.ending(record):
         lines += _wrap(ending, 3 if found else 6)
     return lines

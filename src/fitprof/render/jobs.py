@@ -35,24 +35,23 @@ def collectives(rows: list[Collective], steps: float) -> Table:
     cells = [
         [
             row.name,
-            " at ".join(filter(None, (row.caller, row.where and PurePath(row.where).name)))
-            or ABSENT,
+            *(
+                us(per_step(t))
+                for t in (row.wait_us, row.transfer_us, row.total_us, row.exposed_us)
+            ),
+            bandwidth(row),
             *(
                 f"{row.group_size or ABSENT}",
                 f"{per_step(row.count):.4g}",
                 size(per_step(row.bytes)),
             ),
-            *(
-                us(per_step(t))
-                for t in (row.total_us, row.wait_us, row.transfer_us, row.exposed_us)
-            ),
-            bandwidth(row),
+            " at ".join(filter(None, (row.caller, row.where and PurePath(row.where).name)))
+            or ABSENT,
         ]
         for row in rows
     ]
-    headers = ["collective", "mostly called by", "ranks", "calls", "bytes", "time", "wait"]
-    headers += ["transfer", "exposed", "bus GB/s"]
-    return without_empty_columns("Collectives, per step", headers, cells, 2)
+    headers = ["collective", "wait", "transfer", "time", "exposed", "bus GB/s", "ranks", "calls"]
+    return without_empty_columns("Collectives, per step", [*headers, "bytes", "main caller"], cells)
 
 
 def ranks(job: Job, limit: int | None = None) -> Table:

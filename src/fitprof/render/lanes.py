@@ -11,6 +11,7 @@ from msgspec.structs import astuple
 
 from fitprof.analysis.traces.names import GPU_IDLE, NO_OPERATOR, STEP_ANNOTATION
 from fitprof.analysis.units import ms, us
+from fitprof.record.job import Job
 from fitprof.record.parts import PHASES, Stack, StackFrame, TimelineBar, Trace
 
 _NARROWEST, _DEEPEST = 0.0005, 30  # of a flame graph
@@ -33,8 +34,9 @@ class _Texts(dict[str | None, int]):
         return self.setdefault(text, len(self))
 
 
-def timelines(traces: list[Trace]) -> Chart | None:
-    """A view for each step of each trace. Times are in milliseconds."""
+def timelines(traces: list[Trace], job: Job | None) -> Chart | None:
+    """A view for each step of each trace, in milliseconds. It opens on a straggler."""
+    late = next(iter(job.straggling.late), None) if job and job.straggling else None
     texts, views = _Texts(), list[Chart]()
     of_rank = Counter(trace.rank for trace in traces)
     for trace in traces:
@@ -44,7 +46,13 @@ def timelines(traces: list[Trace]) -> Chart | None:
         for bars in sorted(steps, key=lambda bars: (len(bars[0].name), bars[0].name)):
             view = {"trace": name, "step": _step(bars[0]), "span": bars[0].duration_us / 1000}
             view |= {"caption": _caption(bars[0], trace, len(steps))}
-            views.append(view | {"first": bars is steps[0], "lanes": _lanes(bars[1:], texts)})
+            views.append(
+                view
+                | {
+                    "first": bars is steps[0] and late in (None, trace.rank),
+                    "lanes": _lanes(bars[1:], texts),
+                }
+            )
     return {"texts": list(texts), "views": views} if views else None
 
 

@@ -15,6 +15,10 @@ def headline(use: MemoryUse) -> str:
     cause = use.shortage.cause if use.shortage else None
     sizes = use.by_kind() | use.wasted()
     lead = f"; the cause is {words[cause]}" if cause in words else ""
+    asked = (use.shortage and use.shortage.requested_bytes) or 0
+    if use.shortage and not lead and asked > max(sizes.values(), default=0):
+        at = f" at {PurePath(use.shortage.where).name}" if use.shortage.where else ""
+        lead = f"; one tensor{at} needs {size(asked)}"
     if sizes and not lead:
         lead = f"; the largest part is {words[max(sizes, key=sizes.__getitem__)]}"
     if use.shortage:
@@ -51,7 +55,7 @@ def holders(use: MemoryUse, limit: int) -> Table:
             _described(each),
             each.kind,
             size(each.bytes),
-            share(each.bytes / use.peak_bytes),
+            share(each.bytes / sum(parts(use).values())),
         ]
         for each in use.holders[:limit]
         if each.bytes >= use.peak_bytes / 1000

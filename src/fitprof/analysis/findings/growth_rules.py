@@ -95,10 +95,12 @@ def _growth(series: Series) -> str | None:
     parts = [series[start : start + length] for start in range(0, len(series) - length + 1, length)]
     levels = [min(used for _, used in part) for part in parts]
     growth = levels[-1] - levels[0] if len(levels) > 3 else 0
-    steady = all(b - a > growth / (2.5 * len(levels)) for a, b in pairwise(levels))
+    starts = [part[0][0] for part in parts]  # the first steps are read more often
+    span = max(1, starts[-1] - starts[0]) if parts else 1
+    rises = zip(pairwise(levels), pairwise(starts))
+    steady = all(b - a > growth * (then - now) / (3 * span) for (a, b), (now, then) in rises)
     if not (growth and steady and growth >= max(least_bytes, 0.02 * levels[0])):
         return None
-    span = max(1, parts[-1][0][0] - parts[0][0][0])
     return f"from {size(levels[0])} to {size(levels[-1])}, {size(growth / span)} per step"
 
 
@@ -129,5 +131,5 @@ def memory_growth(record: Record) -> Finding | None:
         return Finding("memory_growth", evidence, advice)
     source = f" (`{keeper.source}`)" if keeper.source else ""
     evidence += f" Tensors pile up {place(keeper)}{source}."
-    advice = "Keep a number there, or a tensor after .detach().cpu(), and clear what you have used."
+    advice = "Keep numbers there, and no tensor, view or graph. Or clear what you have used."
     return Finding("memory_growth", evidence, advice, where=keeper.where)

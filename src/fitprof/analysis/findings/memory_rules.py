@@ -54,6 +54,8 @@ def place(holder: Holder) -> str:
 def asked(shortage: Shortage) -> str:
     who = PurePath(shortage.where).name if shortage.where else "The step"
     free = "" if shortage.free_bytes is None else f", with {size(shortage.free_bytes)} free"
+    if shortage.capped:
+        free += f" of the {size(shortage.total_bytes)} that set_per_process_memory_fraction allows"
     count = size(shortage.requested_bytes) if shortage.requested_bytes else "more"
     return f"{who} asked for {count}{free}."
 

@@ -6,11 +6,12 @@ from fitprof.analysis import ranks
 from fitprof.analysis.findings.device_rules import TracedSteps
 from fitprof.analysis.findings.finding import FAULT, TIP, Finding, matters
 from fitprof.analysis.findings.options import option
-from fitprof.analysis.units import ms, plural, share, us
+from fitprof.analysis.units import ms, plural, share
 from fitprof.record import job
 from fitprof.record.job import DDP_GRADIENTS, Collective, Job, Straggling
 from fitprof.record.parts import Record, Setup, Steps
 
+_ENOUGH_STEPS = 6  # to call one late step an exception
 _ONE_RANK = 0.8  # of the lag
 _EVEN_LENGTHS = (
     "Give the ranks equal work in each step: group samples of like length, pack them, or batch "
@@ -97,6 +98,9 @@ def _by_steps(found: Straggling) -> Finding:
     # Work that moves to other ranks still has to be done.
     moves = found.cause == job.LARGER_BATCH or (found.cause == job.SLOWER_COMPUTE and rank is None)
     gain_ms = found.balanced_ms if moves else found.lag_ms
+    if sum(found.late.values()) == 1 and found.steps >= _ENOUGH_STEPS:
+        why += " That was in one step only, and may be rare."
+        return Finding("straggler", evidence + why, advice, found.lag_ms, found.where, TIP)
     most_ms = max(found.lag_ms, gain_ms)
     return Finding("straggler", evidence + why, advice, most_ms, found.where, FAULT, gain_ms)
 
@@ -119,6 +123,9 @@ def _cause(found: Straggling, rank: int | None) -> tuple[str, str]:
     if found.cause == job.DATA_LOADER:
         advice = f"Add loader workers{there}, and look for slow samples or slow storage."
         return " It waits for its data loader.", advice
+    if found.cause == job.SLOWER_TRANSFER:
+        advice = f"Check the links and the placement of the smaller process groups{there}."
+        return " The collectives of its own group transfer for longer.", advice
     if found.cause == job.ON_HOST:
         advice = f"Find what the CPU does{there} meanwhile: garbage collection, logging or I/O."
         return f" It computes no more than they do, but pauses in {found.pause}{at}.", advice
@@ -162,8 +169,8 @@ def _described(row: Collective) -> str:
         words += f" ({row.kernel})"
     words += f", mostly called by {row.caller}" if row.caller else ""
     words += f" at {PurePath(row.where).name}" if row.where and row.caller != DDP_GRADIENTS else ""
-    if row.wait_us is not None and row.transfer_us is not None:
-        words += f". It transfers for {us(row.transfer_us)} in all, and waits for {us(row.wait_us)}"
+    if row.wait_us is not None and row.total_us:
+        words += f". It waits for the last rank for {share(row.wait_us / row.total_us)} of its time"
     if row.bus_gb_per_s and row.link_gb_per_s:
         words += f"; it reaches {row.bus_gb_per_s:.3g} of the link's {row.link_gb_per_s:.3g} GB/s"
     return words

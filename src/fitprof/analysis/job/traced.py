@@ -18,6 +18,7 @@ from fitprof.record.parts import Trace
 _FAR_CLOCK_US = 600e6
 _MOSTLY_MATCHED = 0.8  # of the exposed time, for a replay
 _MOST_RANKS = 1 << 20
+_UNMARKED = "The traces have no ProfilerStep markers, so each counts as one step."
 
 
 def traced_job(traces: list[Trace], links: Links | None) -> Job | None:
@@ -32,7 +33,7 @@ def traced_job(traces: list[Trace], links: Links | None) -> Job | None:
         matches = Matches(ranks := _in_common_steps(chosen))
     first = next(iter(ranks.values()))
     rows = job_collectives(ranks, matches.of, None if first.backend == "gloo" else links)
-    saved_us = _replayed(ranks, matches)
+    exposed_us, saved_us = _replayed(ranks, matches)
     figures = [
         _rank(chosen[rank].trace, times, None if saved_us is None else float(saved_us[:, n].mean()))
         for n, (rank, times) in enumerate(ranks.items())
@@ -45,8 +46,13 @@ def traced_job(traces: list[Trace], links: Links | None) -> Job | None:
         collectives=rows,
         step_us=step_us,
         replayed_us=None if saved_us is None else median_low(r.replayed_us or 0.0 for r in figures),
-        straggling=None if saved_us is None else _straggling(ranks, saved_us, step_us),
-        notes=[*notes, *_missing(ranks), *_unmatched(ranks, rows, matches, saved_us is None)],
+        straggling=None if saved_us is None else _straggling(ranks, exposed_us, saved_us, step_us),
+        notes=[
+            *notes,
+            *[_UNMARKED] * any(not each.trace.steps for each in chosen.values()),
+            *_missing(ranks),
+            *_unmatched(ranks, rows, matches, saved_us is None),
+        ],
     )
 
 
@@ -64,21 +70,26 @@ def _in_common_steps(chosen: dict[int, Member]) -> dict[int, RankTimes]:
     }
 
 
-def _replayed(ranks: dict[int, RankTimes], matches: Matches) -> np.ndarray | None:
-    """By step and rank, what it saves if each collective finds all ranks there.
+def _replayed(
+    ranks: dict[int, RankTimes], matches: Matches
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """By step and rank: the exposed time, and what is saved if each collective finds all there.
 
     A rank keeps its own work. Each collective then holds it up for as long as it did the rank that
     waited least, so a transfer that compute would hide costs nothing.
     """
     places = {step.step: n for n, step in enumerate(next(iter(ranks.values())).steps)}
-    saved_us, matched_us, exposed_us = np.zeros((len(places), len(ranks))), 0.0, 0.0
+    exposed_us, saved_us = np.zeros((2, len(places), len(ranks)))
+    matched = weights = 0.0
     for column, times in enumerate(ranks.values()):
         for call in (call for call in times.calls if call.step is not None):
-            exposed_us += call.exposed_us + 1
+            place, weight = (places[call.step or 0], column), call.exposed_us + 1
+            exposed_us[place] += call.exposed_us
+            weights += weight
             if match := matches.of(call):
-                matched_us += call.exposed_us + 1
-                saved_us[places[call.step or 0], column] += call.exposed_us - match.exposed_us
-    return saved_us if matched_us > _MOSTLY_MATCHED * exposed_us else None
+                matched += weight
+                saved_us[place] += call.exposed_us - match.exposed_us
+    return exposed_us, saved_us if matched > _MOSTLY_MATCHED * weights else None
 
 
 def _rank(trace: Trace, times: RankTimes, saved_us: float | None) -> JobRank:
@@ -99,7 +110,7 @@ def _rank(trace: Trace, times: RankTimes, saved_us: float | None) -> JobRank:
 
 
 def _straggling(
-    ranks: dict[int, RankTimes], saved_us: np.ndarray, step_us: float
+    ranks: dict[int, RankTimes], exposed_us: np.ndarray, saved_us: np.ndarray, step_us: float
 ) -> Straggling | None:
     by_step = list(zip(*(times.steps for times in ranks.values())))
 
@@ -110,9 +121,10 @@ def _straggling(
         job.GARBAGE_COLLECTION: table("garbage_us") / 1000,
         job.DATA_LOADER: table("loader_us") / 1000,
         job.SLOWER_COMPUTE: table("compute_us") / 1000,
+        job.SLOWER_TRANSFER: (exposed_us - saved_us) / 1000,
     }
     found = straggling(list(ranks), -saved_us / 1000, step_us / 1000, parts, table("elements"))
-    if found and found.cause not in (job.SLOWER_COMPUTE, job.LARGER_BATCH):
+    if found and found.cause in (None, job.GARBAGE_COLLECTION, job.DATA_LOADER):
         pauses = Counter[tuple[str | None, str | None]]()
         for step, saved in zip(by_step, saved_us):
             last = step[saved.argmin()]

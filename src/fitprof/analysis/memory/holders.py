@@ -20,30 +20,37 @@ def at_peak(
     history: History, owner: Callable[[Allocation, str], Holder] | None = None
 ) -> MemoryUse:
     """`owner` may know better than an allocation's stack and the kind that it suggests."""
-    peak = peak_event(history)
-    kinds, alive = Kinds(history, peak), history.alive(peak)
+    return _at(history, peak_event(history), history.most_reserved_bytes, owner or holder)
+
+
+def at_failure(history: History) -> MemoryUse | None:
+    """At its last one."""
+    if (failure := history.failure) is None:
+        return None
+    use = _at(history, failure.event, failure.reserved_bytes, holder)
+    use.shortage = Shortage(
+        requested_bytes=failure.size,
+        where=failure.origin.where,
+        free_bytes=failure.free_bytes,
+        fragmented_bytes=max(0, failure.reserved_bytes - use.peak_bytes),
+    )
+    return use
+
+
+def _at(
+    history: History, event: int, reserved: int, owner: Callable[[Allocation, str], Holder]
+) -> MemoryUse:
+    kinds, alive = Kinds(history, event), history.alive(event)
     return MemoryUse(
         peak_bytes=sum(each.size for each in alive),
-        reserved_bytes=history.most_reserved_bytes,
-        holders=summed((owner or holder)(each, kinds.of(each)) for each in alive),
+        reserved_bytes=reserved,
+        holders=summed(owner(each, kinds.of(each)) for each in alive),
         course=course(history),
     )
 
 
 def peak_event(history: History) -> int:
     return int(_totals(history).argmax()) - 1
-
-
-def shortage(history: History) -> Shortage | None:
-    """Of its last failure."""
-    if (failure := history.failure) is None:
-        return None
-    return Shortage(
-        requested_bytes=failure.size,
-        where=failure.origin.where,
-        free_bytes=failure.free_bytes,
-        fragmented_bytes=failure.reserved_bytes - sum(a.size for a in history.alive(failure.event)),
-    )
 
 
 class Kinds:

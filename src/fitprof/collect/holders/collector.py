@@ -13,11 +13,12 @@ from fitprof import host
 from fitprof.analysis.derive.measurements import Measurements
 from fitprof.analysis.findings.memory_rules import of_shortage
 from fitprof.analysis.memory.history import History, Snapshot, history
-from fitprof.collect.holders import failure, first_step
+from fitprof.collect.holders import failure
 from fitprof.collect.holders.advice import Adviser
 from fitprof.collect.holders.census import Census, model_state
 from fitprof.collect.holders.failed_step import replay_of
 from fitprof.collect.holders.growth import Keepers
+from fitprof.collect.holders.model_call import ModelCall
 from fitprof.collect.holders.recorded import RecordedStep
 from fitprof.collect.out_of_memory import is_out_of_memory
 from fitprof.collect.protocol import Collector, Context
@@ -34,6 +35,7 @@ _MOST_EVENTS = 60_000  # in a recorded step; reading more would take seconds
 _LOOKS_APART, _EPOCHS_LOOKED_AT = 1.5, 3  # times the steps so far
 _PHASES = {memory.GRADIENTS: "backward", memory.OPTIMIZER_STATE: "optimizer"}
 _PHASES |= {memory.ACTIVATIONS: "forward"}
+_GATHERS = "trainer_pt_utils.py"  # where Hugging Face's Trainer joins its predictions
 _VALIDATES = {"validation_step", "prediction_step", "evaluation_loop"}
 
 
@@ -131,19 +133,34 @@ class HolderCollector(Collector):
     ) -> str | None:
         assert use.shortage is not None
         phase, batch = use.shortage.phase, step.batch if step else None
-        if phase == "validation" and (census.has_graph or census.graph_keeper):
+        validating, in_pass = phase == "validation", census.origin.kind == memory.ACTIVATIONS
+        if validating and census.has_graph:
             return "Validate inside torch.no_grad(), so that no activations are kept for backward."
+        first = use.holders[0] if use.holders and use.holders[0].kind == memory.KEPT else None
+        if validating and any(
+            _GATHERS in f"{w}" for w in (census.origin.where, first and first.where)
+        ):
+            return (
+                "Set eval_accumulation_steps=1, so that the Trainer gathers predictions on the CPU."
+            )
         replay = replay_of(self.run, blocks, use, phase, batch)
         adviser = Adviser(self.run.setup, use, use.shortage, replay)
         if found := adviser.of_cause():
             use.shortage.cause, advice = found
             return advice
-        if replay.whole or phase == "validation" or blocks.recorded:
-            return adviser.smaller_batch(batch.samples if batch else None)
-        if self.run.side_steps or self.run.rank or not self.settings.estimate:
+        call = ModelCall(self.run, census.frames, self.settings.estimate_timeout_s)
+        forks = self.settings.estimate and not self.run.rank  # another rank may soon be killed
+        if (
+            validating
+            and forks
+            and (told := call.validation(adviser.limit - replay.standing_bytes))
+        ):
+            return told
+        if replay.whole or validating or blocks.recorded:
+            return adviser.smaller_batch(batch.samples if batch else None, in_pass)
+        if self.run.side_steps or not forks:
             return None  # Lightning's estimate has the advice
-        limit = adviser.limit - use.by_kind().get(memory.OTHER, 0)
-        return first_step.advice(self.run, census.frames, limit, self.settings.estimate_timeout_s)
+        return call.first_step(adviser.limit - use.by_kind().get(memory.OTHER, 0))
 
     def _save(self, snapshot: Any) -> None:
         if folder := self._folder():

@@ -86,13 +86,25 @@ class _WholeStep:
         return found
 
     def _completed(self, begun: list[Demand], end: int, phase: str | None) -> list[Demand]:
-        """A first step that failed after its forward pass, with an upper bound for its rest."""
-        begun = [d._replace(freed=min(d.freed, end + 2)) for d in begun if not d.is_gradient]
+        """A first step that failed after its forward pass, with an upper bound for its rest.
+
+        That is the gradients which it lacks, two large temporaries, and those of the update.
+        """
+        gradients = [d for d in begun if d.is_gradient]
+        alive = [d for d in begun if d.by_sample and d.freed == NEVER]
+        begun = [d if d.is_gradient else d._replace(freed=min(d.freed, end + 2)) for d in begun]
         largest = max((d.size for d in begun if d.by_sample), default=0)
-        backward = [Demand(largest, end + 1, end + 2, 0, True)] * 2 * (phase == "backward")
-        gradients = Demand(self.gradient_bytes, end + 1, NEVER, 0, False, True)
-        update = Demand(self.state_bytes // 2, end + 3, NEVER, 0, False)  # its temporaries
-        return [*begun, *backward, gradients, update]
+        rest = [Demand(largest, end + 1, end + 2, 0, True)] * 2
+        if phase == "optimizer":  # the loop's variables keep these through the next forward pass
+            rest = [d._replace(born=-1) for d in alive]
+        lacking = max(0, self.gradient_bytes - sum(d.size for d in gradients))
+        most = max(self._weights, default=1)
+        sizes = [most] * (lacking // most) + [lacking % most]
+        rest += [
+            Demand(size, end + n / len(sizes), NEVER, 0, False, True)
+            for n, size in enumerate(sizes)
+        ]
+        return [*begun, *rest, Demand(self.state_bytes // 2, end + 3, NEVER, 0, False)]
 
 
 def _resized(
@@ -106,7 +118,7 @@ def _resized(
     by_line: defaultdict[object, list[int]] = defaultdict(list)
     for each in reversed(failed):
         by_line[each.origin] += [each.size] * (each.born >= 0)
-    exact, by_size = {}, dict[int, int]()
+    exact, by_size = dict[float, int](), dict[int, int]()
     for each in (each for each in recorded if each.born >= 0 and by_line[each.origin]):
         exact[each.born] = size = by_line[each.origin].pop()
         by_size[each.size] = max(size, by_size.get(each.size, 0))

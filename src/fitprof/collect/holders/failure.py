@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from fitprof.analysis.memory import holders
 from fitprof.analysis.memory.history import NEVER, Allocation, History
 from fitprof.analysis.memory.origins import Origin
-from fitprof.analysis.units import size
 from fitprof.collect.holders.census import Census
 from fitprof.collect.holders.recorded import RecordedStep
 from fitprof.record import memory
@@ -66,7 +65,6 @@ class DeviceFailure:
         fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
         if fraction < 1:
             total = int(fraction * total)
-            self._notes.append(f"set_per_process_memory_fraction allows {size(total)}.")
         outside = max(0, total - free - history.reserved_bytes)
         shortage = Shortage(
             requested_bytes=self.requested,
@@ -75,6 +73,7 @@ class DeviceFailure:
             free_bytes=max(0, total - outside - reserved),
             fragmented_bytes=max(0, reserved - used),
             outside_bytes=outside,
+            capped=fraction < 1,
         )
         return MemoryUse(
             peak_bytes=used,
@@ -89,13 +88,24 @@ class DeviceFailure:
         census, history, unnamed = self._census, self.history, []
         moment = history.failure.event if history.failure else history.events
         kinds = holders.Kinds(history, moment)
+
+        def stands(block: Allocation) -> bool:
+            return (block.address, block.size) in standing or (not standing and block.born < 0)
+
+        later = (
+            census.lasting.get(each.address) for each in history.alive(moment) if not stands(each)
+        )
+        growing = {each.where for each in later if each}
         for block in history.alive(moment):
-            address = block.address if block.freed == NEVER else None
-            stood = (block.address, block.size) in standing or (not standing and block.born < 0)
+            address, stood = block.address if block.freed == NEVER else None, stands(block)
             if address in census.lasting:
-                yield replace(census.lasting[address], bytes=block.size)
+                known = census.lasting[address]
+                still = known.kind == memory.KEPT and known.where not in growing
+                yield replace(known, bytes=block.size, kind=memory.OTHER if still else known.kind)
             elif block.born >= 0 and block.origin.kind:
                 kind = kinds.of(block)
+                if kind == memory.OTHER and address in census.in_step:  # as a loss's own tensors
+                    kind = census.in_step[address].kind
                 self.of_step += [block] * (kind not in (memory.KEPT, memory.WEIGHTS))
                 yield holders.holder(block, kind)
             elif address in census.in_step:

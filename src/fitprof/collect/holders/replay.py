@@ -1,11 +1,11 @@
 """Replays a recorded step's allocations with a change, through the model of torch's allocator."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fitprof.estimator.devices.allocator import Block, CachingAllocator, OutOfMemory
 
+_AT_ONCE = 1e-6
 _SPARE = 0.02  # of the memory, for what a replay cannot know
 
 
@@ -13,8 +13,8 @@ class Demand(NamedTuple):
     """One allocation of a step."""
 
     size: int
-    born: int
-    freed: int
+    born: float  # these two order the events
+    freed: float
     stream: int
     by_sample: bool  # it shrinks with the batch
     is_gradient: bool = False  # of a weight, which accumulation keeps from batch to batch
@@ -32,14 +32,18 @@ class StepReplay:
     def peak_bytes(self) -> int:
         """Of the demands alone."""
         now = most = 0
-        for _, sign, place in self._events(range(len(self.demands))):
+        for _, sign, place in self._events():
             now += sign * self.demands[place].size
             most = max(most, now)
         return most
 
-    def _events(self, places: Iterable[int]) -> list[tuple[int, int, int]]:
-        pairs = (((self.demands[n].born, 1, n), (self.demands[n].freed, -1, n)) for n in places)
-        return sorted(event for pair in pairs for event in pair)
+    def _events(self, accumulates: bool = False) -> list[tuple[float, int, int]]:
+        """A gradient that is added to an earlier one is freed at once."""
+        found: list[tuple[float, int, int]] = []
+        for place, each in enumerate(self.demands):
+            freed = each.born + _AT_ONCE if each.is_gradient and accumulates else each.freed
+            found += [(each.born, 1, place), (freed, -1, place)]
+        return sorted(found)
 
     def fits(
         self, limit: int, share: float = 1.0, accumulates: bool = False, caching: bool = True
@@ -49,9 +53,7 @@ class StepReplay:
         if not caching:
             return self.peak_bytes() <= room
         allocator, blocks = CachingAllocator(room), dict[int, Block]()
-        events = self._events(
-            n for n, d in enumerate(self.demands) if not (d.is_gradient and accumulates)
-        )
+        events = self._events(accumulates)
         try:
             for _, sign, place in events * 2:
                 demand = self.demands[place]

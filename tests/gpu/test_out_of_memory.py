@@ -358,3 +358,15 @@ def test_the_failed_step_is_freed_with_its_exception():
         assert torch.cuda.memory_allocated() - before < 64 * MIB  # the model and its state
     finally:
         gc.enable()
+
+
+def test_a_test_stage_prints_its_verdict(capsys):
+    class Tested(Lit):
+        def test_step(self, batch):
+            self.net(batch)
+
+    callback = profiler(**QUIET, verbose=True)
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer(callback, **ON_GPU).test(Tested(), batches([2048], 40))
+    assert "out of memory" in capsys.readouterr().out
+    assert callback.profile.memory.use.by_kind()["activations"] >= 40 * 2048 * WIDTH * 4

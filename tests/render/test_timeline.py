@@ -11,7 +11,7 @@ from PIL import Image
 import fitprof
 from fitprof.analysis.findings import Finding
 from fitprof.record.parts import Stack, StackFrame
-from fitprof.render import charts, pages
+from fitprof.render import charts, markdown, pages
 from tests.analysis.test_real_traces import event, step, write
 from tests.analysis.test_snapshots import saved, simulate
 from tests.cli.test_commands import call
@@ -161,3 +161,7 @@ def test_a_ranking_by_sample_shows_that_time_and_a_vast_interval_is_unclear():
     }
     assert " 5 ms " in rows["batch=20"] and "sample " in rows["run"]
     assert "unclear" in rows["wild"] and "±" not in rows["wild"]
+
+
+def test_markdown_keeps_code_as_code_and_the_rest_as_text():
+    assert markdown.prose("At `a <b> @c`, *x* ` y") == r"At `a <b> @c`, \*x\* \` y"

@@ -64,7 +64,7 @@ def _caption(step: TimelineBar, trace: Trace, shown: int) -> str:
     words = f"{_step(step)} of rank {trace.rank}: {us(step.duration_us)}"
     if step.busy_us and step.busy_us < 0.99 * step.duration_us:
         words += f" until the GPU is done, and {us(step.busy_us)} on the CPU"
-    return words + f"; {shown} of its {trace.steps:,.0f} steps are drawn" * (shown < trace.steps)
+    return words + f"; the page has {shown} of its {trace.steps:,.0f} steps" * (shown < trace.steps)
 
 
 def _lanes(bars: list[TimelineBar], texts: _Texts) -> list[Chart]:

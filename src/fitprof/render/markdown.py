@@ -15,15 +15,25 @@ _MOST_DESCRIPTION = 5000
 
 def text(plain: str) -> str:
     """Words that stay words: no markup, no link, and no mention of a person."""
-    escaped = re.sub(r"([\\`*_\[\]<>&!|~#$])", r"\\\1", " ".join(plain.split()))
+    return _escaped(" ".join(plain.split()))
+
+
+def _escaped(plain: str) -> str:
+    escaped = re.sub(r"([\\`*_\[\]<>&!|~#$])", r"\\\1", plain)
     return escaped.replace("@", "@\N{ZERO WIDTH SPACE}")
+
+
+def prose(sentences: str) -> str:
+    """The same, for text whose code stands between backticks."""
+    parts = re.split("`([^`]+)`", " ".join(sentences.split()))
+    return "".join(f"`{part}`" if n % 2 else _escaped(part) for n, part in enumerate(parts))
 
 
 def description(record: Record, folder: str) -> str:
     found = findings(record)
     lines = [f"{VERDICT}{text(verdict.headline(record, found))}**", ""]
-    lines += [text(record.hang), ""] if record.hang else []
-    lines += [f"- {text(finding.evidence)} **{text(finding.advice)}**" for finding in found[:3]]
+    lines += [prose(record.hang), ""] if record.hang else []
+    lines += [f"- {prose(finding.evidence)} **{prose(finding.advice)}**" for finding in found[:3]]
     lines += ["", f"The report is the artifact `{folder}/report.html`."]
     return "\n".join(lines)[:_MOST_DESCRIPTION]
 
@@ -46,7 +56,7 @@ def comparison(result: ComparisonResult) -> str:
         text(words.basis(result)),
         *(f"> **Warning:** {text(alert)}" for alert in words.alerts(result)),
         *(f"**{text(line)}**" for line in words.gate(result)),
-        *map(text, words.slower_verdict(result)),
+        *map(prose, words.slower_verdict(result)),
         *(_table(table) for table in tables if table.rows),
         *map(text, words.warnings(result)),
     ]

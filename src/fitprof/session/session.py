@@ -248,7 +248,8 @@ class Session:
         record = _with_notes(record, notes)
         self._publish(record)
         self._output.write_all(record)
-        if record.stage != "fit" and too_short(record):  # libraries make many of these
+        explains = record.memory.use and record.memory.use.shortage
+        if record.stage != "fit" and too_short(record) and not explains:  # libraries make many
             self.notifier.verbose = False
         elif self.notifier.verbose:
             shown = _with_notes(record, [n for n in notes if not isinstance(n.text, RoutineNote)])

@@ -29,6 +29,7 @@ def model_state(run: RunInfo) -> dict[int, Holder]:
     for optimizer in run.optimizers():
         weights += [weight for group in optimizer.param_groups for weight in group["params"]]
         state += torch_api.tree_leaves(list(getattr(optimizer, "state", {}).values()))
+    weights = [weight for weight in weights if not torch.nn.parameter.is_lazy(weight)]
     kinds = {
         memory.OPTIMIZER_STATE: state,
         memory.GRADIENTS: [weight.grad for weight in weights if weight.is_leaf],
@@ -47,8 +48,10 @@ def _plain(tensors: Iterable[Any]) -> Iterator[Any]:
     for tensor in tensors:
         if isinstance(tensor, torch.Tensor) and hasattr(tensor, "__tensor_flatten__"):
             yield from _plain(getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        elif isinstance(tensor, torch.Tensor):
-            yield tensor if storage_of(tensor) else tensor.as_subclass(torch.Tensor)
+        elif isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
+            yield (
+                tensor if storage_of(tensor) else torch.no_grad()(tensor.as_subclass)(torch.Tensor)
+            )
 
 
 class Census:

@@ -13,12 +13,9 @@ from fitprof import host
 from fitprof.analysis.derive.measurements import Measurements
 from fitprof.analysis.findings.memory_rules import of_shortage
 from fitprof.analysis.memory.history import History, Snapshot, history
-from fitprof.collect.holders import failure
-from fitprof.collect.holders.advice import Adviser
-from fitprof.collect.holders.census import Census, model_state
-from fitprof.collect.holders.failed_step import replay_of
+from fitprof.collect.holders.census import model_state
+from fitprof.collect.holders.explanation import Earlier, Explanation
 from fitprof.collect.holders.growth import Keepers
-from fitprof.collect.holders.model_call import ModelCall
 from fitprof.collect.holders.recorded import RecordedStep
 from fitprof.collect.out_of_memory import is_out_of_memory
 from fitprof.collect.protocol import Collector, Context
@@ -26,17 +23,12 @@ from fitprof.collect.steps.slots import EPOCH_HOOK, IN_STEP
 from fitprof.collect.steps.step import Step
 from fitprof.guard import Guard
 from fitprof.private import allocator_api
-from fitprof.record import memory
 from fitprof.record.memory import MemoryUse
 from fitprof.record.parts import WARMUP_STEPS
 from fitprof.record.storage import write_atomically
 
 _MOST_EVENTS = 60_000  # in a recorded step; reading more would take seconds
 _LOOKS_APART, _EPOCHS_LOOKED_AT = 1.5, 3  # times the steps so far
-_PHASES = {memory.GRADIENTS: "backward", memory.OPTIMIZER_STATE: "optimizer"}
-_PHASES |= {memory.ACTIVATIONS: "forward"}
-_GATHERS = "trainer_pt_utils.py"  # where Hugging Face's Trainer joins its predictions
-_VALIDATES = {"validation_step", "prediction_step", "evaluation_loop"}
 
 
 class HolderCollector(Collector):
@@ -56,29 +48,32 @@ class HolderCollector(Collector):
         self._recording, self._keepers = allocator_api.HistoryRecording(), Keepers(self.run)
         self._looking = Guard("finding what keeps tensors", self.notifier, kind=self.kind)
         self._looking.on = not self.run.rank
-        self._recorded: RecordedStep | None = None
+        self._earlier = Earlier()
         self._failed: tuple[Step, Any] | None = None  # a recorded step's snapshot, with a failure
-        self._standing: set[tuple[int, int]] = set()
         self._use: MemoryUse | None = None
-        self._look_at, self._epochs, self._trained = float(WARMUP_STEPS), 0, False
+        self._look_at, self._epochs = float(WARMUP_STEPS), 0
 
     def step_begins(self, step: Step) -> None:
         if self._records and (step.index < WARMUP_STEPS or step.outgrows):
             self._recording.start(_MOST_EVENTS)
 
     def step_ends(self, step: Step) -> None:
-        self._trained |= step.complete and self.run.model.training
+        if step.complete and self.run.model.training:
+            self._earlier = self._earlier._replace(trained=True)
         if not self._recording.on:
             return
         snapshot = allocator_api.snapshot()
         self._recording.stop()
         found = self._history(snapshot)
         self._failed = (step, snapshot) if found.failure else None
-        if step.complete and not found.failure and found.events < _MOST_EVENTS:
-            self._recorded = RecordedStep(step.index, step.batch, found, model_state(self.run))
-            self._use = self._recorded.use()
-        if step.complete and not found.failure and step.index < WARMUP_STEPS:
-            self._standing = {(each.address, each.size) for each in found.alive(found.events)}
+        if found.failure or not step.complete:
+            return
+        if found.events < _MOST_EVENTS:
+            recorded = RecordedStep(step.index, step.batch, found, model_state(self.run))
+            self._earlier, self._use = self._earlier._replace(recorded=recorded), recorded.use()
+        if step.index < WARMUP_STEPS:
+            standing = frozenset((each.address, each.size) for each in found.alive(found.events))
+            self._earlier = self._earlier._replace(standing=standing)
 
     def steps_timed(self, steps: list[Step]) -> None:
         if steps and steps[-1].index >= self._look_at:
@@ -104,63 +99,18 @@ class HolderCollector(Collector):
         return history(Snapshot.of(snapshot), self.run.device.index or 0, in_loop=True)
 
     def _explained(self, error: BaseException) -> MemoryUse:
-        run, step, census = self.run, self._last_step(), Census(self.run, error)
-        named = any(frame.f_code.co_name in _VALIDATES for frame in census.frames)
-        validating = named or run.stage != "fit" or (self._trained and not run.model.training)
-        on_device = self._on_cuda and isinstance(error, torch.OutOfMemoryError)
-        if on_device:
+        step, blocks = self._last_step(), None
+        explanation = Explanation(self.run, error, step, self._earlier)
+        if self._on_cuda:
             # A loop of the user's own has ended the step by now.
-            ended = self._failed and self._failed[0] is step and not validating
+            ended = self._failed and self._failed[0] is step and not explanation.validating
             snapshot = self._failed[1] if self._failed and ended else allocator_api.snapshot()
             Guard("the allocator's snapshot", self.notifier)(self._save, snapshot)
-            blocks = failure.DeviceFailure(census, self._history(snapshot), self._recorded, error)
-        use = (
-            blocks.use(run.device, self._standing, validating)
-            if on_device
-            else failure.on_host(census, error)
-        )
-        assert use.shortage is not None
-        use.shortage.phase = "validation" if validating else _PHASES.get(census.origin.kind or "")
-        use.shortage.step = step.index if step else None
-        use.shortage.rank = run.rank if run.setup.world_size > 1 else None
-        if on_device:
-            advising = Guard("finding a change that fits", self.notifier, kind=self.kind)
-            use.shortage.advice = advising(self._advice, census, blocks, use, step)
+            blocks = self._history(snapshot) if isinstance(error, torch.OutOfMemoryError) else None
+        use = explanation.use(blocks)
+        advising = Guard("finding a change that fits", self.notifier, kind=self.kind)
+        advising(explanation.advise, use, self.settings)
         return use
-
-    def _advice(
-        self, census: Census, blocks: failure.DeviceFailure, use: MemoryUse, step: Step | None
-    ) -> str | None:
-        assert use.shortage is not None
-        phase, batch = use.shortage.phase, step.batch if step else None
-        validating, in_pass = phase == "validation", census.origin.kind == memory.ACTIVATIONS
-        if validating and census.has_graph:
-            return "Validate inside torch.no_grad(), so that no activations are kept for backward."
-        first = use.holders[0] if use.holders and use.holders[0].kind == memory.KEPT else None
-        if validating and any(
-            _GATHERS in f"{w}" for w in (census.origin.where, first and first.where)
-        ):
-            return (
-                "Set eval_accumulation_steps=1, so that the Trainer gathers predictions on the CPU."
-            )
-        replay = replay_of(self.run, blocks, use, phase, batch)
-        adviser = Adviser(self.run.setup, use, use.shortage, replay)
-        if found := adviser.of_cause():
-            use.shortage.cause, advice = found
-            return advice
-        call = ModelCall(self.run, census.frames, self.settings.estimate_timeout_s)
-        forks = self.settings.estimate and not self.run.rank  # another rank may soon be killed
-        if (
-            validating
-            and forks
-            and (told := call.validation(adviser.limit - replay.standing_bytes))
-        ):
-            return told
-        if replay.whole or validating or blocks.recorded:
-            return adviser.smaller_batch(batch.samples if batch else None, in_pass)
-        if self.run.side_steps or not forks:
-            return None  # Lightning's estimate has the advice
-        return call.first_step(adviser.limit - use.by_kind().get(memory.OTHER, 0))
 
     def _save(self, snapshot: Any) -> None:
         if folder := self._folder():

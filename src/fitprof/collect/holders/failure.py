@@ -54,7 +54,7 @@ class DeviceFailure:
         self._census, self._error, self._notes = census, error, list[str]()
 
     def use(
-        self, device: torch.device, standing: set[tuple[int, int]], validating: bool
+        self, device: torch.device, standing: frozenset[tuple[int, int]], validating: bool
     ) -> MemoryUse:
         """`standing` are the addresses and sizes of the blocks from before the steady steps."""
         history, failure = self.history, self.history.failure
@@ -84,13 +84,15 @@ class DeviceFailure:
             notes=self._notes,
         )
 
-    def _holders(self, standing: set[tuple[int, int]], validating: bool) -> Iterator[Holder]:
+    def _holders(self, standing: frozenset[tuple[int, int]], validating: bool) -> Iterator[Holder]:
         census, history, unnamed = self._census, self.history, []
         moment = history.failure.event if history.failure else history.events
         kinds = holders.Kinds(history, moment)
 
         def stands(block: Allocation) -> bool:
-            return (block.address, block.size) in standing or (not standing and block.born < 0)
+            if standing:
+                return (block.address, block.size) in standing
+            return history.failure is not None and block.born < 0
 
         later = (
             census.lasting.get(each.address) for each in history.alive(moment) if not stands(each)
@@ -109,8 +111,10 @@ class DeviceFailure:
                 self.of_step += [block] * (kind not in (memory.KEPT, memory.WEIGHTS))
                 yield holders.holder(block, kind)
             elif address in census.in_step:
-                self.of_step += [block] * (not stood)
                 named = census.in_step[address]
+                self.of_step += [block] * (
+                    not stood and bool(standing or named.kind != memory.OTHER)
+                )
                 yield replace(named, bytes=block.size, kind=memory.OTHER if stood else named.kind)
             elif stood and not (census.graph_keeper and block.origin.kind == memory.ACTIVATIONS):
                 yield Holder(kind=memory.OTHER, bytes=block.size)

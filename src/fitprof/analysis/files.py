@@ -9,6 +9,7 @@ FRAMEWORKS |= {"deepspeed"}
 _INSTALLED = re.compile(r".*(?:site|dist)-packages/")
 _PYTHONS_OWN = re.compile(r"(^|/)(lib(64)?/python\d[\w.]*|Lib)/")
 _GENERATED = re.compile(r"^<(?!ipython|stdin)|torchinductor_")
+_TORCH_CHECKOUT = re.compile(r"/pytorch[^/]*/torch/")  # of a build from source
 _OWN = re.compile(r".*/src/(?=fitprof/(?!app/))")  # an editable install
 
 
@@ -26,7 +27,7 @@ def is_framework(file: str) -> bool:
         return installed in FRAMEWORKS
     # A trace gives paths from the folder that they were imported from.
     imported = _top(path) in FRAMEWORKS or _top(path) in sys.stdlib_module_names
-    return imported or bool(_PYTHONS_OWN.search(path) or _GENERATED.search(path))
+    return imported or any(p.search(path) for p in (_PYTHONS_OWN, _GENERATED, _TORCH_CHECKOUT))
 
 
 def _top(path: str) -> str:

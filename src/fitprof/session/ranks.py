@@ -184,7 +184,7 @@ def merge(record: Record, results: list[RankResult]) -> list[str]:
         for trace in result.traces:
             if position >= _MOST_RANKS_WITH_TABLES:
                 trace.operators, trace.top_kernels, trace.timeline, trace.rates = [], [], [], []
-                trace.graph, trace.timelines = None, []
+                trace.graph, trace.timelines, trace.work, trace.collectives = None, [], [], []
             traces.append(trace)
     record.traces = traces
     notes = [f"Rank {r.figures.rank}: {note}" for r in results for note in r.notes][:_MOST_NOTES]

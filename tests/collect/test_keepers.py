@@ -2,8 +2,10 @@
 
 import gc
 import inspect
+import sys
 import weakref
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -110,3 +112,39 @@ def test_the_dictionary_that_locals_gave_stays_as_it_was():
         for batch in profiler.steps(loader(6)):
             history.append(model(batch[0]).sum() * large())
     assert config.keys() == before.keys()
+
+
+def with_vars():
+    model = torch.nn.Linear(8, 2)
+    config = vars()
+    with fitprof.Profiler(model, mlflow=False, verbose=False, strict=True, **QUIET) as profiler:
+        for batch in profiler.steps(loader(6)):
+            model(batch[0])
+    return list(config)
+
+
+def with_exec():
+    model = torch.nn.Linear(8, 2)
+    exec("rate = 0.1")
+    with fitprof.Profiler(model, mlflow=False, verbose=False, strict=True, **QUIET) as profiler:
+        for batch in profiler.steps(loader(6)):
+            model(batch[0])
+    return eval("rate")
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="each call then makes a new dictionary")
+def test_so_does_the_one_that_vars_gave_or_exec_wrote_to():
+    assert with_vars() == ["model"]
+    assert with_exec() == 0.1
+
+
+def with_vars_of_an_object():
+    model, history = torch.nn.Linear(8, 2), []
+    with fitprof.Profiler(model, **vars(SimpleNamespace(mlflow=False, **QUIET))) as profiler:
+        for batch in profiler.steps(loader(12)):
+            history.append(model(batch[0]).sum() * large())  # beside vars
+    return profiler.profile
+
+
+def test_vars_of_an_object_hides_no_keeper():
+    assert [each.where for each in with_vars_of_an_object().memory.keepers] == [line("beside vars")]

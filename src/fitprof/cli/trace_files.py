@@ -44,10 +44,8 @@ def read_all(path: Path, bars: int = 0) -> list[Trace]:
     room = _MOST_BYTES_AT_ONCE // (max(sizes) * (_PACKED if packed else 1) + 1)
     pool = ProcessPoolExecutor(max(1, min(cores, len(files), _MOST_PROCESSES, room)))
     try:
-        results, traces = (
-            pool.map(read, files),
-            list[Trace](),
-        )  # it forks before the bar's thread runs
+        results = pool.map(read, files)  # it forks before the bar's thread runs
+        traces: list[Trace] = []
         with progress_bar("reading", large) as update:
             for trace in results:
                 traces.append(trace)

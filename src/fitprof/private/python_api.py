@@ -1,6 +1,7 @@
 """Every internal of CPython that fitprof needs. tests/private fails when one changes."""
 
 import ctypes
+import dis
 import gc
 import io
 import os
@@ -10,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import accumulate, chain, repeat, takewhile, tee
+from itertools import accumulate, chain, pairwise, repeat, takewhile, tee
 from operator import attrgetter, eq, methodcaller
 from types import CodeType, FrameType
 from typing import Any
@@ -94,6 +95,13 @@ def line_at(code: CodeType, offset: int) -> int:
     return next(iter(deque(lines, maxlen=1)), code.co_firstlineno)
 
 
+def _uses_locals(code: CodeType) -> bool:
+    """`exec` writes to that dictionary, and `vars()` without an argument hands it out."""
+    pairs = pairwise(dis.get_instructions(code)) if "vars" in code.co_names else ()
+    bare = any(first.argval == "vars" and "CALL" in then.opname for first, then in pairs)
+    return bare or not {"locals", "f_locals", "exec"}.isdisjoint(code.co_names)
+
+
 def local_variables(frame: FrameType) -> list[tuple[str, Any]]:
     """Of a function's frame. None of them lives any longer for having been read.
 
@@ -102,7 +110,7 @@ def local_variables(frame: FrameType) -> list[tuple[str, Any]]:
     """
     if sys.version_info >= (3, 13):
         return list(frame.f_locals.items())
-    if frame.f_trace is not None or not {"locals", "f_locals"}.isdisjoint(frame.f_code.co_names):
+    if frame.f_trace is not None or _uses_locals(frame.f_code):
         return []
     values = frame.f_locals
     found = list(values.items())

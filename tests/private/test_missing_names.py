@@ -130,10 +130,13 @@ def lost():
 
 @pytest.mark.parametrize("path", PATHS)
 def test_each_name_exists_and_costs_only_its_features(path, replace):
-    assert pkgutil.resolve_name(path) is not None
+    name = path.replace(":", ".").rpartition(".")[2]
+    if name.startswith("_cuda_") and not torch.backends.cuda.is_built():
+        assert f"def {name}(" in (Path(torch.__file__).parent / "_C/__init__.pyi").read_text()
+    else:
+        assert pkgutil.resolve_name(path) is not None
     replace(path)
     absent, notes = lost()
-    name = path.replace(":", ".").rpartition(".")[2]
     unused = any(word in path for word in NOT_IN_THIS_FIT) and "python_dispatch" not in path
     assert absent == LOSES.get(name, set() if unused else {"estimate"})
     assert not absent - {"compilations"} or f"lacks {path.replace(':', '.')}" in notes

@@ -80,10 +80,10 @@ def test_a_backward_pass_that_computes_nothing(fixed):
     if fixed:
         assert found is None or found.kind == "tip"
         return
-    # On some machines, adding the gradients up takes longer than filling them.
+    # On some machines, filling the gradients takes next to nothing beside adding them up.
     fill = max(parts(profile, operator="aten::select_backward"), key=lambda part: part.host_us)
     (sums,) = parts(profile, operator="aten::add_", origin="aten::select")
-    sums.host_us = 3 * fill.host_us
+    sums.host_us, fill.host_us = sums.host_us + 0.9 * fill.host_us, 0.1 * fill.host_us
     for each in (found, finding(profile, "slow_operator")):
         assert (each.kind, each.where) == ("fault", marked(step))
         assert "backward pass" in each.evidence and "unbind" in each.advice

@@ -79,8 +79,8 @@ def _finding(step: TracedStep, place: Place, kind: Kind) -> Finding:
         "",
     )
     top = [cost for cost in calls if cost.part.operator == operator]
-    stands_out = bool(fills) or 3 * step.spent_ms(top) > step.spent_ms(costs)
-    stands_out &= not all(map(is_small, top))
+    large = 3 * step.spent_ms(top) > step.spent_ms(costs) and not all(map(is_small, top))
+    stands_out = bool(fills) or large
     if place.is_loop and not (remedy and stands_out):
         name, where = "operator_loop", step.most(costs, lambda part: part.loop)
         count = sum(c.part.launches if step.on_device else c.part.calls for c in calls)
@@ -109,6 +109,7 @@ def _leading_fills(step: TracedStep, calls: list[Cost]) -> list[Cost]:
     """The views' gradients, if they take most of the time. Adding them up may be slower still."""
     with_sums = [cost for cost in calls if is_fill(cost.part)]
     leads = 2 * step.spent_ms(with_sums) > step.spent_ms(calls)
+    leads &= not all(map(is_small, with_sums))
     return [cost for cost in with_sums if leads and cost.part.operator.endswith("_backward")]
 
 

@@ -49,7 +49,8 @@ def test_recompilations_have_their_guard_and_end_in_eager_mode(variants, wanted)
 
     model, compiled = nn.Linear(16, 16), torch.compile(scaled, backend="eager")
     names = [str(n % variants) for n in range(40)]
-    found = finding(profile_of(lambda n: compiled(model(X), n).sum(), model, None, names), wanted)
+    x = X.repeat(256, 1)  # a cost of under a millisecond would be no finding
+    found = finding(profile_of(lambda n: compiled(model(x), n).sum(), model, None, names), wanted)
     assert found.where.startswith(__file__) and "in scaled" in found.evidence
     assert "name" in found.evidence.partition("was: ")[2]
 

@@ -32,24 +32,6 @@ class Stopwatch(lightning.Callback, pytorch_lightning.Callback):
         print(f"\nstopwatch {time.perf_counter() - self.began}", flush=True)
 
 
-def tabular(loader, watch):
-    import pandas as pd
-    from pytorch_tabular import TabularModel
-    from pytorch_tabular.config import DataConfig, OptimizerConfig, TrainerConfig
-    from pytorch_tabular.models import CategoryEmbeddingModelConfig
-
-    columns = [f"x{index}" for index in range(20)]
-    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(20_000, 20)), columns=columns)
-    frame["kind"], frame["y"] = (3 * frame.x1).astype(int).astype(str), (frame.x0 > 0).astype(int)
-    own = {name: loader.pop(name) for name in ("num_workers", "pin_memory") if name in loader}
-    TabularModel(
-        data_config=DataConfig(["y"], columns, ["kind"], dataloader_kwargs=loader, **own),
-        model_config=CategoryEmbeddingModelConfig(task="classification"),
-        optimizer_config=OptimizerConfig(),
-        trainer_config=TrainerConfig(max_epochs=6, early_stopping=None, load_best=False),
-    ).fit(frame, callbacks=[watch])
-
-
 def forecasting(loader, watch):
     from pytorch_forecasting import NBeats, TimeSeriesDataSet
     from pytorch_forecasting.data.examples import generate_ar_data
@@ -98,6 +80,111 @@ def lightly(loader, watch):
     pytorch_lightning.Trainer(max_epochs=3, callbacks=[watch]).fit(SimCLR(), data)
 
 
+def monai(loader, watch):
+    """Segments volumes, as MONAI's Lightning tutorial does: a cache, random crops and a U-Net."""
+    from monai import data, losses, transforms
+    from monai.networks.nets import UNet
+
+    class Segmenter(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = UNet(3, 1, 2, (4, 8, 16), (2, 2))
+            self.loss = losses.DiceLoss(to_onehot_y=True, softmax=True)
+
+        def training_step(self, batch, _):
+            return self.loss(self.net(batch["image"]), batch["label"])
+
+        def validation_step(self, batch, _):
+            self.log("loss", self.training_step(batch, 0), batch_size=len(batch["image"]))
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 1e-3)
+
+    keys, random = ("image", "label"), np.random.RandomState(0)
+    made = (
+        data.create_test_image_3d(
+            64, 64, 64, 6, 12, num_seg_classes=1, channel_dim=0, random_state=random
+        )
+        for _ in range(48)
+    )
+    volumes = [dict(zip(keys, pair)) for pair in made]
+    augment = transforms.Compose(
+        [
+            transforms.ScaleIntensityd("image"),
+            transforms.RandCropByPosNegLabeld(keys, "label", (32, 32, 32), num_samples=2),
+            transforms.RandAffined(keys, prob=1.0, rotate_range=0.3, mode=("bilinear", "nearest")),
+            transforms.RandGaussianNoised("image", prob=0.5),
+        ]
+    )
+    crop = transforms.CenterSpatialCropd(keys, 32)
+    lightning.Trainer(max_epochs=12, callbacks=[watch]).fit(
+        Segmenter(),
+        data.DataLoader(
+            data.CacheDataset(volumes[:40], augment), batch_size=2, shuffle=True, **loader
+        ),
+        data.DataLoader(data.CacheDataset(volumes[40:], crop), batch_size=2, **loader),
+    )
+
+
+def trl(loader, watch):
+    """A LoRA fine-tune with TRL's defaults, which checkpoint the activations."""
+    import datasets
+    import peft
+    import transformers
+    from trl import SFTConfig, SFTTrainer
+
+    class Watch(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            watch.on_fit_start()
+            watch.on_train_start()
+
+        def on_train_end(self, *_, **__):
+            watch.on_fit_end()
+
+    random = np.random.default_rng(0)
+    texts = [" ".join(map(str, random.integers(0, 999, 24))) for _ in range(240)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=1024, num_hidden_layers=6, **sizes)
+    rows = [{"input_ids": [i % 1024 for i in tokenizer(text).input_ids]} for text in texts]
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)
+    arguments = {f"dataloader_{name}": value for name, value in loader.items()}
+    arguments |= {"gradient_checkpointing": False} if "checkpointing" in CHANGES else {}
+    SFTTrainer(
+        transformers.LlamaForCausalLM(config),
+        SFTConfig("out", use_cpu=True, bf16=False, num_train_epochs=4, **arguments),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(task_type="CAUSAL_LM"),
+        callbacks=[Watch()],
+    ).train()
+
+
+def decoding(loader, watch):
+    """Its samples wait for storage and then take a core, so workers and threads both matter."""
+    from torchvision import datasets, models, transforms
+
+    class Remote(datasets.FakeData):
+        def __getitem__(self, index):
+            time.sleep(0.002)
+            return super().__getitem__(index)
+
+    class Classifier(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = models.shufflenet_v2_x0_5(num_classes=10)
+
+        def training_step(self, batch, _):
+            return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    augment = transforms.Compose([transforms.RandomResizedCrop(32), transforms.ToTensor()])
+    data = torch.utils.data.DataLoader(Remote(1600, (3, 128, 128), transform=augment), 32, **loader)
+    lightning.Trainer(max_epochs=3, callbacks=[watch]).fit(Classifier(), data)
+
+
 def tuned(loader, watch):
     """Its batches are ready-made and its operators are tiny, so one thread is as good as any."""
     from tests.training import Tiny
@@ -109,8 +196,8 @@ def tuned(loader, watch):
 
 
 if __name__ == "__main__":
-    changes = json.loads(sys.argv[2]) if sys.argv[2:] else {}
-    if "threads" in changes:
-        torch.set_num_threads(changes["threads"])
-    settings = {name: changes[name] for name in LOADER if name in changes}
-    globals()[sys.argv[1]](settings, Stopwatch("gc" in changes))
+    CHANGES = json.loads(sys.argv[2]) if sys.argv[2:] else {}
+    if "threads" in CHANGES:
+        torch.set_num_threads(CHANGES["threads"])
+    settings = {name: CHANGES[name] for name in LOADER if name in CHANGES}
+    globals()[sys.argv[1]](settings, Stopwatch("gc" in CHANGES))

@@ -19,6 +19,7 @@ _MLFLOW = (
     *("log_*", "set_tag*", "set_experiment*", "set_terminated", "create_*", "delete_*", "update_*"),
     *("start_run", "end_run", "autolog", "register_model"),
 )
+_HUB = ("upload_*", "create_*", "delete_*")
 _TENSORBOARD = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
 # A module, a class in it or none, and the functions that write.
 _TRACKERS = (
@@ -26,6 +27,8 @@ _TRACKERS = (
     ("mlflow.tracking.client", "MlflowClient", _MLFLOW),
     ("wandb", None, ("log", "log_*")),
     ("wandb.sdk.wandb_run", "Run", ("log", "log_*")),
+    ("huggingface_hub.hf_api", "HfApi", _HUB),
+    ("huggingface_hub.hf_api", None, _HUB),
     *((module, "SummaryWriter", ("add_*", "flush")) for module in _TENSORBOARD),
 )
 _LOGGER = ("log_*", "save", "finalize", "after_save_checkpoint", "watch")

@@ -210,3 +210,7 @@ def test_the_private_names_exist():
     assert callable(getattr(Trainer, transformers_api.SAVE))
     defaults = sys.modules[transformers_api.TRAINER_MODULE].DEFAULT_CALLBACKS
     assert defaults == [transformers.DefaultFlowCallback]
+    config = transformers.GPT2Config(n_embd=2, n_layer=1, n_head=1, attn_implementation="eager")
+    model = transformers.GPT2Model(config)
+    can_switch = hasattr(model, "set_attn_implementation")
+    assert transformers_api.attention_of(model) == ("eager" if can_switch else None)

@@ -10,6 +10,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import lightning
+import psutil
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -284,4 +285,7 @@ def test_a_loader_takes_new_settings_after_it_is_made():
     assert set(data) == {os.getpid()}
     torch_api.reconfigure_loader(data, {"num_workers": 1, "prefetch_factor": 2})
     torch_api.reconfigure_loader(data, {"persistent_workers": True})
-    assert len({os.getpid(), *data, *data}) == 2
+    [worker] = {*data, *data} - {os.getpid()}
+    held = iter(data)  # as a loop's fetcher does
+    torch_api.reconfigure_loader(data, {})
+    assert held is not None and not psutil.pid_exists(worker)

@@ -3,11 +3,13 @@
 import os
 import sys
 import threading
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
+from fitprof.tune.files.protection import Protection
 from fitprof.tune.protocol import TrialConfig
 from fitprof.tune.runner import Overrides, Runner
 
@@ -57,11 +59,34 @@ def line_of(text):
     return next(f"train.py:{number}" for number, line in enumerate(lines, 1) if text in line)
 
 
-def run_trials(command, *orders):
-    run = Runner(command, Path("tuning").resolve(), threading.Event())
-    return [
-        run(n, order, Overrides(), 200, 200) for n, order in enumerate(orders or [TrialConfig()])
-    ]
+@contextmanager
+def runner(command, needs_overlay=False):
+    """Gives a function that runs one trial. It has `files`, and what was `said` of them."""
+    folder, said, numbers = Path("tuning/trials").resolve(), [], iter(range(100))
+    with closing(Protection(command, folder, said.append)) as files:
+        if needs_overlay and said:
+            pytest.skip(said[0])
+        with closing(Runner(command, folder, files, threading.Event())) as trials:
+
+            def run(config=None, limit_s=200):
+                return trials(next(numbers), config or TrialConfig(), Overrides(), limit_s, 200)
+
+            run.files, run.said = files, said
+            yield run
+
+
+def run_trials(command, *configs, needs_overlay=False):
+    with runner(command, needs_overlay) as run:
+        return [run(config) for config in configs or [None]]
+
+
+def turn(**changes):
+    return TrialConfig(changes=changes, stays=True, in_turn=True)
+
+
+def measured(attempt):
+    assert attempt.status == "measured", (attempt.reason, attempt.last_lines)
+    return attempt.measurement
 
 
 def files_here():

@@ -9,7 +9,7 @@ import pytest
 from fitprof.record.parts import Setup
 from fitprof.record.tuning import Tuning
 from fitprof.render import terminal
-from fitprof.tune.protocol import FitFacts, Measurement
+from fitprof.tune.protocol import DataFacts, FitFacts, Measurement
 from fitprof.tune.runner import TrialResult
 from fitprof.tune.tuner import explore
 
@@ -22,6 +22,9 @@ CONFIG = "data: {num_workers: 0, batch_size: 32}\nother: {workers: 7}\n"
 
 class Machine:
     """Eight cores. A step loads for 40 ms and computes for 10 ms, and a trial takes 10 s."""
+
+    turn_s = 2.0  # None for a script that takes no turns
+    memory_share = 0.6  # without checkpointing
 
     def __init__(self, seed=0, noise=0.0, drift=0.0, script=(), hydra=None, device="cpu"):
         self.random, self.noise, self.drift = random.Random(seed), noise, drift
@@ -50,6 +53,9 @@ class Machine:
     def losses(self, s, draws):
         return [2.0, 1.9]
 
+    def data(self, s):
+        return DataFacts(workers=s["num_workers"])
+
     def overridden(self, overrides):
         words = dict(word.split("=") for word in overrides.arguments)
         found = {"num_workers": int(words.get("data.num_workers", self.script["num_workers"]))}
@@ -59,9 +65,10 @@ class Machine:
     def __call__(self, number, order, overrides, limit_s, left_s):
         self.orders.append((order, overrides))
         script = self.script | self.overridden(overrides)
-        s, wall_s = script | order.changes, min(10.0, left_s)
+        needed_s = self.turn_s if order.in_turn else 10.0
+        s, wall_s = script | order.changes, min(needed_s, left_s)
         self.now += wall_s
-        if failure := TrialResult("cut short", "late") if left_s < 10 else self.failure(s):
+        if failure := TrialResult("cut short", "late") if left_s < needed_s else self.failure(s):
             failure.wall_s = wall_s
             return failure
         step, wait, once = self.times(s)
@@ -88,6 +95,9 @@ class Machine:
             wait_share=wait / step,
             length="200 epochs",
             losses=self.losses(s, order.draws),
+            data=[self.data(s)] * order.checks_data,
+            stays=order.stays and self.turn_s is not None,
+            memory_share=0.5 if s.get("checkpointing", True) else self.memory_share,
         )
         return TrialResult("measured", None, figures, wall_s)
 
@@ -149,9 +159,70 @@ def test_noise_is_not_taken_for_a_gain(noise, drift):
             return 100.0
 
     tunings = [Indifferent(seed, noise, drift, TUNED).tune() for seed in range(100)]
+    assert sum(bool(each.changes) for each in tunings) <= 3
     quiet = [t for t in tunings if (t.changes, t.speedup, t.interval) == ({}, 1.0, (1.0, 1.0))]
-    assert len(quiet) >= 95
+    assert len(quiet) >= (90 if noise < 0.1 else 40)
     assert "Nothing that was tried" in terminal.tuning(quiet[0])
+
+
+@pytest.mark.parametrize("noise", [0.03, 0.1, 0.25])
+@pytest.mark.parametrize("budget_s", [100, 600])
+def test_a_gain_that_the_noise_hides_is_not_called_none(noise, budget_s):
+    class Helped(Machine):
+        def total_s(self, changes):
+            return 100.0 if changes["threads"] == 4 else 80.0
+
+    tunings = [Helped(seed, noise, 0, TUNED).tune(budget_s=budget_s) for seed in range(100)]
+    assert sum(each.status == "no gain" for each in tunings) <= 5  # as 95% intervals allow
+    for each in (each for each in tunings if each.status == "unconfirmed"):
+        assert each.reason and each.needed_budget_s > budget_s
+        assert "Keep it" not in terminal.tuning(each)
+
+
+@pytest.mark.parametrize("noise", [0.03, 0.1])
+def test_a_change_that_does_nothing_does_not_ride_along(noise):
+    class OnlyWorkers(Machine):
+        def total_s(self, changes):
+            return 50.0 if changes["num_workers"] else 100.0
+
+    tunings = [OnlyWorkers(seed, noise).tune() for seed in range(100)]
+    assert sum(list(each.changes) == ["num_workers"] for each in tunings) >= 93
+
+
+@pytest.mark.parametrize("status", ["crashed", "hung", "out of memory"])
+@pytest.mark.parametrize("when", ["search", "confirmation"])
+def test_trials_that_fail_do_not_add_up_to_no_gain(status, when):
+    class Failing(Machine):
+        def failure(self, s):
+            now = when == "search" or not self.orders[-1][0].stays
+            return TrialResult(status, "the cause") if s["num_workers"] and now else None
+
+    tuning = Failing().tune()
+    assert (tuning.status, tuning.speedup, tuning.changes) == ("unconfirmed", None, {})
+    assert f"{status}: the cause" in tuning.reason and tuning.needed_budget_s
+
+
+def test_workers_that_repeat_draws_are_rejected_and_one_that_does_not_is_found():
+    class OwnGenerator(Machine):
+        def data(self, s):
+            restarts = bool(s["num_workers"]) and not s["persistent_workers"]
+            workers = s["num_workers"]
+            return DataFacts(workers=workers, same_in_workers=workers > 1, same_in_epochs=restarts)
+
+    tuning = OwnGenerator().tune()
+    assert tuning.changes.items() >= {"num_workers": 1, "persistent_workers": True}.items()
+    assert "repeats the others' random draws" in tuning.warnings[0]
+
+
+@pytest.mark.parametrize("memory_share", [0.6, 0.9])
+def test_checkpointing_goes_only_if_memory_is_left(memory_share):
+    class Recomputing(Machine):
+        def total_s(self, changes):
+            return 130.0 if changes["checkpointing"] else 100.0
+
+    machine = Recomputing(script=TUNED | {"checkpointing": True})
+    machine.memory_share = memory_share
+    assert machine.tune().changes == ({"checkpointing": False} if memory_share < 0.8 else {})
 
 
 def test_the_speedup_comes_from_fresh_pairs_that_take_turns():
@@ -168,24 +239,47 @@ def test_a_clear_loser_gets_one_trial():
     assert sum("precision" in row.changes for row in tuning.trials) == 1
 
 
-@pytest.mark.parametrize("budget_s", [10, 25, 45, 65, 85, 125])
+def test_turns_decide_more_changes_than_fresh_trials_and_never_confirm():
+    class Fresh(Machine):
+        turn_s = None
+
+    in_turns, fresh = Machine(noise=0.03).tune(budget_s=140), Fresh(noise=0.03).tune(budget_s=140)
+    assert len(in_turns.losers) >= len(fresh.losers) + 3 and in_turns.status == "faster"
+    assert {row.purpose for row in in_turns.trials if not row.in_turn} == {"profile", "confirm"}
+
+
+def test_a_script_that_fails_in_turns_is_tuned_with_fresh_trials():
+    class Brittle(Machine):
+        def failure(self, s):
+            return TrialResult("crashed", "no more") if self.orders[-1][0].in_turn else None
+
+    tuning = Brittle().tune()
+    assert tuning.status == "faster" and sum(row.in_turn for row in tuning.trials) == 1
+
+
+@pytest.mark.parametrize("budget_s", [10, 15, 45, 75, 85, 125])
 def test_a_small_budget_is_kept_and_claims_only_what_it_confirmed(budget_s):
     tuning = Machine().tune(budget_s=budget_s)
-    assert tuning.status == ("faster" if budget_s >= 65 else "unconfirmed")
-    assert (tuning.speedup is None, not tuning.changes) == (budget_s < 65, budget_s < 65)
+    assert tuning.status == ("faster" if budget_s >= 75 else "unconfirmed")
+    assert (tuning.speedup is None, not tuning.changes) == (budget_s < 75, budget_s < 75)
     assert bool(tuning.lead) == (budget_s > 20)
+    if budget_s < 75:
+        assert f"--budget {tuning.needed_budget_s / 60:.0f}m" in " ".join(
+            terminal.tuning(tuning).split()
+        )
+        assert Machine().tune(budget_s=tuning.needed_budget_s).status == "faster"
 
 
 def test_an_interruption_keeps_what_was_learned():
     class Interrupting(Machine):
         def failure(self, s):
-            if len(self.orders) == 4:
+            if len(self.orders) == 8:
                 self.stop.set()
                 return TrialResult("cut short", "it was interrupted")
             return None
 
     tuning = Interrupting().tune()
-    assert (tuning.interrupted, tuning.speedup, len(tuning.trials)) == (True, None, 4)
+    assert (tuning.interrupted, tuning.speedup, len(tuning.trials)) == (True, None, 8)
     assert tuning.lead["num_workers"] and "To try it" in terminal.tuning(tuning)
 
 
@@ -260,17 +354,6 @@ def test_a_cold_first_trial_makes_no_winner_and_is_not_the_baseline():
     tuning = Cold().tune()
     assert (tuning.status, tuning.lead) == ("no gain", {})
     assert tuning.baseline_s == pytest.approx(100)
-
-
-def test_a_gain_that_the_noise_hides_is_not_called_none():
-    class Erratic(Machine):
-        def total_s(self, changes):
-            plain = changes == self.script
-            return (100.0 if plain else 80.0) * (1.6 if plain and len(self.orders) % 3 else 0.8)
-
-    tunings = [Erratic().tune(budget_s=budget_s) for budget_s in range(60, 120, 10)]
-    unsure = [t for t in tunings if t.status == "no gain" and t.pairs]
-    assert unsure and all("scatter too much" in terminal.tuning(t) for t in unsure)
 
 
 def test_the_caveat_of_a_change_that_lost_is_dropped():

@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 import fitprof
 from fitprof.tune import edits
 from fitprof.tune.protocol import TrialConfig
-from tests.tune.scripts import files_here, line_of, run_trials, script, survivors
+from tests.tune.scripts import files_here, line_of, measured, run_trials, script, survivors, turn
 
 MESSY = """
 import atexit, mlflow, sys
@@ -58,7 +58,7 @@ def test_a_trial_leaves_no_trace_and_projects_the_whole_fit(store, tmp_path):
     for name in ("config.json", "best.pt", "last.ckpt"):
         Path(name).write_text("mine")
     before = files_here()
-    [attempt] = run_trials([*command, store], TrialConfig(profile=True))
+    [attempt] = run_trials([*command, store], TrialConfig(profile=True), needs_overlay=True)
     assert attempt.status == "measured", attempt.last_lines
     assert files_here() == before and survivors(tmp_path) == []
     figures = attempt.measurement
@@ -98,6 +98,51 @@ def test_each_change_takes_effect_in_the_older_package_too():
     assert (attempt.measurement.samples, len(attempt.measurement.losses)) == (120, 4)
 
 
+TURNS = """
+import gc, os
+from torch.utils.checkpoint import checkpoint
+
+class Recomputing(Model):
+    passes = 0
+
+    def forward(self, batch):
+        self.passes += 1
+        return self.net(batch).sin()
+
+    def training_step(self, batch, _):
+        time.sleep(0.02)
+        return checkpoint(self, batch, use_reentrant=False).mean()
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if not index:
+            data = self.trainer.train_dataloader
+            print("saw", os.getpid(), data.num_workers, torch.get_num_threads(), self.passes,
+                  gc.get_freeze_count() > 0, torch.is_anomaly_enabled())
+        self.passes = 0
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=12)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+options = dict(enable_progress_bar=False, enable_model_summary=False, detect_anomaly=True)
+L.Trainer(max_steps=12, **options).fit(Recomputing(), loader())
+"""
+
+
+def test_one_process_takes_turns_beyond_the_fits_end_and_takes_each_change_back():
+    changes = {"num_workers": 1, "threads": 2, "checkpointing": False, "gc": "freeze"}
+    configs = TrialConfig(stays=True), turn(**changes, detect_anomaly=False), turn()
+    first, _, last = attempts = run_trials(script(TURNS), *configs)
+    assert [measured(each).length for each in attempts] == ["12 steps"] * 3
+    pids, seen = zip(*(x[4:].split(" ", 1) for x in last.last_lines if x.startswith("saw")))
+    assert len(set(pids)) == 1
+    assert seen == ("0 1 2 False True", "1 2 1 True False", "0 1 2 False True")
+    assert first.measurement.workload.settings["checkpointing"] is True
+    edit = edits.edit(first.measurement.workload, "checkpointing", False)
+    assert edit.endswith(line_of("return checkpoint("))
+
+
 def test_an_unseeded_script_repeats_its_losses_and_an_error_is_a_result():
     main = """
 class Limited(Model):
@@ -122,13 +167,10 @@ if __name__ == "__main__":
     trainer.fit(Model(), loader(), loader())
     open("after_fit", "w")
 """
-    order = (
-        TrialConfig(changes={"num_workers": 1}, profile=True)
-        if strategy == "ddp"
-        else TrialConfig()
-    )
-    [attempt] = run_trials(script(main), order)
-    assert attempt.status == "measured", attempt.last_lines
+    changes = {"num_workers": 1, "gradient_as_bucket_view": True} if strategy == "ddp" else {}
+    config = TrialConfig(changes=changes, profile=bool(changes), stays=True)
+    _, attempt = run_trials(script(main), config, turn(**changes, gc="freeze"))
+    assert measured(attempt).workload.settings["gradient_as_bucket_view"] == bool(changes)
     assert (attempt.measurement.length, attempt.measurement.samples) == (
         "3 epochs of 500 steps",
         6000,
@@ -161,7 +203,7 @@ def test_ctrl_c_keeps_what_was_learned_and_leaves_no_process(store, tmp_path):
     assert (tuner.returncode, result["interrupted"], result["speedup"]) == (130, True, None)
     assert result["trials"][0]["training_s"] > 0 and result["untried"]
     assert MlflowClient(store).get_run(result["run_id"]).info.status == "KILLED"
-    assert survivors(tmp_path) == [] and not Path("outputs").exists()
+    assert survivors(tmp_path) == [] and Path("outputs").exists() != result["overlay"]
 
 
 @pytest.mark.timeout(600)
@@ -188,7 +230,8 @@ def test_a_slow_loader_is_tuned_and_the_result_lands_in_mlflow(server, browser):
     stored = Path(result["folder"], "tune.html")
     page = browser.new_page(viewport={"width": 400, "height": 800})
     page.goto(stored.as_uri())
-    assert page.locator("#chart circle").count() == len(result["trials"])
+    timed = [row for row in result["trials"] if row["purpose"] != "data"]
+    assert page.locator("#chart circle").count() == len(timed) < len(result["trials"])
     assert line_of("return DataLoader") in page.inner_text("#edits")
     assert "'<b>'" in page.inner_text("main") and not page.locator("b").count()
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
@@ -212,8 +255,5 @@ def test_a_trial_attaches_in_an_environment_that_borrows_its_packages():
     shutil.copy(Path(fitprof.__file__).parents[1] / "fitprof_autoattach.pth", own)
     (own / "a.pth").write_text(str(Path(fitprof.__file__).parents[1]))
     (own / "z.pth").write_text(sysconfig.get_path("purelib"))
-    Path("mine").write_text("kept")
-    [execution] = run_trials(
-        ["layer/bin/python", "-c", "open('mine', 'w'); print('ran')"], TrialConfig()
-    )
-    assert (execution.last_lines, Path("mine").read_text()) == (["ran"], "kept")
+    code = "import sys; print('fitprof.tune.inside' in sys.modules)"
+    assert run_trials(["layer/bin/python", "-c", code])[0].last_lines == ["True"]

@@ -158,7 +158,7 @@ def upload(folder: Path, tracking_uri: str | None, experiment: str | None) -> No
 @_uri
 @click.option("--experiment", help="MLflow's experiment [default: fitprof].")
 def tune(command: tuple[str, ...], **options: Any) -> None:
-    """Try speed-ups on a Lightning script, and print those that measurably help.
+    """Try speed-ups on a training script, and print those that measurably help.
 
     For example: fitprof tune -- python train.py ARGS
     """

@@ -62,17 +62,17 @@ def run(
     def tell(row: TrialRow) -> None:
         save()
         clock = f"[{_minutes(tuning.wall_s)} of {_minutes(tuning.budget_s)}]"
-        trial = f"trial {row.number}, {row.purpose}: {spelled(row.changes)}"
+        trial = f"trial {row.number}, {words.purpose(row)}: {spelled(row.changes)}"
         _say(f"{clock} {trial}: {words.progress(row)}")
 
     _say(
-        f"fitprof tune: trying changes for up to {seconds(tuning.budget_s)}. Each trial runs the "
-        "script's set-up and a few steps of its fit, and is then stopped."
+        f"fitprof tune: trying changes for up to {seconds(tuning.budget_s)}. Each trial runs a "
+        "few steps of the script's fit, and is then stopped."
     )
     deadline = began + tuning.budget_s - min(_FOR_MLFLOW_S, tuning.budget_s / 10)
     try:
         with _stopping() as stop:
-            tune(tuning, command, folder, allow, deadline, stop, tell)
+            tune(tuning, command, folder, allow, deadline, stop, tell, _say)
     except CommandFailed as failure:
         _say(f"fitprof: the command gave no figures: {failure}")
         for line in ["Its last lines were:"] * bool(failure.last_lines) + failure.last_lines:
@@ -92,6 +92,9 @@ def run(
     write_atomically(files[1], msgspec.json.encode(tuning))
     if as_json:
         print_json(tuning)
+    if tuning.trials and tuning.trials[-1].status == "changes files":
+        _say(f"fitprof: {tuning.reason}")
+        return 2
     return _INTERRUPTED if tuning.interrupted else 0
 
 

@@ -1,8 +1,8 @@
 """Attaches fitprof to an unchanged script, when the variable FITPROF is set.
 
-Lightning calls `callbacks` for every Trainer. Hugging Face has no such entry point, so with the
-variable set, `fitprof_autoattach.pth` calls `at_start` as Python starts. Both import little.
-A trial of `fitprof tune` comes in by the same file.
+Lightning calls `callbacks` for every Trainer. Hugging Face's Trainer and Accelerate have no such
+entry point, so with the variable set, `fitprof_autoattach.pth` calls `at_start` as Python starts.
+Both import little. A trial of `fitprof tune` comes in by the same file.
 """
 
 import atexit
@@ -16,13 +16,14 @@ from types import ModuleType
 from typing import Any
 
 from fitprof.imports import after_import, after_site
-from fitprof.loops import variable
+from fitprof.loops import accelerate, variable
 from fitprof.private.names import Unsupported
 from fitprof.private.transformers_api import TRAINER_MODULE, add_to_every_trainer
 
 _NOTHING_PROFILED = (
-    "fitprof: FITPROF is set, but no Lightning or Hugging Face Trainer ran. For a loop of your "
-    "own, use `with fitprof.Profiler(model, optimizer) as profiler:` and `profiler.steps(loader)`."
+    "fitprof: FITPROF is set, but no Lightning or Hugging Face Trainer ran, and no loop over a "
+    "loader that Accelerate prepared. For a loop of your own, use "
+    "`with fitprof.Profiler(model, optimizer) as profiler:` and `profiler.steps(loader)`."
 )
 
 
@@ -48,12 +49,13 @@ def at_start() -> None:
             after_site(_attach_trial)
     elif variable.is_on():
         after_import(TRAINER_MODULE, _attach_to_hugging_face)
+        after_import(accelerate.MODULE, _attach_to_accelerate)
         atexit.register(_say_if_nothing_was_profiled)
 
 
 def _attach_trial() -> None:
     try:
-        from fitprof.loops.lightning.trial.attach import attach
+        from fitprof.loops.trial.attach import attach
 
         attach()
     except Exception as error:  # noqa: BLE001  # Python would go on, and train in earnest
@@ -69,6 +71,13 @@ def _attach_to_hugging_face(trainer_module: ModuleType) -> None:
     except Exception as error:  # noqa: BLE001  # the user's import must not fail
         advice = "Add fitprof.HuggingFaceCallback() to the Trainer's callbacks"
         print(f"fitprof: FITPROF cannot attach itself ({error!r}). {advice}.", file=sys.stderr)
+
+
+def _attach_to_accelerate(module: ModuleType) -> None:
+    try:
+        accelerate.attach(module, variable.settings)
+    except Exception as error:  # noqa: BLE001  # the user's import must not fail
+        accelerate.say_why_not(error)
 
 
 def _say_if_nothing_was_profiled() -> None:

@@ -116,6 +116,12 @@ def _calling_trainer() -> Any:
     raise RuntimeError("HuggingFaceCallback was called by no transformers.Trainer")
 
 
+def checkpointing_option(args: Any) -> str | None:
+    """The argument that turns it on. transformers 5 renamed it."""
+    names = ("activation_checkpointing", "gradient_checkpointing")
+    return next((name for name in names if vars(args).get(name)), None)
+
+
 def _length_grouping(args: Any) -> str:
     """transformers 5 renamed the option."""
     if (strategy := getattr(args, "train_sampling_strategy", None)) is None:
@@ -152,8 +158,7 @@ class _Training:
         description.describe_replicas(setup, inner)
         run.data_parallel |= args.n_gpu > 1  # the Trainer then wraps the model in DataParallel
         setup.loop, setup.loggers = "hugging_face", ", ".join(args.report_to or ()) or None
-        names = ("activation_checkpointing", "gradient_checkpointing")
-        run.checkpointing = next((name for name in names if vars(args).get(name)), None)
+        run.checkpointing = checkpointing_option(args)
         run.length_grouping = _length_grouping(args)
         setup.accumulate_grad_batches = args.gradient_accumulation_steps
         setup.log_every_n_steps = max(1, int(trainer.state.logging_steps))

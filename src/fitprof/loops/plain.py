@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -21,6 +22,7 @@ from fitprof.session.session import Session
 from fitprof.settings import Settings, takes_settings
 
 T = TypeVar("T")
+OPENED: "WeakSet[Profiler]" = WeakSet()  # FITPROF stands back for a script's own
 _LOG_EVERY_N_STEPS = 50
 _WHY_ABSENT = {
     "transfer": RoutineNote(
@@ -67,6 +69,7 @@ class Profiler(BaseProfiler):
         if self._entered:
             raise RuntimeError("this Profiler is open already")
         self._entered = True
+        OPENED.add(self)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

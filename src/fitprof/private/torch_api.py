@@ -196,6 +196,8 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
 
 def reconfigure_loader(loader: Any, settings: dict[str, Any]) -> None:
     """Sets what a DataLoader takes only as it is made, and drops workers that persist."""
+    if shut_down := getattr(getattr(loader, "_iterator", None), "_shutdown_workers", None):
+        shut_down()
     vars(loader).update(settings, _iterator=None)
 
 

@@ -12,3 +12,10 @@ TRAINER_MODULE = "transformers.trainer"
 def add_to_every_trainer(trainer_module: Any, callback: type) -> None:
     """Each Trainer that is made from now on makes one of this class."""
     trainer_module.DEFAULT_CALLBACKS.append(callback)
+
+
+def attention_of(model: Any) -> str | None:
+    """The attention of a model of transformers that could switch to torch's fused one."""
+    if getattr(model, "_supports_sdpa", False) and hasattr(model, "set_attn_implementation"):
+        return str(model.config._attn_implementation)
+    return None

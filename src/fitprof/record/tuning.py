@@ -6,24 +6,27 @@ from msgspec import Struct
 
 Value = bool | int | str
 Changes = dict[str, Value]
-Purpose = Literal["profile", "search", "losses", "part", "overrides", "confirm"]
-Ending = Literal["measured", "crashed", "out of memory", "hung", "too slow", "cut short"]
+Purpose = Literal["profile", "search", "losses", "data", "part", "overrides", "confirm"]
+Ending = Literal[
+    "measured", "crashed", "out of memory", "hung", "too slow", "cut short", "changes files"
+]
 
 
 class TrialRow(Struct, kw_only=True):
-    """One run of the user's command."""
+    """One run of the user's command, or one more turn of a process that is running."""
 
     number: int
     purpose: Purpose
     changes: Changes
     status: Ending
+    in_turn: bool = False
     reason: str | None = None  # why it has no figures
     started_at: float
     wall_s: float
     training_s: float | None = None  # projected to the whole fit
     step_ms: float | None = None
     samples_per_s: float | None = None
-    speedup: float | None = None  # over the mean of the baseline's trials; not confirmed
+    speedup: float | None = None  # over the baseline's trials of the same kind; not confirmed
 
 
 class Winner(Struct, kw_only=True):
@@ -45,6 +48,7 @@ class Loser(Struct, kw_only=True):
     on_top_of: Changes
     speedup: float | None
     reason: str
+    decided: bool = True  # False if it may still help: its trials scatter, or crashed
 
 
 class Tuning(Struct, kw_only=True):
@@ -52,7 +56,11 @@ class Tuning(Struct, kw_only=True):
 
     command: str
     status: Literal["faster", "no gain", "unconfirmed"] = "unconfirmed"
+    reason: str | None = None  # why it is unconfirmed
+    needed_budget_s: float | None = None  # that would probably decide it
     interrupted: bool = False
+    overlay: bool = False  # whether every trial ran on one
+    changed_files: list[str] = []  # without an overlay; the tuning stopped at these
     speedup: float | None = None
     interval: tuple[float, float] | None = None
     pairs: int = 0

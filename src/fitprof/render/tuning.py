@@ -8,7 +8,7 @@ from fitprof.record.tuning import TrialRow, Tuning, spelled
 from fitprof.render.views import Table, without_empty_columns
 
 _TICKS = (0.1, 0.25, 0.5, 1, 2, 5, 10, 25, 50, 100)
-_WORTH_ANOTHER_LOOK = 1.1
+_FAILURES = ("crashed", "hung", "out of memory")
 
 
 def times(speedup: float | None) -> str:
@@ -21,19 +21,17 @@ def headline(tuning: Tuning) -> str:
         unit = "as many samples a second" if "batch_size" in tuning.changes else "as fast"
         return f"{times(tuning.speedup)} {unit} ({low} to {high}) with {spelled(tuning.changes)}."
     if tuning.status == "no gain":
-        last = tuning.losers[-1] if tuning.lead and tuning.losers else None
-        if last and (last.speedup or 0) >= _WORTH_ANOTHER_LOOK:
-            return (
-                f"No change was confirmed as faster. With {spelled(tuning.lead)}, fresh trials "
-                f"were {times(last.speedup)} as fast, but they scatter too much to be sure. A "
-                "larger --budget or a quieter machine may settle it."
-            )
-        tried = "Nothing that was tried" if tuning.losers else "There was nothing to try that"
-        return f"{tried} makes this job clearly faster. Keep it as it is."
-    why = "It was interrupted" if tuning.interrupted else "The budget ran out"
-    if not tuning.lead:
-        return f"{why} before any change had won."
-    return f"{why} before the best so far was confirmed: {spelled(tuning.lead)}."
+        if tuning.warnings:  # of a faster change that spoils the data
+            return "Only changes that spoil the data make this job clearly faster."
+        if not tuning.losers:
+            return "There was nothing to try on this job. Keep it as it is."
+        return "Nothing that was tried makes this job 10% faster. Keep it as it is."
+    text = f"Unconfirmed. {tuning.reason}"
+    if tuning.needed_budget_s is None:
+        return text
+    failed = any(row.status in _FAILURES for row in tuning.trials)
+    once = "If no trial fails, " if failed else ""
+    return f"{text} {once}--budget {tuning.needed_budget_s / 60:.0f}m would probably decide it."
 
 
 def basis(tuning: Tuning) -> str:
@@ -49,11 +47,18 @@ def basis(tuning: Tuning) -> str:
 
 
 def spent(tuning: Tuning) -> str:
-    trials = plural(len(tuning.trials), "trial")
-    return f"{trials} in {seconds(tuning.wall_s)}, of a budget of {seconds(tuning.budget_s)}."
+    trials, turns = plural(len(tuning.trials), "trial"), sum(row.in_turn for row in tuning.trials)
+    trials += f", {turns:,} of them turns in a running process," * bool(turns)
+    return f"{trials} took {seconds(tuning.wall_s)} of a budget of {seconds(tuning.budget_s)}."
+
+
+def purpose(row: TrialRow) -> str:
+    return f"{row.purpose} turn" if row.in_turn else row.purpose
 
 
 def progress(row: TrialRow) -> str:
+    if row.purpose == "data" and row.status == "measured":
+        return "its batches were checked"
     if row.training_s is None:
         return f"{row.status}: {row.reason}"
     return f"the fit would take {seconds(row.training_s)}"
@@ -86,13 +91,13 @@ def losers(tuning: Tuning) -> Table:
         for each in tuning.losers
     ]
     headers = ["change", "against", "why", "speed"]
-    return without_empty_columns("Tried and rejected", headers, rows, 3)
+    return without_empty_columns("Tried and not kept", headers, rows, 3)
 
 
 def trials(tuning: Tuning) -> Table:
     rows = [
         [
-            f"{row.number}. {row.purpose}",
+            f"{row.number}. {purpose(row)}",
             spelled(row.changes),
             f"{row.status}: {row.reason}" if row.reason else row.status,
             *(seconds(row.training_s), ms(row.step_ms), count(row.samples_per_s)),
@@ -123,7 +128,7 @@ class TrialDots(NamedTuple):
 def chart(tuning: Tuning) -> tuple[list[TrialDots], list[tuple[float, str]], float]:
     """The rows, the fastest first; the axis's ticks; and the baseline's place."""
     groups: dict[frozenset[object], list[TrialRow]] = {}
-    for row in tuning.trials:
+    for row in (row for row in tuning.trials if row.purpose != "data"):
         groups.setdefault(frozenset(row.changes.items()), []).append(row)
     most = max([1.0, *(tuning.interval or ()), *(row.speedup or 0 for row in tuning.trials)])
     tick = next((tick for tick in _TICKS if most / tick < 6), most / 5)

@@ -4,18 +4,24 @@ import math
 import shlex
 from statistics import geometric_mean
 
-from fitprof.record.tuning import Changes, Loser, Tuning, Winner
+from fitprof.record.tuning import Changes, Loser, Tuning, Winner, spelled
 from fitprof.tune import edits, losses
 from fitprof.tune.confirmation import Confirmation
+from fitprof.tune.ending import needed_budget_s, open_questions
 from fitprof.tune.history import TrialHistory
 from fitprof.tune.search import Search
 
 _WARNINGS = {
     ("num_workers",): "Workers have random generators of their own, so another number of them "
-    "changes the random draws of augmentation. The recipe stays the same, but a seeded run does "
-    "not repeat bit for bit.",
+    "changes the random draws of augmentation. A seeded run does not repeat bit for bit.",
     ("persistent_workers",): "Persistent workers keep their own copy of the dataset. If the script "
-    "changes the dataset between epochs, they do not see it.",
+    "changes the dataset in a later epoch, they do not see it.",
+    ("checkpointing",): "Without checkpointing, a step takes more memory. The trials' batches fit, "
+    "but much longer ones may not.",
+    ("find_unused_parameters",): "No parameter went unused in the trials' steps. If one does in a "
+    "later step, DDP raises an error.",
+    ("broadcast_buffers",): "Each rank then keeps its own buffers, such as BatchNorm's statistics. "
+    "The first losses were checked against the baseline's.",
     losses.ROUNDING: "The first losses were checked against the baseline's. Rounding differs, so "
     "a long run does not repeat bit for bit.",
     ("batch_size",): "A larger batch changes the optimisation: an epoch has fewer updates, and "
@@ -27,40 +33,58 @@ _WARNINGS = {
 def conclude(
     tuning: Tuning, history: TrialHistory, search: Search, confirmation: Confirmation | None
 ) -> None:
-    baseline = history.baseline
-    tuning.length, tuning.lead, tuning.losers = baseline.length, search.best, list(search.losers)
-    tuning.baseline_s = geometric_mean(each.row.training_s or 0 for each in history.baselines())
+    """A tuning that was stopped has its `reason` already."""
+    baseline, checks = history.baseline, search.checks
+    tuning.length, tuning.lead = baseline.length, search.best
+    tuning.losers = [each.loser for each in search.rejected]
+    usual = history.baselines()
+    if usual[0].row.purpose == "profile":  # its caches were cold
+        usual = history.baselines(in_turn=True) or usual
+    tuning.baseline_s = geometric_mean(each.row.training_s or 0 for each in usual)
     tuning.untried, tuning.notes = search.waiting(), list(baseline.notes)
     _compiling(tuning, history)
-    result = confirmation.result() if confirmation else None
-    if confirmation and confirmation.failure:
-        row = confirmation.failure.row
-        _lost(tuning, None, f"{row.status} when it was measured again: {row.reason}")
-    elif confirmation and result:
+    result = confirmation.result() if confirmation and not confirmation.failure else None
+    if confirmation and result:
         tuning.pairs = len(confirmation.pairs)
         speedup, low, high = map(math.exp, result)
-        if result.wins:
-            tuning.speedup, tuning.interval = speedup, (low, high)
+        if result.wins and search.is_earned:
+            tuning.speedup, tuning.interval, tuning.reason = speedup, (low, high), None
             _won(tuning, history, search, confirmation)
-        elif not tuning.interrupted:
-            pairs = f"{tuning.pairs} fresh pairs gave {low:.2f}× to {high:.2f}×"
-            _lost(tuning, speedup, f"not confirmed: {pairs}")
-    elif not search.best and not tuning.interrupted and (search.losers or not tuning.untried):
-        _no_gain(tuning)
-    kept = tuning.lead if tuning.status != "no gain" else {}
-    tuning.warnings = [text for names, text in _WARNINGS.items() if kept.keys() & names]
-    tuning.notes += [text for change, text in search.caveats if change.items() <= kept.items()]
-    if tuning.status == "unconfirmed":
-        tuning.winners = _winners(history, search, tuning.lead)
+        elif result.rules_out_a_gain and not result.wins:
+            reason = f"no clear gain: {tuning.pairs} fresh pairs gave {low:.2f}× to {high:.2f}×"
+            tuning.losers.append(
+                Loser(changes=tuning.lead, on_top_of={}, speedup=speedup, reason=reason)
+            )
+            tuning.lead = {}
+    if tuning.status != "faster":
+        _without_a_gain(tuning, history, search, confirmation)
+    kept = tuning.lead
+    tuning.warnings = _spoiled_data(tuning, checks.remedies) + checks.data_caveats(kept)
+    tuning.warnings += [text for names, text in _WARNINGS.items() if kept.keys() & names]
+    tuning.notes += [text for change, text in checks.caveats if change.items() <= kept.items()]
 
 
-def _no_gain(tuning: Tuning) -> None:
-    tuning.status, tuning.speedup, tuning.interval = "no gain", 1.0, (1.0, 1.0)
+def _without_a_gain(
+    tuning: Tuning, history: TrialHistory, search: Search, confirmation: Confirmation | None
+) -> None:
+    tuning.winners = _winners(history, search, tuning.lead)
+    if tuning.reason is not None:
+        return
+    if questions := open_questions(history, search, confirmation):
+        tuning.reason = questions[0].reason
+        tuning.needed_budget_s = needed_budget_s(history, questions, tuning.budget_s)
+    else:
+        tuning.status, tuning.speedup, tuning.interval = "no gain", 1.0, (1.0, 1.0)
 
 
-def _lost(tuning: Tuning, speedup: float | None, reason: str) -> None:
-    tuning.losers.append(Loser(changes=tuning.lead, on_top_of={}, speedup=speedup, reason=reason))
-    _no_gain(tuning)
+def _spoiled_data(tuning: Tuning, remedies: dict[str, str]) -> list[str]:
+    """For each way in which a faster change spoils the data, its first case."""
+    first = {each.reason: each for each in reversed(tuning.losers) if each.reason in remedies}
+    return [
+        f"{spelled(each.changes)} was {each.speedup:.2f}× as fast in the search, and is rejected: "
+        f"{reason}. {remedies[reason]} Then tune again."
+        for reason, each in first.items()
+    ]
 
 
 def _won(tuning: Tuning, history: TrialHistory, search: Search, confirmation: Confirmation) -> None:
@@ -105,7 +129,9 @@ def _compiling(tuning: Tuning, history: TrialHistory) -> None:
     if first is None or (compiled := first.attempt.measurement) is None:
         return
     rest = {name: value for name, value in first.row.changes.items() if name != "compile"}
-    eager = [each.attempt.measurement for each in history.timed(rest) if each.attempt.measurement]
+    fresh = history.timed(rest, in_turn=False) or history.measured(rest)
+    if not (eager := [each.attempt.measurement for each in fresh if each.attempt.measurement]):
+        return
     steps = [e.row.step_ms / 1000 for e in history.measured(first.row.changes) if e.row.step_ms]
     saved_s = geometric_mean(each.step_s for each in eager) - geometric_mean(steps)
     paid_s = max(0.0, compiled.first_s - eager[-1].first_s)

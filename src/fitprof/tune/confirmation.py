@@ -5,10 +5,10 @@ from contextlib import suppress
 from fitprof.record.tuning import Changes
 from fitprof.tune import edits
 from fitprof.tune.history import OutOfBudget, TrialEntry, TrialHistory
-from fitprof.tune.statistics import LEAST_GAIN, GainInterval, confirmed
+from fitprof.tune.statistics import GainInterval, confirmed
 
 _PAIRS = 4
-_MOST_PAIRS = 8
+_MOST_PAIRS = 100
 _MOST_FAILURES = 2  # of the baseline
 _SETTINGS_OF_THE_LOADER = ("persistent_workers", "prefetch_factor", "pin_memory")
 
@@ -28,16 +28,20 @@ class Confirmation:
         """The number of pairs is raised once at most: repeated testing gives false positives."""
         with suppress(OutOfBudget):
             self._run_pairs(_PAIRS)
-            if (result := self.result()) and not result.wins and result.gain >= LEAST_GAIN:
-                self._run_pairs(_MOST_PAIRS)
+            if (result := self.result()) and not (result.wins or result.rules_out_a_gain):
+                self._run_pairs(max(2 * _PAIRS, self.needed_pairs()))
+
+    def needed_pairs(self) -> int:
+        result = self.result()
+        return min(_MOST_PAIRS, result.needed_pairs(len(self.pairs))) if result else _PAIRS
 
     def result(self) -> GainInterval | None:
         gains = [baseline.log_cost - winner.log_cost for baseline, winner in self.pairs]
-        return confirmed(gains, self._history.variance()) if len(gains) > 1 else None
+        return confirmed(gains, self._history.variance(False)) if len(gains) > 1 else None
 
     def _run_pairs(self, count: int) -> None:
         history, failures = self._history, 0
-        while len(self.pairs) < count and not self.failure and failures < _MOST_FAILURES:
+        while len(self.pairs) < count and not self.failure:
             if history.expected_s({}) + history.expected_s(self._changes) > history.left_s():
                 raise OutOfBudget
             if len(self.pairs) % 2:  # taking turns to go first cancels a drift
@@ -48,6 +52,7 @@ class Confirmation:
                 self.failure = winner
             elif baseline.attempt.measurement is None:
                 failures += 1
+                self.failure = baseline if failures >= _MOST_FAILURES else None
             else:
                 self.pairs.append((baseline, winner))
 

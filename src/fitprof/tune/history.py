@@ -1,11 +1,15 @@
-"""The trials of one tuning: runs them within the budget, and keeps their results."""
+"""The trials of one tuning: runs them within the budget, and keeps their results.
+
+A fresh trial starts the script anew. Its process then stays, and takes turns with other settings.
+A turn has no warm-up, so turns are compared only with turns.
+"""
 
 import math
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
 from fitprof.record.tuning import Changes, Purpose, TrialRow
 from fitprof.tune.protocol import Measurement, TrialConfig
@@ -15,8 +19,16 @@ from fitprof.tune.statistics import PooledVariance
 _TOO_SLOW = 3  # times the baseline's trial
 _LEAST_LIMIT_S = 20.0
 _MEASURED_OF_BUDGET = 1 / 60
-_CONFIRMING = ("confirm", "overrides")
 _STEPS_A_WORKER = 6  # what the stopwatch's marks ask for, at most
+_FIRST_TURN_S = 3.0  # until one has been timed
+_CONFIRMING = ("confirm", "overrides")
+_NOT_TIMED = ("profile", "data")  # cold caches, or fitprof's own work
+# What a running process can take on and give up again. A compiled model would be compiled anew.
+_SWITCHED = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory", "gc")
+_SWITCHED_IF_EAGER = (
+    *("threads", "checkpointing", "no_sync"),
+    *("detect_anomaly", "empty_cache"),
+)
 
 RunOnce = Callable[[int, TrialConfig, Overrides, float, float], TrialResult]
 
@@ -27,6 +39,10 @@ class OutOfBudget(Exception):
 
 class Interrupted(Exception):
     """The user has asked to stop."""
+
+
+class FilesChange(Exception):
+    """A trial has changed a file of the user's, or was about to."""
 
 
 @dataclass
@@ -41,6 +57,10 @@ class TrialEntry:
         assert self.attempt.measurement is not None
         return math.log(self.attempt.measurement.cost)
 
+    @property
+    def failure(self) -> str:
+        return f"{self.row.status}: {self.row.reason}"
+
 
 class TrialHistory:
     """Every trial so far. The first one is the baseline's profile."""
@@ -50,18 +70,39 @@ class TrialHistory:
         run: RunOnce,
         left_s: Callable[[], float],
         stop: threading.Event,
-        seeded: bool,
         tell: Callable[[TrialRow], None],
     ) -> None:
-        self._run, self._stop, self._seeded, self._tell = run, stop, seeded, tell
-        self.left_s = left_s
+        self._run, self._stop, self._tell, self.left_s = run, stop, tell, left_s
         self._most_measure_s = _MEASURED_OF_BUDGET * left_s()
+        self._waiting: Changes | None = None  # what the process that stayed was started with
+        self._takes_turns = True
         self.entries: list[TrialEntry] = []
 
     @property
     def baseline(self) -> Measurement:
         assert self.entries[0].attempt.measurement is not None
         return self.entries[0].attempt.measurement
+
+    def _fixed(self, changes: Changes) -> Changes:
+        compiled = changes.get("compile") or self.baseline.workload.settings.get("compile")
+        switched = _SWITCHED if compiled else _SWITCHED + _SWITCHED_IF_EAGER
+        return {name: value for name, value in changes.items() if name not in switched}
+
+    def can_switch(self, first: Changes, second: Changes) -> bool:
+        return self._takes_turns and self._fixed(first) == self._fixed(second)
+
+    def turn(self, changes: Changes, purpose: Purpose, kept_s: float = 0.0) -> TrialEntry:
+        """Gives a fresh trial in its place where the change fails, or the script takes no turn."""
+        if self._waiting is None or not self.can_switch(self._waiting, changes):
+            entry = self.run(changes, purpose, kept_s + self.expected_s(changes, in_turn=True))
+            if self._waiting is None:
+                return entry
+        entry = self.run(changes, purpose, kept_s, in_turn=True)
+        if entry.attempt.measurement or entry.row.status == "too slow":
+            return entry
+        entry = self.run(changes, purpose, kept_s)
+        self._takes_turns &= entry.attempt.measurement is None
+        return entry
 
     def run(
         self,
@@ -70,20 +111,21 @@ class TrialHistory:
         kept_s: float = 0.0,
         draws: int = 0,
         outside: tuple[Overrides, Changes] | None = None,
+        in_turn: bool = False,
     ) -> TrialEntry:
         """Leaves `kept_s` of the budget. `outside` has overrides, and the changes they omit."""
         if self._stop.is_set():
             raise Interrupted
         overrides, inside = outside or (Overrides(), changes)
-        config = TrialConfig(
-            changes=inside, profile=not self.entries, draws=draws if self._seeded else None
-        )
-        config.most_measure_s = self._most_measure_s
-        left_s, limit_s = self.left_s() - kept_s, math.inf
+        config = TrialConfig(changes=inside, profile=not self.entries, draws=draws, in_turn=in_turn)
+        config.most_measure_s, config.checks_data = self._most_measure_s, purpose == "data"
+        config.stays = self._takes_turns and purpose not in _CONFIRMING
+        left_s, limit_s = self.left_s(), math.inf
         if self.entries:
-            if self.expected_s(changes) > left_s:
+            if self.expected_s(changes, in_turn) > left_s - kept_s:
                 raise OutOfBudget
-            limit_s = self._limit_s(changes)
+            limit_s = self._limit_s(changes, in_turn) + 10 * config.checks_data
+            config.accumulation = self.baseline.workload.accumulation
         number, started_at = len(self.entries) + 1, time.time()
         attempt = self._run(number, config, overrides, limit_s, left_s)
         row = TrialRow(
@@ -91,65 +133,69 @@ class TrialHistory:
             purpose=purpose,
             changes=dict(changes),
             status=attempt.status,
+            in_turn=in_turn,
             reason=attempt.reason,
             started_at=started_at,
             wall_s=attempt.wall_s,
         )
-        if figures := attempt.measurement:
+        figures = attempt.measurement
+        self._waiting = changes if figures and figures.stays else None
+        self._takes_turns &= figures is None or figures.stays or not config.stays
+        if figures and purpose != "data":
             row.training_s, row.step_ms = figures.training_s, 1000 * figures.step_s
             row.samples_per_s = figures.samples and 1 / figures.cost
         self.entries.append(entry := TrialEntry(row, attempt))
         self._compare_all()
         self._tell(row)
+        if attempt.status == "changes files":
+            raise FilesChange
         if attempt.status == "cut short" and self._stop.is_set():
             raise Interrupted
         if attempt.status == "cut short" and number > 1:
             raise OutOfBudget
         return entry
 
-    def searched(self, changes: Changes) -> list[TrialEntry]:
-        """The trials of these changes that have figures, apart from the confirmation."""
-        return [each for each in self.measured(changes) if each.row.purpose not in _CONFIRMING]
-
     def measured(self, changes: Changes) -> list[TrialEntry]:
-        return [e for e in self.entries if e.row.changes == changes and e.attempt.measurement]
+        return [e for e in self.entries if e.row.changes == changes and e.row.training_s]
 
-    def timed(self, changes: Changes) -> list[TrialEntry]:
-        """Those of them to judge by. The profile's has cold caches and the profiler's own cost."""
-        entries = self.searched(changes)
+    def timed(self, changes: Changes, in_turn: bool) -> list[TrialEntry]:
+        """Those of them that the search judges by."""
+        entries = [each for each in self.measured(changes) if each.row.in_turn == in_turn]
+        return [each for each in entries if each.row.purpose not in _NOT_TIMED + _CONFIRMING]
+
+    def baselines(self, in_turn: bool = False) -> list[TrialEntry]:
+        """The unchanged script's trials, without the profile's once there is another."""
+        entries = [each for each in self.measured({}) if each.row.in_turn == in_turn]
         return [each for each in entries if each.row.purpose != "profile"] or entries
 
-    def baselines(self) -> list[TrialEntry]:
-        """The unchanged script's trials, without the profile's once there is another."""
-        entries = self.measured({})
-        return entries[1:] or entries
-
-    def gain(self, changes: Changes, over: Changes) -> float:
-        first, second = ([e.log_cost for e in self.timed(each)] for each in (over, changes))
-        return fmean(first) - fmean(second)
-
-    def variance(self) -> PooledVariance:
+    def variance(self, in_turn: bool) -> PooledVariance:
         variants = {frozenset(e.row.changes.items()): e.row.changes for e in self.entries}
         # A compiled model's first trial fills the compiler's cache.
         return PooledVariance.within(
-            [each.log_cost for each in self.timed(changes)][bool(changes.get("compile")) :]
+            [each.log_cost for each in self.timed(changes, in_turn)][bool(changes.get("compile")) :]
             for changes in variants.values()
         )
 
-    def expected_s(self, changes: Changes) -> float:
-        return (self.measured(changes) or self.measured({}))[-1].row.wall_s
+    def expected_s(self, changes: Changes, in_turn: bool = False) -> float:
+        for each in (changes, {}):
+            times = [e.row.wall_s for e in self.measured(each) if e.row.in_turn == in_turn]
+            if times:
+                return median(times) if in_turn else times[-1]
+        return min(_FIRST_TURN_S + 12 * self.baseline.step_s, self.entries[0].row.wall_s)
 
-    def _limit_s(self, changes: Changes) -> float:
+    def _limit_s(self, changes: Changes, in_turn: bool) -> float:
         if changes.get("compile"):  # compiling is silent, and may take any time
             return math.inf
         settings = self.baseline.workload.settings
         growth = int(changes.get("batch_size", 0)) / int(settings.get("batch_size") or 1)
         steps_s = _STEPS_A_WORKER * int(changes.get("num_workers", 0)) * self.baseline.step_s
-        usual_s = max(each.row.wall_s for each in self.measured({})) + steps_s
-        return max(_LEAST_LIMIT_S, (_TOO_SLOW + growth) * usual_s)
+        usual = self.baselines(in_turn) or self.measured({})
+        usual_s = max(each.row.wall_s for each in (usual if in_turn else self.measured({})))
+        return max(_LEAST_LIMIT_S, (_TOO_SLOW + growth) * (usual_s + steps_s))
 
     def _compare_all(self) -> None:
-        warm = [each.log_cost for each in self.baselines()]
-        for entry in self.entries:
-            if entry.attempt.measurement:
-                entry.row.speedup = math.exp(fmean(warm) - entry.log_cost)
+        for in_turn in (False, True):
+            usual = [each.log_cost for each in self.baselines(in_turn)]
+            for entry in self.entries if usual else ():
+                if entry.row.training_s and entry.row.in_turn == in_turn:
+                    entry.row.speedup = math.exp(fmean(usual) - entry.log_cost)

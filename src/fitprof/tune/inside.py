@@ -6,41 +6,53 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
 from msgspec import Struct
 
 from fitprof.helpers import is_alive
-from fitprof.imports import after_import
 from fitprof.muting import mute_trackers
+from fitprof.record.storage import write_atomically
 from fitprof.tune import protocol
-from fitprof.tune.files import Overlay
+from fitprof.tune.files.inside import WriteGuard, rename_by_copying
+from fitprof.tune.protocol import Failure, Measurement, TrialConfig
 
 _BEAT_S = 0.5
+_POLL_S = 0.02
 
 
 class RunningTrial:
     """The trial that this process belongs to: its settings, its heartbeat and its result."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.scratch = folder, folder / protocol.SCRATCH
-        self.config = protocol.read_config(folder)
-        self.overlay = Overlay(self.scratch, folder.parent / protocol.CREATED)
-        self.places: dict[int, str] = {}  # where an object was made, by its id
-        self._beaten_at = 0.0
+        self.folder, self.scratch, self.turn = folder, folder / protocol.SCRATCH, 0
+        config = protocol.receive(folder / protocol.config_file(), TrialConfig)
+        assert config is not None
+        self.config, self._beaten_at = config, 0.0
+        self._guard = WriteGuard(config.began, str(self.scratch), self._about_to_change)
 
     def confine(self) -> None:
-        self.overlay.install()
-        after_import("torch", partial(self.overlay.divert_saves, "save", "f"))
-        saves = partial(self.overlay.divert_saves, "save_file", "filename")
-        after_import("safetensors.torch", saves)
-        mute_trackers(str(self.scratch))
         (self.folder / protocol.ATTACHED).write_bytes(b"")
+        if (marker := self.config.overlay_marker) is None:
+            self._guard.install()
+        elif os.path.exists(marker):
+            rename_by_copying()
+        else:  # as under srun, whose daemon starts the processes
+            self.fail(Failure("the command starts Python outside it", outside_overlay=True))
+        mute_trackers(str(self.scratch))
+
+    def _about_to_change(self, path: str) -> NoReturn:
+        self.fail(Failure(f"it was about to change {path}", about_to_change=path))
+
+    def training_begins(self) -> None:
+        self._guard.training = True
+        if not (file := self.folder / protocol.TRAINING).exists():
+            write_atomically(file, str(time.time()).encode())
 
     def age_s(self) -> float:
-        return time.time() - (self.folder / protocol.CONFIG).stat().st_mtime
+        return time.time() - (self.folder / protocol.config_file(self.turn)).stat().st_mtime
 
     def heartbeat(self, now: float) -> None:
         if now - self._beaten_at > _BEAT_S:
@@ -48,16 +60,31 @@ class RunningTrial:
             (self.folder / protocol.HEARTBEAT).write_bytes(b".")
             self._die_if_orphaned()
 
-    def end(self, file: str, message: Struct | None) -> NoReturn:
-        """Waits to be killed, so that no later line, `finally` or exit handler runs."""
+    def report(self, measurement: Measurement | None) -> None:
+        """Only rank 0 has one. Returns only if the process gets another turn."""
+        self._send(protocol.measurement_file(self.turn), measurement)
+        self.config = self._wait(protocol.config_file(self.turn + 1))
+        self.turn += 1
+
+    def fail(self, failure: Failure) -> NoReturn:
+        self._send(protocol.FAILURE, failure)
+        while True:
+            self._wait(protocol.config_file(-1))
+
+    def _send(self, file: str, message: Struct | None) -> None:
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()
         if message is not None:
             protocol.send(self.folder / file, message)
+
+    def _wait(self, file: str) -> TrialConfig:
+        """Else the process is killed here, so that no later line or exit handler runs."""
         while True:
             with suppress(BaseException):  # what a signal's handler raises
-                threading.Event().wait(_BEAT_S)
+                if config := protocol.receive(self.folder / file, TrialConfig):
+                    return config
+                threading.Event().wait(_POLL_S)
                 self._die_if_orphaned()
 
     def _die_if_orphaned(self) -> None:

@@ -6,7 +6,11 @@ from statistics import fmean
 from fitprof.record.tuning import Changes
 from fitprof.tune.protocol import FitFacts
 
-ROUNDING = ("fused_optimizer", "channels_last", "compile", "matmul_precision", "precision")
+ROUNDING = (
+    *("fused_optimizer", "channels_last", "compile", "matmul_precision", "precision"),
+    *("attention", "cudnn_benchmark"),
+)
+CHECKED = (*ROUNDING, "broadcast_buffers")
 _FULL_PRECISION = 0.002
 _SHORT_PRECISION = 0.02  # bfloat16 has 8 bits, so one rounding is up to 0.4%
 
@@ -22,7 +26,7 @@ def tolerance(workload: FitFacts, changes: Changes) -> float:
 def compared(workload: FitFacts, changes: Changes, losses: Losses) -> Losses:
     """Under float16, the scaler skips the first updates while it finds its scale."""
     scaled = "16-mixed" in (workload.setup.precision, changes.get("precision"))
-    return losses[: workload.setup.accumulate_grad_batches or 1] if scaled else losses
+    return losses[: workload.accumulation] if scaled else losses
 
 
 def distance(reference: Losses, losses: Losses) -> float | None:

@@ -25,6 +25,7 @@ class BestSoFar:
     findings: Mapping[str, float]  # each one's share of a step
     changes: Changes
     measurement: Measurement
+    repeats_data: bool = False  # with some workers that were tried
 
     def value(self, name: str) -> Any:
         return self.changes.get(name, self.workload.settings.get(name))
@@ -54,7 +55,7 @@ def combined(workload: FitFacts, changes: Changes) -> Changes:
 
 def proposals(now: BestSoFar, allowed: Collection[str]) -> list[Changes]:
     """Each is to be made on top of the best changes so far."""
-    found = [*_workers(now), *_loader(now), *_process(now)]
+    found = [*_workers(now), *_loader(now), *_process(now), *_needless(now), *_ddp(now)]
     found += _rounding(now) if "rounding" in allowed else ()
     found += _batch(now) if "batch" in allowed else ()
     return [changes for _, changes in sorted(found, key=lambda each: -each[0])]
@@ -79,6 +80,11 @@ def _workers(now: BestSoFar) -> Proposals:
         if now.on_cpu and free_cores < threads:
             yield waits * (1.1 if waits > 0.3 else 0.9), change | {"threads": free_cores}
         yield waits * (0.3 if crowded and "num_workers" not in now.changes else 1), change
+        if now.repeats_data and not workers:  # one worker has no other to repeat
+            yield waits / 2, change | {"num_workers": 1}
+            yield waits / 3, {"num_workers": more}
+    if "num_workers" in now.changes and 1 < workers <= 2 * now.cores and not now.repeats_data:
+        yield 0.02, {"num_workers": workers - 1}
     if workers > 1 and crowded:
         yield (
             0.06 + now.found("cpu_contention"),
@@ -112,22 +118,51 @@ def _process(now: BestSoFar) -> Proposals:
         yield pauses, {"gc": "freeze"}
 
 
+def _needless(now: BestSoFar) -> Proposals:
+    """Work that the same results do without."""
+    computes = 1 - now.measurement.wait_share
+    for name, share in (("detect_anomaly", 0.5), ("checkpointing", 0.25), ("empty_cache", 0.1)):
+        if now.value(name) and not (name == "empty_cache" and now.on_cpu):
+            yield share * computes, {name: False}
+
+
+def _ddp(now: BestSoFar) -> Proposals:
+    if now.value("no_sync") is False and now.workload.accumulation > 1:
+        yield 0.2, {"no_sync": True}
+    # Each of these needs fresh processes, so they come late.
+    if now.value("find_unused_parameters"):
+        yield 0.015, {"find_unused_parameters": False}
+    if now.value("broadcast_buffers"):
+        yield 0.012, {"broadcast_buffers": False}
+    if now.value("gradient_as_bucket_view") is False:
+        yield 0.01, {"gradient_as_bucket_view": True}
+
+
 def _rounding(now: BestSoFar) -> Proposals:
     setup, computes = now.workload.setup, 1 - now.measurement.wait_share
     precision, cuda = str(now.value("precision")), setup.device_type == "cuda"
     mixed = options.mixed_precision(setup)
     # Lightning refuses to clip a fused optimizer's gradients under mixed precision.
     clips = setup.gradient_clipping
-    if precision.startswith("32") and mixed and not (clips and now.value("fused_optimizer")):
-        if "precision" not in now.changes:
-            promise = 0.4 * computes if cuda else 0.04
-            yield promise, {"precision": "bf16-mixed" if "bf16" in mixed else "16-mixed"}
-    elif "mixed" in precision and "precision" not in now.changes:
-        yield now.found("slow_precision") or (0.1 if now.on_cpu else 0.01), {"precision": "32-true"}
+    # A plain loop's autocast is its own code.
+    if "precision" not in now.changes and setup.loop != "plain":
+        if precision.startswith("32") and mixed and not (clips and now.value("fused_optimizer")):
+            short = "bf16-mixed" if "bf16" in mixed or "bfloat16" in mixed else "16-mixed"
+            yield 0.4 * computes if cuda else 0.04, {"precision": short}
+        elif "mixed" in precision:
+            promise = now.found("slow_precision") or (0.1 if now.on_cpu else 0.01)
+            yield promise, {"precision": "32-true"}
     if cuda and precision.startswith("32") and now.value("matmul_precision") == "highest":
         yield 0.2 * computes + now.found("no_tensor_cores") / 2, {"matmul_precision": "high"}
     if options.can_fuse(setup) and not (clips and "mixed" in precision):
         yield 0.05 + now.found("slow_optimizer"), {"fused_optimizer": True}
+    if now.value("attention") == "eager":
+        yield 0.15 * computes, {"attention": "sdpa"}
+    if cuda and now.workload.has_convolutions:
+        yield (
+            0.05 + now.found("cudnn_benchmark"),
+            {"cudnn_benchmark": not now.value("cudnn_benchmark")},
+        )
     if now.workload.has_convolutions:
         yield 0.1 * computes, {"channels_last": True}
     if not setup.compiled:  # its trials are the longest by far, so it comes last

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -10,15 +11,15 @@ from fitprof.record.parts import Setup
 from fitprof.record.storage import write_atomically
 from fitprof.record.tuning import Changes, Value
 
+Message = TypeVar("Message", bound=Struct)
+
 VARIABLE = "FITPROF_TRIAL"  # names the trial's folder
-CONFIG = "order.json"
-MEASUREMENT = "measurement.json"
 FAILURE = "failure.json"
 ATTACHED = "attached"  # exists once a Python with fitprof has started
 HEARTBEAT = "heartbeat"  # touched as the fit goes on
+TRAINING = "training"  # has the time at which the script's set-up ended
 PROFILE = "profile"
 SCRATCH = "scratch"
-CREATED = "created"  # beside the trials' folders: a record of each path that one has made
 
 
 class TrialConfig(Struct, kw_only=True):
@@ -28,7 +29,13 @@ class TrialConfig(Struct, kw_only=True):
     most_measure_s: float = 2.0
     profile: bool = False
     draws: int | None = None  # the seed of the first steps; None seeds nothing
+    checks_data: bool = False
+    accumulation: int = 1  # of a loop that does not tell it, as the first trial saw it
+    stays: bool = False  # the process then waits for turns
+    in_turn: bool = False  # the process that stayed takes it
     supervisor: int = 0
+    overlay_marker: str | None = None  # without one, files from before `began` are guarded
+    began: float = 0.0
 
 
 class FitFacts(Struct, kw_only=True):
@@ -38,11 +45,26 @@ class FitFacts(Struct, kw_only=True):
     settings: dict[str, Value | None] = {}  # by the names of the changes
     places: dict[str, list[str]] = {}  # file:line of each loader, optimizer, Trainer and fit
     loader_is_plain: bool = False  # a DataLoader, whose workers are fitprof's to set
+    accumulation: int = 1  # the batches of an update
+    checkpointing_option: str | None = None  # of TrainingArguments, if that turns it on
     batch_is_plain: bool = False
     has_convolutions: bool = False
     loader_starts: float = 1
     epoch_batches: float | None = None
     hydra_config: str | None = None
+
+
+class DataFacts(Struct, kw_only=True):
+    """What a loader's batches showed."""
+
+    workers: int = 0
+    same_in_workers: bool = False  # their random draws
+    same_in_epochs: bool = False
+    same_first_batch: bool = False  # in two epochs
+    stale: str | None = None  # an attribute of the dataset whose change persistent workers miss
+    stream: list[int] | None = None  # of an IterableDataset: a hash of each sample that was read
+    stream_ended: bool = False
+    unchecked: str | None = None  # why
 
 
 class Measurement(Struct, kw_only=True):
@@ -58,6 +80,9 @@ class Measurement(Struct, kw_only=True):
     length: str
     losses: list[float | None] = []  # None is not finite
     notes: list[str] = []
+    memory_share: float = 0.0  # the peak, of the device's memory
+    data: list[DataFacts] = []  # of each training loader
+    stays: bool = False
 
     @property
     def cost(self) -> float:
@@ -70,6 +95,17 @@ class Failure(Struct):
 
     reason: str
     out_of_memory: bool = False
+    outside_overlay: bool = False
+    about_to_change: str | None = None  # a file of the user's
+
+
+def config_file(turn: int = 0) -> str:
+    """Turn 0 is the trial that the process was started for."""
+    return f"order-{turn}.json"
+
+
+def measurement_file(turn: int) -> str:
+    return f"measurement-{turn}.json"
 
 
 def trial_folder() -> Path | None:
@@ -81,5 +117,5 @@ def send(path: Path, message: Struct) -> None:
     write_atomically(path, msgspec.json.encode(message))
 
 
-def read_config(folder: Path) -> TrialConfig:
-    return msgspec.json.decode((folder / CONFIG).read_bytes(), type=TrialConfig)
+def receive(path: Path, kind: type[Message]) -> Message | None:
+    return msgspec.json.decode(path.read_bytes(), type=kind) if path.exists() else None

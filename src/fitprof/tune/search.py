@@ -1,21 +1,29 @@
 """Finds the best changes: each proposal is timed against the best so far, and kept if faster."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
-from fitprof.analysis.units import share
-from fitprof.record.tuning import Changes, Loser, Purpose, spelled
-from fitprof.tune import losses
-from fitprof.tune.history import OutOfBudget, TrialEntry, TrialHistory
+from fitprof.record.tuning import Changes, Loser, spelled
+from fitprof.tune.checks import Checks, TrialFailed
+from fitprof.tune.history import OutOfBudget, TrialHistory
 from fitprof.tune.proposals import BestSoFar, combined, proposals
+from fitprof.tune.race import Outcome, Race
 from fitprof.tune.statistics import LEAST_GAIN
 
-_MOST_ROUNDS = 3
-_STALE_AFTER = 3  # trials: the machine may have changed its pace since
-_SURE = 2.0  # standard errors
-_KEPT_PAIRS = 3
+_ROUNDS, _PART_ROUNDS, _MOST_ROUNDS = 3, 5, 12
+_KEPT_PAIRS, _LEAST_PAIRS = 3, 2
 _SHARE_CORES = ("num_workers", "threads")
+_TAKE_MEMORY = ("batch_size", "checkpointing")  # to run out of it is their answer
+
+
+@dataclass
+class Rejected:
+    """A change that was not kept, and its race."""
+
+    loser: Loser
+    outcome: Outcome
 
 
 class Search:
@@ -27,23 +35,42 @@ class Search:
         self._history, self._findings, self._allowed = history, findings, allowed
         self._workload = history.baseline.workload
         self._tried: list[Changes] = [self._cores({})]
+        self._won: dict[str, Outcome] = {}  # by the two sides of the race
+        self.checks = Checks(history, lambda: self._kept_s(True))
         self.best: Changes = {}
-        self.losers: list[Loser] = []
+        self.rejected: list[Rejected] = []
         self.gains: dict[str, float] = {}  # of the best over the best without each change
-        self.caveats: list[tuple[Changes, str]] = []  # each holds while its change is kept
 
     def run(self) -> None:
         with suppress(OutOfBudget):
-            while waiting := self.waiting():
-                self._try(waiting[0])
+            self._try_proposals()
+            # The time that is left goes to the races that their scatter left open.
+            for each in sorted(self.rejected, key=lambda each: -(each.outcome.gain or 0.0)):
+                if self._is_worth_more_trials(each):
+                    self._try(each.loser.changes, _MOST_ROUNDS if self.best else math.inf)
+                    self.rejected.remove(each)
+                    self._try_proposals()
         with suppress(OutOfBudget):
-            self._ablate()
+            self._ablate(self.best, anew=True)
+        self._keep_what_was_earned()
+
+    def _try_proposals(self) -> None:
+        while waiting := self.waiting():
+            self._try(waiting[0], _ROUNDS)
+
+    def _is_worth_more_trials(self, each: Rejected) -> bool:
+        is_open = not (each.loser.decided or each.outcome.failure)
+        promising = not self.best or (each.outcome.gain or 0.0) >= LEAST_GAIN
+        return is_open and promising and each.loser.on_top_of == self.best
 
     def waiting(self) -> list[Changes]:
         """What is yet to be tried on top of the best."""
-        latest = self._history.searched(self.best)[-1].attempt.measurement
-        assert latest is not None
-        so_far = BestSoFar(self._workload, self._findings, self.best, latest)
+        timed = self._history.measured(self.best)
+        latest = timed[-1].attempt.measurement if timed else None
+        so_far = BestSoFar(
+            self._workload, self._findings, self.best, latest or self._history.baseline
+        )
+        so_far.repeats_data = bool(self.checks.remedies)
         found: dict[str, Changes] = {}
         for change in proposals(so_far, self._allowed):
             change = {name: v for name, v in change.items() if v != so_far.value(name)}
@@ -57,124 +84,126 @@ class Search:
 
     def _identity(self, best: Changes, change: Changes) -> Changes:
         """Workers and threads share the cores, so each pair of them is a thing of its own."""
-        return self._cores(best | change) if change.keys() & _SHARE_CORES else change
+        if not change.keys() & _SHARE_CORES:
+            return change
+        # Where persistent workers are what spoils the data, the same ones may do without it.
+        again = self.checks.remedies and "persistent_workers" not in change
+        return self._cores(best | change) | ({"persistent_workers": False} if again else {})
 
     def _cores(self, changes: Changes) -> Changes:
         return {name: (self._workload.settings | changes).get(name) or 0 for name in _SHARE_CORES}
 
-    def _run(
-        self, changes: Changes, purpose: Purpose = "search", draws: int = 0, leads: bool = False
-    ) -> TrialEntry:
-        """Leaves time for the confirmation, if there may be a winner and the budget allows."""
-        pair_s = self._history.expected_s({}) + self._history.expected_s(self.best)
-        keeps = (self.best or leads) and self._history.left_s() > 2 * pair_s
-        return self._history.run(changes, purpose, _KEPT_PAIRS * pair_s if keeps else 0.0, draws)
-
-    def _try(self, change: Changes) -> None:
-        candidate, best = self._with(change), self.best
-        try:
-            reason = self._check(candidate, change) or self._race(candidate, best, "search")
-        except OutOfBudget:
-            if not self._history.searched(candidate) or change.keys() & losses.ROUNDING:
-                raise
-            reason = self._why_lost(candidate, best)
-        self._tried.append(self._identity(best, change))
-        if reason is None:
-            self.best = candidate
-        else:
-            self._lose(change, candidate, best, reason)
-
-    def _lose(self, change: Changes, candidate: Changes, rival: Changes, reason: str) -> None:
-        timed = self._history.searched(candidate)
-        speedup = math.exp(self._history.gain(candidate, rival)) if timed else None
-        self.losers.append(Loser(changes=change, on_top_of=rival, speedup=speedup, reason=reason))
-
-    def _check(self, candidate: Changes, change: Changes) -> str | None:
-        entry = self._run(candidate)
-        if entry.attempt.measurement is None:
-            return _failure(entry)
-        return self._moved_losses(entry, change) if change.keys() & losses.ROUNDING else None
-
-    def _race(self, candidate: Changes, rival: Changes, purpose: Purpose) -> str | None:
-        """Why the candidate loses, or None. The two take turns until one is clearly ahead."""
+    def _kept_s(self, leads: bool, pairs: int = _KEPT_PAIRS) -> float:
+        """For the confirmation, if there may be a winner and the budget has room for one."""
         history = self._history
-        for turn in range(2 * _MOST_ROUNDS):
-            ours, theirs = history.timed(candidate), history.timed(rival)
-            lead = history.gain(candidate, rival) - LEAST_GAIN
-            error = history.variance().error(len(ours), len(theirs))
-            stale = len(history.entries) - theirs[-1].row.number > _STALE_AFTER
-            # With cold caches, the first trial can be several times too slow: no lead is enough.
-            cold = theirs[-1].row.purpose == "profile"
-            margin = 2 if stale or cold else 1
-            if (lead > margin * _SURE * error and not cold) or lead < -(margin - 0.5) * error:
-                break
-            if turn and min(len(ours), len(theirs)) >= _MOST_ROUNDS:
-                break
-            behind = margin > 1 or len(theirs) < len(ours)
-            entry = self._run(rival if behind else candidate, purpose, leads=lead > 0)
-            if entry.attempt.measurement is None and not behind:
-                return _failure(entry)
-        return self._why_lost(candidate, rival)
+        pair_s = history.expected_s({}) + history.expected_s(self.best)
+        if not (self.best or leads) or history.left_s() < _LEAST_PAIRS * pair_s:
+            return 0.0
+        return (pairs if self.best else _LEAST_PAIRS) * pair_s
 
-    def _why_lost(self, candidate: Changes, rival: Changes) -> str | None:
-        gain = self._history.gain(candidate, rival)
-        return None if gain >= LEAST_GAIN else "slower" if gain < -LEAST_GAIN else "no clear gain"
+    def _try(self, change: Changes, rounds: float) -> None:
+        candidate, best = self._with(change), self.best
+        identity = self._identity(best, change)
+        outcome = Race(self._history, candidate, best).run("search", rounds, self._kept_s)
+        if outcome.out_of_budget and (outcome.gain is None or rounds > _ROUNDS):
+            raise OutOfBudget
+        if outcome.wins_narrowly and not best and self._history.can_switch(candidate, best):
+            # A false lead would spend the budget on its confirmation.
+            again = Race(self._history, candidate, best, anew=True)
+            second = again.run("search", max(rounds, _PART_ROUNDS), self._kept_s)
+            outcome = outcome if second.out_of_budget else second
+        objection = self._objection(candidate, change, outcome) if outcome.wins else None
+        self._tried += [identity, self._identity(best, change)]
+        if outcome.wins and objection is None:
+            self.best, self._won[_sides(candidate, best)] = candidate, outcome
+            for name in change:
+                self.gains.pop(name, None)
+            self._ablate(change)
+        else:
+            self._reject(change, best, outcome, objection)
+        if outcome.out_of_budget:
+            raise OutOfBudget
 
-    def _moved_losses(self, entry: TrialEntry, change: Changes) -> str | None:
-        """Compares the first losses under the same seeds. Returns why the change is rejected."""
-        changes = entry.row.changes
-        plain = {name: value for name, value in changes.items() if name not in losses.ROUNDING}
-        # Of the rest, only these two change what the batches hold.
-        alike = (
-            each
-            for each in self._history.entries
-            if each.attempt.measurement
-            and each.row.purpose != "losses"
-            and not each.row.changes.keys() & losses.ROUNDING
-            and all(each.row.changes.get(k) == plain.get(k) for k in ("num_workers", "batch_size"))
-        )
-        reference = self._losses(next(alike, None) or self._run(plain), changes)
-        moved = losses.distance(reference, self._losses(entry, changes))
-        if moved is None:
-            return "it was not checked, since no loss went through Lightning's backward"
-        if moved <= losses.tolerance(self._workload, changes):
-            return None
-        if math.isinf(moved):
-            return "it makes a loss infinite or NaN"
-        # Dropout draws differently once it is compiled, or laid out anew.
-        redrawn = [e for e in self._history.searched(plain) if e.row.purpose == "losses"]
-        other = redrawn[0] if redrawn else self._run(plain, "losses", draws=1)
-        spread = losses.distance(reference, self._losses(other, changes)) or 0.0
-        if moved > 2 * spread:
+    def _objection(self, candidate: Changes, change: Changes, outcome: Outcome) -> str | None:
+        checks = self.checks
+        try:
             return (
-                f"it moves the first losses by {share(moved)}, which is more than rounding explains"
+                checks.memory(candidate)
+                or checks.losses(candidate, change)
+                or checks.data(candidate)
             )
-        caveat = (
-            f"With {spelled(change)}, the first losses move by {share(moved)}. Other random "
-            f"draws alone move them by {share(spread)}, so a smaller error would go unnoticed."
-        )
-        self.caveats.append((change, caveat))
-        return None
+        except TrialFailed as failed:
+            outcome.failure = failed.entry
+            return None
 
-    def _losses(self, entry: TrialEntry, changes: Changes) -> losses.Losses:
-        seen = entry.attempt.measurement.losses if entry.attempt.measurement else []
-        return losses.compared(self._workload, changes, seen)
+    def _reject(
+        self, change: Changes, rival: Changes, outcome: Outcome, objection: str | None = None
+    ) -> None:
+        gain, failure = outcome.gain, outcome.failure
+        if objection:
+            reason, decided = objection, True
+        elif failure:
+            too_large = failure.row.status == "out of memory" and change.keys() & _TAKE_MEMORY
+            theirs = failure.row.changes == rival
+            reason = f"its rival {failure.failure}" if theirs else failure.failure
+            decided = not theirs and bool(too_large or failure.row.status == "too slow")
+        elif outcome.loses:
+            reason, decided = "slower" if outcome.interval[1] < 1 else "no clear gain", True
+        else:
+            reason, decided = "undecided: {:.2f}× to {:.2f}×".format(*outcome.interval), False
+        speedup = None if gain is None or failure else math.exp(gain)
+        loser = Loser(changes=change, on_top_of=rival, speedup=speedup, reason=reason)
+        loser.decided = decided
+        self.rejected.append(Rejected(loser, outcome))
 
-    def _ablate(self) -> None:
-        """Leaves out each change in turn. One that is not missed is dropped."""
-        for name in reversed(list(self.best)):
+    def _without(self, names: Collection[str]) -> Changes:
+        return combined(self._workload, {k: v for k, v in self.best.items() if k not in names})
+
+    def _ablate(self, names: Iterable[str], anew: bool = False) -> None:
+        """Leaves out each of these changes in turn. One that is not clearly missed is dropped.
+
+        In the end, a narrow win is repeated `anew`.
+        """
+        for name in reversed(list(names)):
             if name not in self.best:
                 continue
-            best = self.best
-            rest = combined(self._workload, {k: v for k, v in best.items() if k != name})
-            if not self._history.searched(rest) and not self._run(rest, "part").attempt.measurement:
-                continue
-            self.gains[name] = self._history.gain(best, rest)
-            if rest and (reason := self._race(best, rest, "part")):
-                self._lose({k: v for k, v in best.items() if k not in rest}, best, rest, reason)
+            best, rest = self.best, self._without([name])
+            outcome = self._won.get(_sides(best, rest))
+            if outcome is None or (anew and rest and outcome.wins_narrowly):
+                race = Race(self._history, best, rest, anew)
+                outcome = race.run("part", _PART_ROUNDS, lambda _: self._kept_s(True, _LEAST_PAIRS))
+            if outcome.wins:
+                self.gains[name], self._won[_sides(best, rest)] = outcome.gain or 0.0, outcome
+            elif outcome.out_of_budget:
+                raise OutOfBudget
+            elif not rest or not self._can_stand(rest, outcome):  # the confirmation judges the last
+                self.gains[name] = max(0.0, outcome.gain or 0.0)
+            else:
+                self._reject({k: v for k, v in best.items() if k not in rest}, rest, outcome)
                 self.best = rest
-            self.gains[name] = self._history.gain(best, rest)
+
+    def _can_stand(self, rest: Changes, outcome: Outcome) -> bool:
+        """A change is also needed if the others crash, or repeat data, without it."""
+        if outcome.failure and outcome.failure.row.changes == rest:
+            return False
+        with suppress(TrialFailed):
+            return self.checks.data(rest) is None
+        return False
+
+    def _keep_what_was_earned(self) -> None:
+        """If the budget ended before each change had been left out once."""
+        unproven = [name for name in self.best if name not in self.gains]
+        rest = self._without(unproven) or self._without(unproven[1:])
+        if len(self.best) > 1 and rest != self.best:
+            with suppress(OutOfBudget):
+                if self._can_stand(rest, Outcome()):
+                    self.best = rest
+
+    @property
+    def is_earned(self) -> bool:
+        """Whether each of the best changes is missed when it is left out."""
+        return len(self.best) == 1 or self.best.keys() <= self.gains.keys()
 
 
-def _failure(entry: TrialEntry) -> str:
-    return f"{entry.row.status}: {entry.row.reason}"
+def _sides(candidate: Changes, rival: Changes) -> str:
+    return repr([sorted(candidate.items()), sorted(rival.items())])

@@ -143,6 +143,11 @@ class Stopwatch:
         if math.isinf(self.length.epoch_batches):
             self.length = self.length._replace(epoch_batches=done)
 
+    def loop_breaks(self, done: int, now: float) -> None:
+        """The script itself has left the epoch, which is therefore no longer than this."""
+        self._epochs[-1].marks.setdefault(0, []).append((done, now))
+        self.length = self.length._replace(epoch_batches=done, batches=math.inf)
+
     def epoch_ends(self, now: float) -> bool:
         """Begins the next epoch, and returns whether enough is measured without it."""
         ended = list(self._epochs)

@@ -1,11 +1,9 @@
 """One whole tuning: a profile of the baseline, the search, and the confirmation."""
 
-import os
-import shutil
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from fitprof.analysis.findings import findings
@@ -16,17 +14,12 @@ from fitprof.record.tuning import TrialRow, Tuning
 from fitprof.tune import protocol
 from fitprof.tune.conclusion import conclude
 from fitprof.tune.confirmation import Confirmation
-from fitprof.tune.files import created_paths
-from fitprof.tune.history import Interrupted, RunOnce, TrialHistory
+from fitprof.tune.files.protection import Protection
+from fitprof.tune.history import FilesChange, Interrupted, RunOnce, TrialHistory
 from fitprof.tune.runner import Runner, TrialResult
 from fitprof.tune.search import Search
 
 TRIALS = "trials"
-_LISTED_FILES = 5
-_SET_UP = (
-    "Each trial ran the script's own set-up, up to its first fit. It saved no checkpoint, reached "
-    "no logger, and changed no file that was there before."
-)
 
 
 class CommandFailed(Exception):
@@ -45,14 +38,18 @@ def tune(
     deadline: float,
     stop: threading.Event,
     tell: Callable[[TrialRow], None],
+    say: Callable[[str], None],
 ) -> None:
     """Fills in `tuning`. `deadline` is on the monotonic clock."""
-    runner = Runner(command, trials := folder / TRIALS, stop)
-    try:
-        explore(tuning, runner, allowed, lambda: deadline - time.monotonic(), stop, tell)
-    finally:
-        left = _tidy(trials / protocol.CREATED)
-    tuning.notes.append(_SET_UP + _left_behind(left))
+    with closing(Protection(command, folder / TRIALS, say)) as files:
+        try:
+            with closing(Runner(command, folder / TRIALS, files, stop)) as runner:
+                explore(tuning, runner, allowed, lambda: deadline - time.monotonic(), stop, tell)
+        except CommandFailed as failure:
+            failure.last_lines += filter(None, [files.hint(str(failure))])
+            raise
+        tuning.overlay = files.marker is not None
+        tuning.notes.append(files.note())
 
 
 def explore(
@@ -67,7 +64,7 @@ def explore(
         tuning.trials.append(row)
         tell(row)
 
-    history = TrialHistory(run, left_s, stop, "rounding" in allowed, keep)
+    history = TrialHistory(run, left_s, stop, keep)
     search = confirmation = None
     try:
         first = history.run({}, "profile").attempt
@@ -81,7 +78,14 @@ def explore(
             confirmation = Confirmation(history, search.best)
             confirmation.run()
     except Interrupted:
-        tuning.interrupted = True
+        tuning.interrupted, tuning.reason = True, "It was interrupted."
+    except FilesChange:
+        last, confirmation = history.entries[-1], None
+        tuning.changed_files = last.attempt.changed_files
+        tuning.reason = (
+            f"It stopped at trial {last.row.number}, since {last.row.reason}. Without an overlay, "
+            "have the script write to a new folder."
+        )
     if search is not None:
         conclude(tuning, history, search, confirmation)
 
@@ -94,24 +98,3 @@ def _findings(profile: Path) -> dict[str, float]:
             step_ms = record.steps.total_ms
             return {f.id: min(1.0, (f.saving_ms or 0.0) / step_ms) for f in findings(record)}
     return {}
-
-
-def _tidy(records: Path) -> list[Path]:
-    """Removes the trials' Hydra folders and empty folders. Returns the files that stay."""
-    made = created_paths(records)
-    for folder in [path.parent for path in made if path.name == ".hydra" and path.parent in made]:
-        shutil.rmtree(folder, ignore_errors=True)
-    for path in reversed(made):
-        with suppress(OSError):
-            os.rmdir(path)
-    shutil.rmtree(records, ignore_errors=True)
-    here = Path.cwd().resolve()
-    return [p.relative_to(here) for p in made if p.is_relative_to(here) and p.is_file()]
-
-
-def _left_behind(files: list[Path]) -> str:
-    if not files:
-        return ""
-    more = f" and {len(files) - _LISTED_FILES:,} more" * (len(files) > _LISTED_FILES)
-    names = ", ".join(map(str, files[:_LISTED_FILES]))
-    return f" The script made new files here, which were left in place: {names}{more}."

@@ -1,1 +1,0 @@
-"""What a trial of `fitprof tune` does inside a Lightning script."""

@@ -1,0 +1,266 @@
+"""`TimedFit`: cuts any loop's fit down to a few timed passes, and reports them."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from fitprof import host
+from fitprof.analysis.units import plural
+from fitprof.collect.run import RunInfo
+from fitprof.collect.steps.batches import batch_size_of
+from fitprof.loops.description import describe_loaders
+from fitprof.loops.trial import changes, places, skipping, updates
+from fitprof.loops.trial.accumulation import AccumulationByHand
+from fitprof.loops.trial.data import DataCheck
+from fitprof.record.tuning import Changes
+from fitprof.session.launch import hydra_job
+from fitprof.tune import protocol
+from fitprof.tune.inside import running_trial
+from fitprof.tune.protocol import FitFacts, Measurement
+from fitprof.tune.stopwatch import FitLength, Stopwatch
+
+_LEAST_MEASURE_S = 2.0
+_TURN_S = 1.0
+_OF_THE_SET_UP = 0.25  # a trial that is slow to start may as well measure longer
+_COMPARED_UPDATES = 4
+_OPEN_VALIDATION = "A validation loader has no length, so only its first batches are counted."
+
+
+def light_profile() -> dict[str, Any]:
+    """The settings for the first trial's profile."""
+    off = dict.fromkeys(("mlflow", "trace", "modules", "lines", "estimate", "verbose"), False)
+    return off | {"output_dir": running_trial().folder / protocol.PROFILE}
+
+
+def batches_of(loader: Any) -> float:
+    with suppress(TypeError):
+        return len(loader)
+    return math.inf
+
+
+class TimedFit(ABC):
+    """What the adapters share. Rank 0 decides for all ranks where an epoch ends."""
+
+    watch: Stopwatch
+    device: torch.device
+
+    def __init__(self) -> None:
+        self.found: dict[str, Any] = {}  # the settings as the script has them
+        self.notes: list[str] = []
+        self.done = self.steps = 0  # batches of this epoch, and of this turn
+        self.by_hand: AccumulationByHand | None = None
+        self._applied: Changes = {}
+        self._first_mark = self._next_mark = self._compared = 0
+        self._last_end = self._waited_s = self._stepped_s = 0.0
+        self._accumulation = 1
+        self._losses: list[torch.Tensor] = []
+        self._checks: dict[int, DataCheck] = {}
+        self._first_batch: Any = None
+
+    @abstractmethod
+    def describe(self) -> RunInfo: ...
+
+    @abstractmethod
+    def loaders(self) -> tuple[list[Any], list[Any]]:
+        """Those for training, and those for validation."""
+
+    @abstractmethod
+    def add_facts(self, facts: FitFacts) -> None: ...
+
+    def broadcast(self, value: Any) -> Any:
+        values = [value]
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            device = self.device if self.device.type == "cuda" else None
+            torch.distributed.broadcast_object_list(values, 0, device=device)
+        return values[0]
+
+    def now(self) -> float:
+        """The time at which the device has done what it was given."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        elif self.device.type != "cpu" and hasattr(torch, self.device.type):
+            getattr(torch, self.device.type).synchronize()
+        return time.perf_counter()
+
+    def change_process(self) -> None:
+        trial = running_trial()
+        self.found = changes.process_settings() | self.found
+        changes.change_process(self._applied, trial.config.changes, self.found)
+        self._applied = trial.config.changes
+
+    def timing_begins(self, length: FitLength, accumulation: int | None, began: float) -> None:
+        """Once a turn. A loop that accumulates by hand gives no `accumulation`."""
+        trial, config = running_trial(), running_trial().config
+        updates.follow()
+        trial.training_begins()
+        skipping.count_anew()
+        affordable_s = min(_OF_THE_SET_UP * trial.age_s(), config.most_measure_s)
+        measure_s = _TURN_S if trial.turn else max(_LEAST_MEASURE_S, affordable_s)
+        training, _ = self.loaders()
+        workers = max(getattr(each, "num_workers", 0) for each in training)
+        self._accumulation = accumulation or config.accumulation
+        self.watch = Stopwatch(
+            length, workers, self._accumulation, 0.0 if config.checks_data else measure_s, began
+        )
+        self.done = self.steps = 0
+        self._first_mark = self._next_mark = self.watch.first_mark()
+        self._waited_s = self._stepped_s = 0.0
+        self._checks = {}
+        self.compare_losses(self._accumulation)
+
+    def compare_losses(self, accumulation: int) -> None:
+        trial = running_trial()
+        seeded = trial.config.draws is not None and not trial.turn
+        self._compared = _COMPARED_UPDATES * accumulation * seeded
+
+    def hear_loss(self, loss: torch.Tensor) -> None:
+        if not torch.compiler.is_dynamo_compiling() and self.steps < self._compared:
+            self._losses.append(loss.detach().clone())
+
+    def batch_begins(self, batch: Any) -> None:
+        config = running_trial().config
+        if self.steps < self._compared:
+            torch.manual_seed(1000 * (config.draws or 0) + 1000 + self.steps)
+        if self.by_hand:
+            self.by_hand.batch_begins(config.accumulation if "no_sync" in config.changes else None)
+        if self.done >= self._first_mark > 0:
+            self._waited_s += time.perf_counter() - self._last_end
+        self.sees(batch)
+
+    def sees(self, batch: Any) -> None:
+        if running_trial().config.checks_data and not self.done and self._first_batch is None:
+            self._first_batch = batch
+
+    def batch_ends(self, is_last: bool, ends_fit: bool = False, batches: int = 1) -> bool:
+        """Returns whether to cut the epoch here."""
+        trial, now = running_trial(), time.perf_counter()
+        if trial.config.checks_data and not self.done:
+            for index, loader in enumerate(self.loaders()[0]):
+                self._checks.setdefault(index, DataCheck()).epoch_begins(loader, self._first_batch)
+            self._first_batch = None
+        if self.steps < self._compared:  # the loader's draws must not depend on the step's
+            torch.manual_seed(self.steps)
+        if self.done >= self._first_mark:
+            self._stepped_s += now - self._last_end
+        if self.by_hand:
+            self.by_hand.batch_ends()
+        self.done, self.steps, self._last_end = self.done + batches, self.steps + batches, now
+        trial.heartbeat(now)
+        if is_last:
+            self.watch.loader_ends(self.done, self.now())
+        elif ends_fit:
+            self.watch.mark(self.done, self.now())
+        elif self.done >= self._next_mark:
+            following = self.watch.mark(self.done, self.now())
+            if trial.config.profile and self.by_hand and not self.by_hand.is_known:
+                following = following or self.done + 1
+            self._next_mark = self.broadcast(following)
+            return self._next_mark is None
+        return False
+
+    def epoch_ends(self, now: float) -> bool:
+        """Returns whether enough is measured."""
+        enough = self.broadcast(self.watch.epoch_ends(now))
+        self.done, self._first_mark = 0, self.watch.first_mark()
+        self._next_mark = self._first_mark
+        return bool(enough)
+
+    def report(self, goes_on: bool) -> None:
+        """Returns only if the process gets another turn."""
+        run, (training, validation) = self.describe(), self.loaders()
+        measurement = None if run.rank else self._measurement(run, goes_on)
+        for loader in training + validation if goes_on else ():
+            changes.stop_workers(loader)
+        running_trial().report(measurement)
+        self._losses = []
+
+    def _measurement(self, run: RunInfo, goes_on: bool) -> Measurement:
+        whole, facts = self.watch.projection(), self._facts(run)
+        length = whole.length
+        facts.loader_starts = max(length.epochs, length.validations(whole.training_s))
+        facts.epoch_batches = length.epoch_batches
+        losses = (float(loss.float().mean()) for loss in self._losses)
+        return Measurement(
+            workload=facts,
+            training_s=whole.training_s,
+            step_s=whole.step_s,
+            first_s=whole.first_s,
+            batches=length.batches,
+            samples=self._samples(run, length),
+            wait_share=self._waited_s / self._stepped_s if self._stepped_s else 0.5,
+            length=_in_words(length),
+            losses=[loss if math.isfinite(loss) else None for loss in losses],
+            notes=_assumptions(self.watch) + self.notes,
+            memory_share=self._memory_share(run.setup.world_size),
+            data=[check.facts for check in self._checks.values()],
+            stays=goes_on,
+        )
+
+    def _facts(self, run: RunInfo) -> FitFacts:
+        setup, (training, validation), job = run.setup, self.loaders(), hydra_job()
+        describe_loaders(setup, training[:1])
+        own = changes.loader_settings(training[0])
+        settings = {name: own[name] for name in changes.OF_A_LOADER if name in own} | {
+            "batch_size": setup.batch_size,
+            "precision": setup.precision,
+            "matmul_precision": setup.matmul_precision,
+            "fused_optimizer": setup.optimizer_kernels == "fused",
+            "compile": setup.compiled,
+            "attention": "eager" if changes.eager_attention(run.model) else None,
+            "no_sync": False if self.by_hand and self.by_hand.reduces_needlessly else None,
+        }
+        settings |= {name: 4 * skipping.calls[name] >= self.steps for name in skipping.NAMES}
+        made = {
+            "training loader": [getattr(loader, "dataset", None) for loader in training],
+            "loader": [getattr(loader, "dataset", None) for loader in training + validation],
+            "optimizer": run.optimizers(),
+            "DDP": [run.ddp],
+        }
+        facts = FitFacts(
+            setup=setup,
+            settings=settings | changes.ddp_settings(run.ddp) | self.found,
+            places={kind: places.of(objects) for kind, objects in made.items()}
+            | {name: [place] for name, place in places.called.items()},
+            loader_is_plain=any(isinstance(each, DataLoader) for each in training),
+            accumulation=self.by_hand.batches if self.by_hand else self._accumulation,
+            batch_is_plain=len(training) == 1 and changes.has_plain_batches(training[0]),
+            has_convolutions=any(isinstance(m, torch.nn.Conv2d) for m in run.model.modules()),
+            hydra_config=job.config if job else None,
+        )
+        self.add_facts(facts)
+        return facts
+
+    def _samples(self, run: RunInfo, length: FitLength) -> float | None:
+        training, _ = self.loaders()
+        if len(training) != 1 or (size := batch_size_of(training[0])) is None:
+            return None
+        an_epoch = size * length.epoch_batches
+        with suppress(TypeError, AttributeError):  # the last batch may be short
+            an_epoch = min(an_epoch, len(training[0].batch_sampler.sampler))
+        return float(run.setup.world_size * an_epoch * length.batches / length.epoch_batches)
+
+    def _memory_share(self, ranks: int) -> float:
+        if self.device.type != "cuda":
+            return ranks * host.peak_rss_bytes() / host.total_memory_bytes()
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        return float(torch.cuda.max_memory_reserved(self.device) / total)
+
+
+def _in_words(length: FitLength) -> str:
+    if length.batches == length.epochs * length.epoch_batches:
+        return f"{plural(length.epochs, 'epoch')} of {plural(length.epoch_batches, 'step')}"
+    return plural(length.batches, "step")
+
+
+def _assumptions(watch: Stopwatch) -> list[str]:
+    notes, length = [], watch.length
+    if math.isinf(length.epoch_batches):
+        notes.append("The training loader has no length, so the length of an epoch is assumed.")
+    if math.isinf(length.epochs) and math.isinf(length.batches):
+        notes.append("The fit's last epoch is not known, so its length is assumed.")
+    return notes + [_OPEN_VALIDATION] * watch.validation_is_open()

@@ -1,0 +1,28 @@
+"""A trial's changes as Hugging Face's `TrainingArguments`, for those that it reads only once."""
+
+from functools import wraps
+from typing import Any
+
+from fitprof.loops.trial import places
+from fitprof.tune.arguments import arguments_for
+from fitprof.tune.inside import running_trial
+
+_ONCE = (
+    *("precision", "compile", "fused_optimizer", "batch_size"),
+    *("find_unused_parameters", "broadcast_buffers"),
+)
+
+
+def attach(module: Any) -> None:
+    original = module.TrainingArguments.__post_init__
+    changes = running_trial().config.changes
+
+    @wraps(original)
+    def finish(self: Any) -> None:
+        vars(self).update(report_to="none", push_to_hub=False)
+        for name in changes.keys() & _ONCE:
+            vars(self).update(arguments_for(name, changes[name]))
+        original(self)
+        places.note(self, self)
+
+    module.TrainingArguments.__post_init__ = finish

@@ -76,7 +76,7 @@ def grid():
     fresh = medians(list({usual, best, chosen}))
     ours, theirs = (fresh[usual] / fresh[cell] for cell in (chosen, best))
     show(
-        f"A job with a slow loader; tune states {stated(result)} after {len(result['trials'])} trials",
+        f"A slow loader; tune states {stated(result)} after {len(result['trials'])} trials",
         ["", "workers, threads", "speed-up", "took, s"],
         [
             ["tune", chosen, f"{ours:.2f}", round(tune_s)],

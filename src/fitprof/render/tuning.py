@@ -8,6 +8,7 @@ from fitprof.record.tuning import TrialRow, Tuning, spelled
 from fitprof.render.views import Table, without_empty_columns
 
 _TICKS = (0.1, 0.25, 0.5, 1, 2, 5, 10, 25, 50, 100)
+_NOTABLE = 1.1
 _FAILURES = ("crashed", "hung", "out of memory")
 
 
@@ -21,8 +22,12 @@ def headline(tuning: Tuning) -> str:
         unit = "as many samples a second" if "batch_size" in tuning.changes else "as fast"
         return f"{times(tuning.speedup)} {unit} ({low} to {high}) with {spelled(tuning.changes)}."
     if tuning.status == "no gain":
-        if tuning.warnings:  # of a faster change that spoils the data
-            return "Only changes that spoil the data make this job clearly faster."
+        if faster := [each for each in tuning.losers if (each.speedup or 0) >= _NOTABLE]:
+            first = faster[0]
+            return (
+                f"No safe change makes this job clearly faster. With {spelled(first.changes)} it "
+                f"was {times(first.speedup)} as fast, but {first.reason}."
+            )
         if not tuning.losers:
             return "There was nothing to try on this job. Keep it as it is."
         return "Nothing that was tried makes this job 10% faster. Keep it as it is."

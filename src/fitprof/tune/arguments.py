@@ -4,6 +4,7 @@ from fitprof.record.tuning import Value
 
 OF_DDP = ("find_unused_parameters", "broadcast_buffers", "gradient_as_bucket_view")
 MIXED_PRECISION = {"bf16-mixed": "bf16", "16-mixed": "fp16", "32-true": "no"}
+CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 NAMES = {
     "num_workers": "dataloader_num_workers",
     "persistent_workers": "dataloader_persistent_workers",

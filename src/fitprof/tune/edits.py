@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from fitprof.record.tuning import Changes, Value
-from fitprof.tune.arguments import MIXED_PRECISION, NAMES, OF_DDP, arguments_for
+from fitprof.tune.arguments import CHECKPOINTING, MIXED_PRECISION, NAMES, OF_DDP, arguments_for
 from fitprof.tune.protocol import FitFacts
 from fitprof.tune.runner import Overrides
 
@@ -23,7 +23,7 @@ _KEYS = {
     "compile": ("compile",),
     "matmul_precision": ("matmul_precision", "float32_matmul_precision"),
     "precision": ("precision",),
-    "checkpointing": ("gradient_checkpointing", "activation_checkpointing"),
+    "checkpointing": CHECKPOINTING,
     "detect_anomaly": ("detect_anomaly",),
     "find_unused_parameters": ("find_unused_parameters",),
     "batch_size": ("batch_size", "train_batch_size"),

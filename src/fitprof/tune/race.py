@@ -1,7 +1,6 @@
 """Times two settings against each other, in turns, until one is clearly ahead or they are level."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -63,8 +62,8 @@ class Race:
         self._history, self._sides, self._anew = history, (candidate, rival), anew
         self._since = len(history.entries)
 
-    def run(self, purpose: Purpose, rounds: float, kept_s: Callable[[bool], float]) -> Outcome:
-        """`kept_s` gives the budget to leave, by whether the candidate leads."""
+    def run(self, purpose: Purpose, rounds: float, kept_s: float) -> Outcome:
+        """Leaves `kept_s` of the budget."""
         history, failures = self._history, 0
         while True:
             in_turn = history.can_switch(*self._sides)
@@ -78,7 +77,7 @@ class Race:
             rivals_turn = len(theirs) < len(ours)
             run = history.turn if in_turn else history.run
             try:
-                entry = run(self._sides[rivals_turn], purpose, kept_s((outcome.gain or 0.0) > 0))
+                entry = run(self._sides[rivals_turn], purpose, kept_s)
             except OutOfBudget:
                 outcome.out_of_budget = True
                 return outcome

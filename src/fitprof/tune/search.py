@@ -36,7 +36,7 @@ class Search:
         self._workload = history.baseline.workload
         self._tried: list[Changes] = [self._cores({})]
         self._won: dict[str, Outcome] = {}  # by the two sides of the race
-        self.checks = Checks(history, lambda: self._kept_s(True))
+        self.checks = Checks(history, self._kept_s)
         self.best: Changes = {}
         self.rejected: list[Rejected] = []
         self.gains: dict[str, float] = {}  # of the best over the best without each change
@@ -48,7 +48,6 @@ class Search:
             for each in sorted(self.rejected, key=lambda each: -(each.outcome.gain or 0.0)):
                 if self._is_worth_more_trials(each):
                     self._try(each.loser.changes, _MOST_ROUNDS if self.best else math.inf)
-                    self.rejected.remove(each)
                     self._try_proposals()
         with suppress(OutOfBudget):
             self._ablate(self.best, anew=True)
@@ -93,26 +92,29 @@ class Search:
     def _cores(self, changes: Changes) -> Changes:
         return {name: (self._workload.settings | changes).get(name) or 0 for name in _SHARE_CORES}
 
-    def _kept_s(self, leads: bool, pairs: int = _KEPT_PAIRS) -> float:
-        """For the confirmation, if there may be a winner and the budget has room for one."""
+    def _kept_s(self, pairs: int = _KEPT_PAIRS) -> float:
+        """For the confirmation, once there is a winner, and if the budget has room for one."""
         history = self._history
         pair_s = history.expected_s({}) + history.expected_s(self.best)
-        if not (self.best or leads) or history.left_s() < _LEAST_PAIRS * pair_s:
-            return 0.0
-        return (pairs if self.best else _LEAST_PAIRS) * pair_s
+        return pairs * pair_s if self.best and history.left_s() >= _LEAST_PAIRS * pair_s else 0.0
 
     def _try(self, change: Changes, rounds: float) -> None:
         candidate, best = self._with(change), self.best
         identity = self._identity(best, change)
-        outcome = Race(self._history, candidate, best).run("search", rounds, self._kept_s)
+        outcome = Race(self._history, candidate, best).run("search", rounds, self._kept_s())
         if outcome.out_of_budget and (outcome.gain is None or rounds > _ROUNDS):
             raise OutOfBudget
         if outcome.wins_narrowly and not best and self._history.can_switch(candidate, best):
             # A false lead would spend the budget on its confirmation.
             again = Race(self._history, candidate, best, anew=True)
-            second = again.run("search", max(rounds, _PART_ROUNDS), self._kept_s)
+            second = again.run("search", max(rounds, _PART_ROUNDS), self._kept_s())
             outcome = outcome if second.out_of_budget else second
         objection = self._objection(candidate, change, outcome) if outcome.wins else None
+        self.rejected = [
+            each
+            for each in self.rejected
+            if (each.loser.changes, each.loser.on_top_of) != (change, best)
+        ]
         self._tried += [identity, self._identity(best, change)]
         if outcome.wins and objection is None:
             self.best, self._won[_sides(candidate, best)] = candidate, outcome
@@ -171,7 +173,7 @@ class Search:
             outcome = self._won.get(_sides(best, rest))
             if outcome is None or (anew and rest and outcome.wins_narrowly):
                 race = Race(self._history, best, rest, anew)
-                outcome = race.run("part", _PART_ROUNDS, lambda _: self._kept_s(True, _LEAST_PAIRS))
+                outcome = race.run("part", _PART_ROUNDS, self._kept_s(_LEAST_PAIRS))
             if outcome.wins:
                 self.gains[name], self._won[_sides(best, rest)] = outcome.gain or 0.0, outcome
             elif outcome.out_of_budget:

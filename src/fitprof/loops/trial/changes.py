@@ -5,7 +5,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fitprof.private import transformers_api
 from fitprof.private.torch_api import reconfigure_loader
@@ -54,11 +54,9 @@ def change_model(model: Any, changes: Changes) -> None:
 def ddp_settings(ddp: Any) -> dict[str, Any]:
     if ddp is None:
         return {}
-    # torch 2.14 renamed it.
-    broadcasts = vars(ddp).get("forward_sync_buffers", vars(ddp).get("broadcast_buffers"))
     return {
         "find_unused_parameters": bool(ddp.find_unused_parameters and not ddp.static_graph),
-        "broadcast_buffers": bool(broadcasts) and next(ddp.buffers(), None) is not None,
+        "broadcast_buffers": bool(ddp.broadcast_buffers) and next(ddp.buffers(), None) is not None,
         "gradient_as_bucket_view": bool(ddp.gradient_as_bucket_view),
     }
 
@@ -75,8 +73,13 @@ def loader_settings(loader: Any) -> dict[str, Any]:
     return _loaders.setdefault(loader, (own, {}))[0]
 
 
+def is_stream(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", None), IterableDataset)
+
+
 def change_loader(loader: Any, changes: Changes, trains: bool = False) -> None:
-    if not (own := loader_settings(loader)):
+    """A validation's stream keeps its workers, since no check shows whether it splits itself."""
+    if not (own := loader_settings(loader)) or (is_stream(loader) and not trains):
         return
     if trains and "batch_size" in changes and has_plain_batches(loader):
         loader.batch_sampler.batch_size = changes["batch_size"]

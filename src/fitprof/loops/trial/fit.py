@@ -59,7 +59,7 @@ class TimedFit(ABC):
         self._last_end = self._waited_s = self._stepped_s = 0.0
         self._accumulation = 1
         self._losses: list[torch.Tensor] = []
-        self._checks: dict[int, DataCheck] = {}
+        self._checks: dict[object, DataCheck] = {}
         self._first_batch: Any = None
 
     @abstractmethod
@@ -136,12 +136,15 @@ class TimedFit(ABC):
         if running_trial().config.checks_data and not self.done and self._first_batch is None:
             self._first_batch = batch
 
+    def check_data(self, key: object, loader: Any, first_batch: Any) -> None:
+        self._checks.setdefault(key, DataCheck()).epoch_begins(loader, first_batch)
+
     def batch_ends(self, is_last: bool, ends_fit: bool = False, batches: int = 1) -> bool:
         """Returns whether to cut the epoch here."""
         trial, now = running_trial(), time.perf_counter()
         if trial.config.checks_data and not self.done:
             for index, loader in enumerate(self.loaders()[0]):
-                self._checks.setdefault(index, DataCheck()).epoch_begins(loader, self._first_batch)
+                self.check_data(index, loader, self._first_batch)
             self._first_batch = None
         if self.steps < self._compared:  # the loader's draws must not depend on the step's
             torch.manual_seed(self.steps)
@@ -215,6 +218,7 @@ class TimedFit(ABC):
             "no_sync": False if self.by_hand and self.by_hand.reduces_needlessly else None,
         }
         settings |= {name: 4 * skipping.calls[name] >= self.steps for name in skipping.NAMES}
+        validation = [each for each in validation if not changes.is_stream(each)]
         made = {
             "training loader": [getattr(loader, "dataset", None) for loader in training],
             "loader": [getattr(loader, "dataset", None) for loader in training + validation],

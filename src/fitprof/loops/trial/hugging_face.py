@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,12 +16,14 @@ from fitprof.loops.hugging_face import HuggingFaceCallback, checkpointing_option
 from fitprof.loops.trial import changes, places, updates
 from fitprof.loops.trial.fit import TimedFit, batches_of, light_profile
 from fitprof.private.methods import wrap_method
+from fitprof.record.redact import describe
 from fitprof.tune.arguments import NAMES
 from fitprof.tune.inside import running_trial
 from fitprof.tune.protocol import FitFacts
 from fitprof.tune.stopwatch import FitLength
 
 _WITHOUT_METRICS = "Evaluation is timed on its first batches, without compute_metrics."
+_NOT_EVALUATED = "Evaluation is not in the projected time: prediction_step alone raised {}."
 
 
 class _TurnEnds(Exception):
@@ -102,24 +105,31 @@ class _HuggingFaceFit(TimedFit):
             self._evaluation = [trainer.get_eval_dataloader(name) for name in names]
             if trainer.compute_metrics and _WITHOUT_METRICS not in self.notes:
                 self.notes.append(_WITHOUT_METRICS)
+        for index, loader in enumerate(self.loaders()[1]):
+            # The Trainer keeps a loader whose workers persist, with its old settings.
+            wanted = {name: getattr(trainer.args, NAMES[name]) for name in changes.OF_A_LOADER}
+            changes.change_loader(loader, wanted, trains=changes.is_stream(loader))
+            if running_trial().config.checks_data and changes.is_stream(loader):
+                self.check_data(f"evaluation {index}", loader, None)
         marks = self.watch.validation_begins(list(map(batches_of, self._evaluation)), self.now())
-        loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only
         trainer.model.eval()
         for index, (first, most) in enumerate(self.broadcast(marks)):
-            changes.change_loader(wrappers.inner_loader(self._evaluation[index]), self._wanted())
-            for done, batch in enumerate(self._evaluation[index], 1):
+            self._evaluate_on(index, first, most)
+        self.watch.validation_ends(self.now())
+
+    def _evaluate_on(self, index: int, first_mark: int, most: int) -> None:
+        trainer = self._trainer
+        loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only
+        try:
+            for done, batch in enumerate(islice(self._evaluation[index], most), 1):
                 with torch.no_grad():
                     trainer.prediction_step(trainer.model, batch, loss_only)
                 running_trial().heartbeat(time.perf_counter())
-                if done >= min(first, most):
+                if done >= min(first_mark, most):
                     self.watch.validation_mark(index, done, self.now())
-                if done >= most:
-                    break
-        self.watch.validation_ends(self.now())
-
-    def _wanted(self) -> dict[str, Any]:
-        """The Trainer keeps an evaluation loader whose workers persist, with its old settings."""
-        return {name: getattr(self._trainer.args, NAMES[name]) for name in changes.OF_A_LOADER}
+        except Exception as error:  # noqa: BLE001  # a subclass may evaluate in its own way
+            if (note := _NOT_EVALUATED.format(describe(error))) not in self.notes:
+                self.notes.append(note)
 
     def describe(self) -> RunInfo:
         trainer, args = self._trainer, self._trainer.args

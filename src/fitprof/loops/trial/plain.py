@@ -85,7 +85,9 @@ class _PlainFit(TimedFit):
         @wraps(original)
         def iterate(loader: Any) -> Any:
             if not isinstance(loader, ProbeLoader):
-                changes.change_loader(loader, running_trial().config.changes)
+                changes.change_loader(
+                    loader, running_trial().config.changes, loader is self._loader
+                )
                 if not self._training and loader not in self._others and self._epochs == 1:
                     self._others.append(loader)
             return original(loader)

@@ -4,7 +4,7 @@ from functools import wraps
 from typing import Any
 
 from fitprof.loops.trial import places
-from fitprof.tune.arguments import arguments_for
+from fitprof.tune.arguments import CHECKPOINTING, arguments_for
 from fitprof.tune.inside import running_trial
 
 _ONCE = (
@@ -15,13 +15,18 @@ _ONCE = (
 
 def attach(module: Any) -> None:
     original = module.TrainingArguments.__post_init__
-    changes = running_trial().config.changes
+    config = running_trial().config
+    changes = config.changes
 
     @wraps(original)
     def finish(self: Any) -> None:
         vars(self).update(report_to="none", push_to_hub=False)
         for name in changes.keys() & _ONCE:
             vars(self).update(arguments_for(name, changes[name]))
+        # A process that takes turns must know what to switch on again.
+        for name in CHECKPOINTING if "checkpointing" in changes and not config.stays else ():
+            if hasattr(self, name):
+                setattr(self, name, False)
         original(self)
         places.note(self, self)
 

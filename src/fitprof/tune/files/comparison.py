@@ -14,7 +14,8 @@ _WALK_S = 2.0
 
 
 def _state(found: os.stat_result) -> tuple[int, ...]:
-    if stat.S_ISDIR(found.st_mode):  # its times move with each new entry
+    # A folder's times move with each new entry, and an empty file's each time that it locks.
+    if stat.S_ISDIR(found.st_mode) or not found.st_size:
         return (found.st_mode,)
     return found.st_mode, found.st_size, found.st_mtime_ns, found.st_ino
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,6 +32,27 @@ class Images(Dataset):
 class Curriculum(Images):
     def set_epoch(self, epoch):
         self.epoch = epoch
+
+
+class Records(Images):
+    """It opens its file once, or else in each process."""
+
+    def __init__(self, early):
+        Path("records").write_bytes(bytes(64 << 14))
+        self.file = Path("records").open("rb") if early else None  # noqa: SIM115
+
+    def __getitem__(self, index):
+        self.file = self.file or Path("records").open("rb")  # noqa: SIM115
+        self.file.seek(index << 14)
+        return len(self.file.read(1 << 14))
+
+
+class Caching(Images):
+    def __init__(self):
+        self.cache = {}
+
+    def __getitem__(self, index):
+        return self.cache.setdefault(index, torch.ones(1))
 
 
 class Stream(IterableDataset):
@@ -83,6 +105,8 @@ def facts(make, **options):
         (Images, WORKERS | {"worker_init_fn": torch.manual_seed}, "each epoch repeats"),
         (Curriculum, LASTING, "miss the change of Curriculum.epoch"),
         (Curriculum, WORKERS, None),
+        (lambda: Records(early=True), WORKERS, "share one position in"),
+        (lambda: Records(early=False), WORKERS, None),
         (lambda: Stream(lambda all, worker, workers: all[worker::workers]), WORKERS, None),
         (lambda: Stream(lambda all, *_: all), WORKERS, "repeat each other's samples"),
         (lambda: Stream(lambda all, *_: random.sample(all, 60)), WORKERS, "repeat each other's"),
@@ -105,6 +129,11 @@ def test_a_repeat_that_the_script_has_already_is_only_mentioned():
     usual, seen = (facts(lambda: Images(own), **options) for options in (WORKERS, LASTING))
     assert data.fault(seen, lambda: usual) is None and "as it is" in data.caveat(seen)
     assert data.fault(facts(lambda: Images(own), num_workers=3), lambda: usual)
+
+
+def test_a_cache_that_each_worker_fills_for_itself_is_mentioned():
+    assert data.caveat(facts(Caching, **WORKERS)).startswith("Caching.cache fills")
+    assert data.caveat(facts(Images, **WORKERS)) is None
 
 
 def test_a_stream_too_long_to_read_is_not_called_whole(monkeypatch):

@@ -213,7 +213,7 @@ def test_without_an_overlay_python_is_stopped_before_its_change(code, no_overlay
     Path("out/mine").write_text("kept")
     with runner(python(f"import os, pathlib, shutil; {code}")) as run:
         attempt = run()
-    assert attempt.status == "changes files" and attempt.reason.endswith("out/mine")
+    assert attempt.status == "changes files" and attempt.reason.endswith(("out/mine", "/out"))
     assert Path("out/mine").read_text() == "kept"
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from fitprof.loops.trial.epochs import planned_epochs
+from fitprof.loops.trial.epochs import planned_length
 from fitprof.tune import edits
+from fitprof.tune.files.overlay import Unavailable
 from fitprof.tune.protocol import TrialConfig
 from tests.tune.scripts import files_here, line_of, measured, run_trials, turn
 
@@ -33,6 +34,8 @@ def loss_of(batch):
     time.sleep(0.02)
     return model(batch["input_ids"]).square().mean()
 """
+INF = float("inf")
+CYCLE = "def cycle():\n while True:\n  yield from loader\n"
 FIRST = TrialConfig(profile=True, stays=True, draws=0)
 
 
@@ -83,7 +86,10 @@ def test_hugging_faces_trainer_takes_turns_and_gets_training_arguments():
     assert slept_s < last.training_s < 2.5 * slept_s
     at = f"in TrainingArguments at {line_of('arguments = ')}"
     assert edits.edit(first.workload, "num_workers", 2) == f"Set dataloader_num_workers=2 {at}"
-    assert edits.edit(first.workload, "checkpointing", False).endswith(f"_checkpointing=False {at}")
+    assert (
+        edits.edit(first.workload, "checkpointing", False)
+        == f"Set gradient_checkpointing=False {at}"
+    )
 
 
 PROFILED = """
@@ -115,13 +121,51 @@ print("saw the end")
 
 @pytest.mark.parametrize(("loop", "epochs"), [(PROFILED, 3), (ACCELERATED, 1)], ids=["own", "acc"])
 def test_a_loop_of_the_users_takes_turns_and_never_gets_to_its_end(loop, epochs):
-    attempts = run_trials(script(PARTS, loop), FIRST, turn(num_workers=1), turn())
+    configs = FIRST, turn(num_workers=1), turn()
+    attempts = run_trials(script(PARTS, loop), *configs, needs_overlay=True)
     first, worker, last = map(measured, attempts)
     assert said(attempts[-1]) == ["saw 0", "saw 1"] and list(files_here()) == ["train.py"]
     assert (first.batches, first.samples) == (200 * epochs, 400 * epochs)
     slept_s = epochs * 200 * 0.04
     assert slept_s < last.training_s < 2 * slept_s and worker.step_s < 0.85 * last.step_s
     assert edits.edit(first.workload, "num_workers", 2).endswith(line_of("loader = DataLoader"))
+
+
+STREAMING = """
+import fitprof
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter([{"input_ids": torch.tensor(1)}] * 130)
+
+def cycle(loader):
+    while True:
+        yield from profiler.steps(loader)
+
+with fitprof.Profiler(model, optimizer) as profiler:
+    for step, batch in zip(range(1000), cycle(DataLoader(Stream()))):
+        loss_of(batch).backward()
+        optimizer.step()
+        if step == 20:
+            time.sleep(2)
+"""
+
+
+def test_a_rare_long_step_is_kept_apart_and_the_first_trial_finds_the_end_of_a_stream():
+    figures = measured(*run_trials(script(PARTS, STREAMING), FIRST))
+    assert (figures.length, figures.workload.epoch_batches) == ("1,000 steps", 130)
+    assert 1.9 < figures.paused_s < 4 and figures.step_s > 0.02
+
+
+def test_without_an_overlay_a_trials_checkpoint_does_not_replace_the_users(monkeypatch):
+    def refuse(*_):
+        raise Unavailable("refused")
+
+    monkeypatch.setattr("fitprof.tune.files.protection.Overlay", refuse)
+    Path("last.pt").write_text("mine")
+    atomic = "torch.save(1, 'new.tmp'); os.replace('new.tmp', 'new.pt')"
+    measured(*run_trials(script(PARTS, PROFILED.replace("time.sleep(0.3)", atomic))))
+    assert Path("last.pt").read_text() == "mine" and Path("new.pt").exists()
 
 
 BY_HAND = """
@@ -172,22 +216,24 @@ for index, batch in enumerate(loader):
 
 
 @pytest.mark.parametrize(
-    ("source", "epochs"),
+    ("source", "length"),
     [
-        ("for batch in loader:\n    pass", 1),
-        ("for e in range(first, options['epochs']):\n  for batch in loader:\n    pass", 5),
+        ("for batch in loader:\n  pass", (1, INF, False)),
+        ("for e in range(first, options['epochs']):\n for b in loader:\n  break", (5, INF, True)),
         (
-            "def epoch():\n  for b in zip(loader):\n    pass\nfor e in list(range(3)): epoch()",
-            3,
+            "def go():\n for b in zip(loader):\n  pass\nfor e in list(range(3)):\n go()",
+            (3, INF, False),
         ),
-        ("while not seen:\n  for batch in loader:\n    pass", float("inf")),
-        ("for e in range(int('2')):\n  for batch in loader:\n    pass", float("inf")),
-        ("for step in range(9):\n  next(iter(loader))", float("inf")),
+        ("while not seen:\n for batch in loader:\n  pass", (INF, INF, False)),
+        ("for e in range(int('2')):\n for batch in loader:\n  pass", (INF, INF, False)),
+        ("for step in range(9):\n for _ in range(2):\n  next(iter(loader))", (INF, 18, False)),
+        (f"{CYCLE}for step, batch in zip(range(7), cycle()):\n pass", (INF, 7, False)),
+        (f"{CYCLE}batches = cycle()\nfor step in range(4):\n next(batches)", (INF, 4, False)),
     ],
 )
-def test_the_epochs_of_a_plain_loop_are_read_from_its_source(source, epochs):
+def test_the_length_of_a_plain_loop_is_read_from_its_source(source, length):
     seen = []
-    names = {"__name__": "fitprof.loops.trial", "seen": seen, "count": planned_epochs}
+    names = {"__name__": "fitprof.loops.trial", "seen": seen, "count": planned_length}
 
     class Loader:
         __iter__ = eval("lambda _: iter([seen.append(count())])", names)
@@ -198,4 +244,4 @@ def test_the_epochs_of_a_plain_loop_are_read_from_its_source(source, epochs):
     # On a thread, no loop of pytest's is around it.
     (thread := threading.Thread(target=exec, args=(code, given))).start()
     thread.join()
-    assert seen[0] == epochs
+    assert seen[0] == length

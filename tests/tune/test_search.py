@@ -248,6 +248,29 @@ def test_turns_decide_more_changes_than_fresh_trials_and_never_confirm():
     assert {row.purpose for row in in_turns.trials if not row.in_turn} == {"profile", "confirm"}
 
 
+def test_rare_long_steps_cost_every_trial_alike():
+    class Pausing(Machine):
+        def __call__(self, number, order, *rest):
+            attempt = super().__call__(number, order, *rest)
+            attempt.measurement.steps, attempt.measurement.paused_s = 100, 2.0
+            return attempt
+
+    machine, paused_s = Pausing(), 20_000 * 2.0 / 100
+    tuning = machine.tune()
+    before, after = (machine.total_s(each) + paused_s for each in ({}, tuning.changes))
+    assert (tuning.baseline_s, tuning.speedup) == pytest.approx((before, before / after))
+
+
+def test_a_process_that_gets_faster_as_it_runs_takes_no_more_turns():
+    class Caching(Machine):
+        def times(self, s):
+            turns = sum(order.in_turn for order, _ in self.orders) * self.orders[-1][0].in_turn
+            return [each * 0.8**turns for each in super().times(s)]
+
+    tuning = Caching().tune()
+    assert sum(row.in_turn for row in tuning.trials) <= 4 and "cache" in tuning.warnings[0]
+
+
 def test_a_script_that_fails_in_turns_is_tuned_with_fresh_trials():
     class Brittle(Machine):
         def failure(self, s):

@@ -9,11 +9,14 @@ import venv
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from mlflow import MlflowClient
 
 import fitprof
+from fitprof.loops.lightning.description import planned_length
 from fitprof.tune import edits
 from fitprof.tune.protocol import TrialConfig
+from tests.training import Tiny, loader, trainer
 from tests.tune.scripts import files_here, line_of, measured, run_trials, script, survivors, turn
 
 MESSY = """
@@ -141,6 +144,17 @@ def test_one_process_takes_turns_beyond_the_fits_end_and_takes_each_change_back(
     assert first.measurement.workload.settings["checkpointing"] is True
     edit = edits.edit(first.measurement.workload, "checkpointing", False)
     assert edit.endswith(line_of("return checkpoint("))
+
+
+@pytest.mark.parametrize("on_epoch_end", [True, False])
+def test_a_resumed_fit_has_the_batches_that_are_left(on_epoch_end):
+    saving, seen = ModelCheckpoint("saved", save_on_train_epoch_end=on_epoch_end), []
+    trainer(saving, max_epochs=2, enable_checkpointing=True).fit(Tiny(), loader(10), loader(2))
+    asking = LambdaCallback(on_train_start=lambda t, _: seen.append(planned_length(t, "fit")[0]))
+    trainer(asking, max_epochs=5).fit(
+        Tiny(), loader(10), loader(2), ckpt_path=saving.best_model_path
+    )
+    assert seen == [30]
 
 
 def test_an_unseeded_script_repeats_its_losses_and_an_error_is_a_result():

@@ -65,7 +65,9 @@ def logging_step(trainer: Any) -> int:
 
 
 def batches_done_in_epoch(trainer: Any) -> int:
-    return int(trainer.fit_loop.epoch_loop.batch_progress.current.completed)
+    """A checkpoint from between two epochs still has the count of the earlier one."""
+    epochs, batches = trainer.fit_loop.epoch_progress, trainer.fit_loop.epoch_loop.batch_progress
+    return int(batches.current.completed) if epochs.current.ready > epochs.current.processed else 0
 
 
 def trainer_of(module: Any) -> Any:

@@ -8,7 +8,15 @@ Value = bool | int | str
 Changes = dict[str, Value]
 Purpose = Literal["profile", "search", "losses", "data", "part", "overrides", "confirm"]
 Ending = Literal[
-    "measured", "crashed", "out of memory", "hung", "too slow", "cut short", "changes files"
+    "measured",
+    "crashed",
+    "out of memory",
+    "hung",
+    "too slow",
+    "cut short",
+    "changes files",
+    "stopped",
+    "ended",
 ]
 
 

@@ -63,7 +63,7 @@ def purpose(row: TrialRow) -> str:
 
 def progress(row: TrialRow) -> str:
     if row.purpose == "data" and row.status == "measured":
-        return "its batches were checked"
+        return "checked for repeated and lost data"
     if row.training_s is None:
         return f"{row.status}: {row.reason}"
     return f"the fit would take {seconds(row.training_s)}"
@@ -99,12 +99,18 @@ def losers(tuning: Tuning) -> Table:
     return without_empty_columns("Tried and not kept", headers, rows, 3)
 
 
+def _result(row: TrialRow) -> str:
+    if row.reason:
+        return f"{row.status}: {row.reason}"
+    return "checked" if row.purpose == "data" else row.status
+
+
 def trials(tuning: Tuning) -> Table:
     rows = [
         [
             f"{row.number}. {purpose(row)}",
             spelled(row.changes),
-            f"{row.status}: {row.reason}" if row.reason else row.status,
+            _result(row),
             *(seconds(row.training_s), ms(row.step_ms), count(row.samples_per_s)),
             times(row.speedup),
         ]
@@ -118,7 +124,8 @@ def notes(tuning: Tuning) -> list[str]:
     if not tuning.untried:
         return tuning.notes
     advice = "" if tuning.interrupted else " A larger --budget would try them."
-    return [f"Not tried: {'; '.join(map(spelled, tuning.untried))}.{advice}", *tuning.notes]
+    on_top = " on top of the best" * bool(tuning.lead)
+    return [f"Not tried{on_top}: {'; '.join(map(spelled, tuning.untried))}.{advice}", *tuning.notes]
 
 
 class TrialDots(NamedTuple):

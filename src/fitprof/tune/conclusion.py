@@ -4,6 +4,7 @@ import math
 import shlex
 from statistics import geometric_mean
 
+from fitprof.analysis.units import ms
 from fitprof.record.tuning import Changes, Loser, Tuning, Winner, spelled
 from fitprof.tune import edits, losses
 from fitprof.tune.confirmation import Confirmation
@@ -28,6 +29,14 @@ _WARNINGS = {
     "the learning rate may need tuning. The speed-up is in samples a second, not in the time to "
     "reach an accuracy.",
 }
+_PAUSES = (
+    "A few steps were far longer than the rest, as when a loop validates or saves. Every trial's "
+    "projection has their mean cost, {} a step."
+)
+_DRIFTS = (
+    "The script got much faster while it ran, as when its dataset fills a cache. The figures are "
+    "for its first steps, and workers do not share such a cache. Time a whole fit to be sure."
+)
 
 
 def conclude(
@@ -39,9 +48,13 @@ def conclude(
     tuning.losers = [each.loser for each in search.rejected]
     usual = history.baselines()
     if usual[0].row.purpose == "profile":  # its caches were cold
-        usual = history.baselines(in_turn=True) or usual
+        usual = usual if history.drifts else history.baselines(in_turn=True) or usual
     tuning.baseline_s = geometric_mean(each.row.training_s or 0 for each in usual)
-    tuning.untried, tuning.notes = search.waiting(), list(baseline.notes)
+    lost = [each.changes for each in tuning.losers]
+    tuning.untried = [each for each in search.waiting() if each not in lost]
+    tuning.notes = list(baseline.notes)
+    if pause_s := history.pause_s():
+        tuning.notes.append(_PAUSES.format(ms(1000 * pause_s)))
     _compiling(tuning, history)
     result = confirmation.result() if confirmation and not confirmation.failure else None
     if confirmation and result:
@@ -60,6 +73,7 @@ def conclude(
         _without_a_gain(tuning, history, search, confirmation)
     kept = tuning.lead
     tuning.warnings = _spoiled_data(tuning, checks.remedies) + checks.data_caveats(kept)
+    tuning.warnings += [_DRIFTS] * history.drifts
     tuning.warnings += [text for names, text in _WARNINGS.items() if kept.keys() & names]
     tuning.notes += [text for change, text in checks.caveats if change.items() <= kept.items()]
 

@@ -31,6 +31,11 @@ def fault(seen: DataFacts, baseline: Callable[[], DataFacts]) -> DataFault | Non
     restarts = seen.same_in_epochs or seen.same_first_batch
     if restarts and not (baseline().same_in_epochs or baseline().same_first_batch):
         return DataFault("each epoch repeats the last one's samples or random draws", _RESEED)
+    if seen.shared_file and (not baseline().shared_file or seen.workers > baseline().workers):
+        return DataFault(
+            f"the workers share one position in {seen.shared_file}, and so can read wrong samples",
+            "Open the file in each worker, at its first sample, and not in the dataset's __init__.",
+        )
     if seen.stale and not baseline().stale:
         return DataFault(
             f"persistent workers miss the change of {seen.stale} between epochs",
@@ -65,6 +70,13 @@ def caveat(seen: DataFacts) -> str | None:
         return f"Whether the workers repeat or lose data could not be checked ({seen.unchecked})."
     if seen.same_in_workers or seen.same_in_epochs:
         return f"The workers repeat random draws, as they do in the script as it is. {_RESEED}"
+    if seen.shared_file:
+        return f"The workers share one position in {seen.shared_file}, as in the script as it is."
+    if seen.cache:
+        return (
+            f"{seen.cache} fills as samples are read. Each worker has a copy of its own, and the "
+            "trials saw it nearly empty, so later epochs may gain less, or lose."
+        )
     if seen.stream is not None and not seen.stream_ended:
         return (
             f"Only the first {plural(len(seen.stream), 'sample')} of the IterableDataset were "

@@ -62,7 +62,7 @@ def edit(workload: FitFacts, name: str, value: Value) -> str:
     if name == "no_sync":
         return (
             f"Of each update's {workload.accumulation} batches, run the forward and backward "
-            f"passes of all but the last inside `with {_NO_SYNC[loop]}:`"
+            f"passes of all but the last inside `with {_NO_SYNC[loop]}:`{at('fit')}"
         )
     if name == "checkpointing":
         return f"Switch off the activation checkpointing{at('checkpointing')}"

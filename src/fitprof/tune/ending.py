@@ -25,7 +25,9 @@ def open_questions(
     history: TrialHistory, search: Search, confirmation: Confirmation | None
 ) -> list[OpenQuestion]:
     """The weightiest first. Only without any is there no gain."""
-    found = _of_the_lead(history, search, confirmation) if search.best else []
+    if search.best and (found := _of_the_lead(history, search, confirmation)):
+        return found
+    found = []
     for each in sorted(search.rejected, key=lambda each: each.outcome.failure is None):
         if not each.loser.decided:
             change, failure = spelled(each.loser.changes), each.outcome.failure
@@ -39,6 +41,10 @@ def open_questions(
         trials_s = sum(history.expected_s({}, history.can_switch({}, each)) for each in untried)
         reason = f"The budget ran out with {plural(len(untried), 'change')} still to try."
         found.append(OpenQuestion(reason, _TRIALS_A_CHANGE * trials_s))
+    if found:  # a winner among them would still have to be confirmed
+        found[0] = found[0]._replace(
+            needed_s=found[0].needed_s + 2 * _PAIRS * history.expected_s({})
+        )
     return found
 
 
@@ -54,7 +60,7 @@ def _of_the_lead(
         )
         return [OpenQuestion(reason, _PAIRS * pair_s)]
     if confirmation is None or result is None:
-        reason = f"{lead} led the search, and no time was left to confirm it."
+        reason = f"{lead} led the search, and too little time was left to confirm it."
         return [OpenQuestion(reason, _PAIRS * pair_s)]
     if result.rules_out_a_gain and not result.wins:
         return []
@@ -67,15 +73,17 @@ def _of_the_lead(
             * len(search.best)
             * history.expected_s({}, history.can_switch({}, search.best))
         )
-        return [OpenQuestion(f"{reason}, but no time was left to test each change alone.", parts_s)]
+        return [
+            OpenQuestion(
+                f"{reason}, but too little time was left to test each change alone.", parts_s
+            )
+        ]
     more = max(1, confirmation.needed_pairs() - pairs)
     return [OpenQuestion(f"{reason}, which leaves it open.", more * pair_s)]
 
 
 def needed_budget_s(history: TrialHistory, questions: list[OpenQuestion], budget_s: float) -> float:
-    """In whole minutes. A new tuning repeats this one's trials, and confirms what it finds."""
+    """In whole minutes. A new tuning repeats this one's trials."""
     rows = [each.row for each in history.entries]
-    confirmed = any(row.purpose == "confirm" for row in rows)
     needed_s = sum(row.wall_s for row in rows) + sum(each.needed_s for each in questions)
-    needed_s += 0 if confirmed else 2 * _PAIRS * history.expected_s({})
     return 60.0 * math.ceil(max(_MARGIN * needed_s, _MARGIN * budget_s) / 60)

@@ -20,6 +20,7 @@ _TOO_SLOW = 3  # times the baseline's trial
 _LEAST_LIMIT_S = 20.0
 _MEASURED_OF_BUDGET = 1 / 60
 _STEPS_A_WORKER = 6  # what the stopwatch's marks ask for, at most
+_DRIFT = 1.25  # from each of the baseline's first three trials to the next
 _FIRST_TURN_S = 3.0  # until one has been timed
 _CONFIRMING = ("confirm", "overrides")
 _NOT_TIMED = ("profile", "data")  # cold caches, or fitprof's own work
@@ -54,8 +55,10 @@ class TrialEntry:
 
     @property
     def log_cost(self) -> float:
-        assert self.attempt.measurement is not None
-        return math.log(self.attempt.measurement.cost)
+        """Of the seconds a sample, by which trials are compared."""
+        figures = self.attempt.measurement
+        assert figures is not None and self.row.training_s is not None
+        return math.log(self.row.training_s / (figures.samples or figures.batches))
 
     @property
     def failure(self) -> str:
@@ -75,7 +78,7 @@ class TrialHistory:
         self._run, self._stop, self._tell, self.left_s = run, stop, tell, left_s
         self._most_measure_s = _MEASURED_OF_BUDGET * left_s()
         self._waiting: Changes | None = None  # what the process that stayed was started with
-        self._takes_turns = True
+        self._takes_turns, self.drifts = True, False
         self.entries: list[TrialEntry] = []
 
     @property
@@ -100,8 +103,10 @@ class TrialHistory:
         entry = self.run(changes, purpose, kept_s, in_turn=True)
         if entry.attempt.measurement or entry.row.status == "too slow":
             return entry
+        # A loop that has run out of steps after some turns is worth starting again.
+        served = entry.row.status == "ended" and all(e.row.in_turn for e in self.entries[-3:])
         entry = self.run(changes, purpose, kept_s)
-        self._takes_turns &= entry.attempt.measurement is None
+        self._takes_turns &= served or entry.attempt.measurement is None
         return entry
 
     def run(
@@ -125,7 +130,10 @@ class TrialHistory:
             if self.expected_s(changes, in_turn) > left_s - kept_s:
                 raise OutOfBudget
             limit_s = self._limit_s(changes, in_turn) + 10 * config.checks_data
-            config.accumulation = self.baseline.workload.accumulation
+            facts = self.baseline.workload
+            config.accumulation = facts.accumulation
+            if facts.epoch_is_known and "batch_size" not in changes:
+                config.epoch_batches = facts.epoch_batches
         number, started_at = len(self.entries) + 1, time.time()
         attempt = self._run(number, config, overrides, limit_s, left_s)
         row = TrialRow(
@@ -141,11 +149,10 @@ class TrialHistory:
         figures = attempt.measurement
         self._waiting = changes if figures and figures.stays else None
         self._takes_turns &= figures is None or figures.stays or not config.stays
-        if figures and purpose != "data":
-            row.training_s, row.step_ms = figures.training_s, 1000 * figures.step_s
-            row.samples_per_s = figures.samples and 1 / figures.cost
         self.entries.append(entry := TrialEntry(row, attempt))
+        self._project_all()
         self._compare_all()
+        self._look_for_drift()
         self._tell(row)
         if attempt.status == "changes files":
             raise FilesChange
@@ -192,6 +199,27 @@ class TrialHistory:
         usual = self.baselines(in_turn) or self.measured({})
         usual_s = max(each.row.wall_s for each in (usual if in_turn else self.measured({})))
         return max(_LEAST_LIMIT_S, (_TOO_SLOW + growth) * (usual_s + steps_s))
+
+    def pause_s(self) -> float:
+        """What a step spends on average in a loop's rare, long ones. Fresh trials end too soon."""
+        long = [e for e in self.entries if e.row.in_turn or e.row.purpose == "profile"]
+        seen = [each.attempt.measurement for each in long if each.attempt.measurement]
+        return sum(each.paused_s for each in seen) / max(1, sum(each.steps for each in seen))
+
+    def _project_all(self) -> None:
+        pause_s = self.pause_s()
+        for row, figures in ((each.row, each.attempt.measurement) for each in self.entries):
+            if figures and row.purpose != "data":
+                row.training_s = figures.training_s + pause_s * figures.batches
+                row.step_ms = 1000 * (figures.step_s + pause_s)
+                row.samples_per_s = figures.samples and figures.samples / row.training_s
+
+    def _look_for_drift(self) -> None:
+        """A process that gets faster as it runs, as when a cache fills, compares nothing fairly."""
+        first = [e for e in self.measured({}) if e.row.in_turn or e.row.purpose == "profile"]
+        steps = [each.attempt.measurement.step_s for each in first[:3] if each.attempt.measurement]
+        if len(steps) == 3 and min(steps[0] / steps[1], steps[1] / steps[2]) > _DRIFT:
+            self.drifts, self._takes_turns = True, False
 
     def _compare_all(self) -> None:
         for in_turn in (False, True):

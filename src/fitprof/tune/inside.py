@@ -44,7 +44,7 @@ class RunningTrial:
         mute_trackers(str(self.scratch))
 
     def _about_to_change(self, path: str) -> NoReturn:
-        self.fail(Failure(f"it was about to change {path}", about_to_change=path))
+        self.fail(Failure(f"it was about to change {path}", "changes files"))
 
     def training_begins(self) -> None:
         self._guard.training = True

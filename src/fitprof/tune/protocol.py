@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from fitprof.record.parts import Setup
 from fitprof.record.storage import write_atomically
-from fitprof.record.tuning import Changes, Value
+from fitprof.record.tuning import Changes, Ending, Value
 
 Message = TypeVar("Message", bound=Struct)
 
@@ -31,6 +31,7 @@ class TrialConfig(Struct, kw_only=True):
     draws: int | None = None  # the seed of the first steps; None seeds nothing
     checks_data: bool = False
     accumulation: int = 1  # of a loop that does not tell it, as the first trial saw it
+    epoch_batches: float | None = None  # likewise, of a loader without a length
     stays: bool = False  # the process then waits for turns
     in_turn: bool = False  # the process that stayed takes it
     supervisor: int = 0
@@ -51,6 +52,7 @@ class FitFacts(Struct, kw_only=True):
     has_convolutions: bool = False
     loader_starts: float = 1
     epoch_batches: float | None = None
+    epoch_is_known: bool = False
     hydra_config: str | None = None
 
 
@@ -62,6 +64,8 @@ class DataFacts(Struct, kw_only=True):
     same_in_epochs: bool = False
     same_first_batch: bool = False  # in two epochs
     stale: str | None = None  # an attribute of the dataset whose change persistent workers miss
+    shared_file: str | None = None  # whose position the workers move for each other
+    cache: str | None = None  # an attribute of the dataset that fills as it is read
     stream: list[int] | None = None  # of an IterableDataset: a hash of each sample that was read
     stream_ended: bool = False
     unchecked: str | None = None  # why
@@ -80,23 +84,19 @@ class Measurement(Struct, kw_only=True):
     length: str
     losses: list[float | None] = []  # None is not finite
     notes: list[str] = []
+    steps: int = 0  # that the trial ran
+    paused_s: float = 0.0  # in rare, long steps among those, which the other figures leave out
     memory_share: float = 0.0  # the peak, of the device's memory
     data: list[DataFacts] = []  # of each training loader
     stays: bool = False
-
-    @property
-    def cost(self) -> float:
-        """Seconds a sample, by which trials are compared."""
-        return self.training_s / (self.samples or self.batches)
 
 
 class Failure(Struct):
     """What ended a trial's fit."""
 
     reason: str
-    out_of_memory: bool = False
+    status: Ending = "crashed"
     outside_overlay: bool = False
-    about_to_change: str | None = None  # a file of the user's
 
 
 def config_file(turn: int = 0) -> str:

@@ -89,6 +89,8 @@ class Runner:
             attempt = self._await(process, time.monotonic() + limit_s, began + left_s)
             if not self._prepare_retry(process, attempt):
                 break
+        if attempt.status == "crashed" and self._set_ups and not self._has_trained(process):
+            attempt.reason = f"{attempt.reason}{self._files.leftovers()}"
         if changed := self._files.changed():
             self.close()
             attempt = TrialResult("changes files", f"{listed(changed)} changed while it ran")
@@ -110,13 +112,16 @@ class Runner:
             return attempt
         return _exited(attempt, process.popen.returncode)
 
+    def _has_trained(self, process: _Process) -> bool:
+        return (process.folder / protocol.TRAINING).exists()
+
     def _prepare_retry(self, process: _Process, attempt: TrialResult) -> bool:
         """Where it is not the script that failed, but what the trial gave it."""
         failure = protocol.receive(process.folder / protocol.FAILURE, Failure)
         if failure and failure.outside_overlay:
             self._files.give_up_overlay(failure.reason)
             return True
-        if (process.folder / protocol.TRAINING).exists():
+        if self._has_trained(process):
             self._set_ups += not process.turn
             return False
         # Only the first set-up's files are kept, so the second one shows whether they disturb.
@@ -172,10 +177,7 @@ class Runner:
         ):
             return TrialResult("measured", None, figures)
         if failure := protocol.receive(folder / protocol.FAILURE, Failure):
-            status: Ending = "out of memory" if failure.out_of_memory else "crashed"
-            return TrialResult(
-                "changes files" if failure.about_to_change else status, failure.reason
-            )
+            return TrialResult(failure.status, failure.reason)
         if exited:
             return TrialResult("crashed")
         # On a busy machine, Python attaches and loads torch while the processes are being listed.

@@ -146,7 +146,7 @@ class Stopwatch:
     def loop_breaks(self, done: int, now: float) -> None:
         """The script itself has left the epoch, which is therefore no longer than this."""
         self._epochs[-1].marks.setdefault(0, []).append((done, now))
-        self.length = self.length._replace(epoch_batches=done, batches=math.inf)
+        self.length = self.length._replace(epoch_batches=done)
 
     def epoch_ends(self, now: float) -> bool:
         """Begins the next epoch, and returns whether enough is measured without it."""

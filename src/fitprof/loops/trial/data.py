@@ -5,6 +5,7 @@ worker makes the same samples several times, and what varies must not vary alike
 """
 
 import random
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +13,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -67,6 +69,24 @@ def _alike(first: Draws, second: Draws) -> bool:
     return False
 
 
+def _growing(_: Any) -> str | None:
+    """Runs in a worker: the attribute in which the dataset keeps samples that it has read."""
+    info = get_worker_info()
+    assert info is not None
+    dataset: Any = info.dataset
+    before = fingerprints.stored_arrays(dataset, type(dataset).__name__)
+    for index in (len(dataset) - 1, len(dataset) // 2):
+        dataset[index]
+    now = fingerprints.stored_arrays(dataset, type(dataset).__name__)
+    return next((name for name in now if now[name] > before.get(name, 0)), None)
+
+
+def _read_positions() -> set[tuple[str, int]]:
+    """Of the files that this process has open for reading. Only Linux tells, and forks."""
+    files: list[Any] = psutil.Process().open_files() if sys.platform == "linux" else []
+    return {(file.path, file.position) for file in files if file.mode in ("r", "r+")}
+
+
 def _hashes(samples: list[Any]) -> list[int]:
     return list(map(fingerprints.whole, samples))
 
@@ -112,10 +132,16 @@ class DataCheck:
             self._first_batch = first
             if loader.persistent_workers:
                 self._compare_attributes(loader.dataset)
+            positions = _read_positions()
             if not isinstance(loader.dataset, IterableDataset):
                 self._compare_draws(loader)
             elif self._epochs == 1:
                 self._read_stream(loader)
+            if loader.num_workers:  # this process has read nothing meanwhile
+                moved = (path for path, _ in positions - _read_positions())
+                self.facts.shared_file = next(moved, self.facts.shared_file)
+            if loader.num_workers and self._epochs == 1:
+                self._look_for_a_cache(loader)
         except Exception as error:  # noqa: BLE001  # the user's dataset, used in another way
             self.facts.unchecked = describe(error)
 
@@ -123,6 +149,17 @@ class DataCheck:
         before, now = self._attributes, fingerprints.attributes(dataset, type(dataset).__name__)
         self.facts.stale = next((name for name in before if now.get(name) != before[name]), None)
         self._attributes = now
+
+    def _look_for_a_cache(self, loader: DataLoader[Any]) -> None:
+        if isinstance(self._indices, list) and isinstance(self._indices[0], int):
+            probe = _like(
+                loader,
+                num_workers=1,
+                batch_size=None,
+                sampler=self._indices[:1],
+                collate_fn=_growing,
+            )
+            [self.facts.cache] = probe
 
     def _compare_draws(self, loader: DataLoader[Any]) -> None:
         if not loader.num_workers or (self._epochs > 1 and loader.persistent_workers):

@@ -58,3 +58,25 @@ def attributes(value: Any, path: str = "", depth: int = _DEEPEST) -> dict[str, i
     kept = ((key, part) for key, part in _parts(value) if depth and "trainer" not in str(key))
     parts = (attributes(part, f"{path}.{key}", depth - 1) for key, part in kept)
     return {name: number for part in parts for name, number in part.items()}
+
+
+def stored_arrays(value: Any, path: str, depth: int = 2) -> dict[str, int]:
+    """For each dict or list among its attributes, how many entries hold an array or an image."""
+    found = {}
+    for name, part in getattr(value, "__dict__", {}).items() if depth else ():
+        if isinstance(part, dict | list):
+            entries = part.values() if isinstance(part, dict) else part
+            found[f"{path}.{name}"] = sum(map(_holds_an_array, entries))
+        else:
+            found |= stored_arrays(part, f"{path}.{name}", depth - 1)
+    return found
+
+
+def _holds_an_array(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value
+    arrays = parts if isinstance(value, dict | list | tuple) else [value]
+    return any(
+        isinstance(each, torch.Tensor)
+        or (hasattr(type(each), "__array_interface__") and not isinstance(each, np.memmap))
+        for each in islice(arrays, 4)
+    )

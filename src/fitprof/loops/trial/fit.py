@@ -27,6 +27,7 @@ from fitprof.tune.stopwatch import FitLength, Stopwatch
 _LEAST_MEASURE_S = 2.0
 _TURN_S = 1.0
 _OF_THE_SET_UP = 0.25  # a trial that is slow to start may as well measure longer
+_EPOCH_SEARCH = 3  # times the measuring time, for the end of a loader without a length
 _COMPARED_UPDATES = 4
 _OPEN_VALIDATION = "A validation loader has no length, so only its first batches are counted."
 
@@ -52,11 +53,12 @@ class TimedFit(ABC):
     def __init__(self) -> None:
         self.found: dict[str, Any] = {}  # the settings as the script has them
         self.notes: list[str] = []
+        self.may_end_early = False
         self.done = self.steps = 0  # batches of this epoch, and of this turn
         self.by_hand: AccumulationByHand | None = None
         self._applied: Changes = {}
         self._first_mark = self._next_mark = self._compared = 0
-        self._last_end = self._waited_s = self._stepped_s = 0.0
+        self._last_end = self._waited_s = self._stepped_s = self._search_until = 0.0
         self._accumulation = 1
         self._losses: list[torch.Tensor] = []
         self._checks: dict[object, DataCheck] = {}
@@ -71,6 +73,10 @@ class TimedFit(ABC):
 
     @abstractmethod
     def add_facts(self, facts: FitFacts) -> None: ...
+
+    def paused_s(self) -> float:
+        """What this turn's times leave out."""
+        return 0.0
 
     def broadcast(self, value: Any) -> Any:
         values = [value]
@@ -104,6 +110,9 @@ class TimedFit(ABC):
         training, _ = self.loaders()
         workers = max(getattr(each, "num_workers", 0) for each in training)
         self._accumulation = accumulation or config.accumulation
+        if math.isinf(length.epoch_batches) and config.epoch_batches:
+            length = length._replace(epoch_batches=config.epoch_batches)
+        self._search_until = self.now() + _EPOCH_SEARCH * measure_s
         self.watch = Stopwatch(
             length, workers, self._accumulation, 0.0 if config.checks_data else measure_s, began
         )
@@ -160,11 +169,17 @@ class TimedFit(ABC):
             self.watch.mark(self.done, self.now())
         elif self.done >= self._next_mark:
             following = self.watch.mark(self.done, self.now())
-            if trial.config.profile and self.by_hand and not self.by_hand.is_known:
-                following = following or self.done + 1
+            if trial.config.profile and self._is_still_learning():
+                following = following or self.done + self._first_mark
             self._next_mark = self.broadcast(following)
             return self._next_mark is None
         return False
+
+    def _is_still_learning(self) -> bool:
+        """The first trial tells the others the batches of an update, and of an unsized epoch."""
+        unsized = math.isinf(self.watch.length.epoch_batches) and self.steps == self.done
+        by_hand = self.by_hand is not None and not self.by_hand.is_known
+        return by_hand or (unsized and self.now() < self._search_until)
 
     def epoch_ends(self, now: float) -> bool:
         """Returns whether enough is measured."""
@@ -187,6 +202,7 @@ class TimedFit(ABC):
         length = whole.length
         facts.loader_starts = max(length.epochs, length.validations(whole.training_s))
         facts.epoch_batches = length.epoch_batches
+        facts.epoch_is_known = math.isfinite(self.watch.length.epoch_batches)
         losses = (float(loss.float().mean()) for loss in self._losses)
         return Measurement(
             workload=facts,
@@ -196,13 +212,24 @@ class TimedFit(ABC):
             batches=length.batches,
             samples=self._samples(run, length),
             wait_share=self._waited_s / self._stepped_s if self._stepped_s else 0.5,
-            length=_in_words(length),
+            length=self._in_words(length),
+            steps=self.steps,
+            paused_s=self.paused_s(),
             losses=[loss if math.isfinite(loss) else None for loss in losses],
             notes=_assumptions(self.watch) + self.notes,
             memory_share=self._memory_share(run.setup.world_size),
             data=[check.facts for check in self._checks.values()],
             stays=goes_on,
         )
+
+    def _in_words(self, length: FitLength) -> str:
+        text = plural(length.batches, "step")
+        if length.batches == length.epochs * length.epoch_batches:
+            text = f"{plural(length.epochs, 'epoch')} of {plural(length.epoch_batches, 'step')}"
+        known = self.watch.length
+        if math.isinf(min(known.batches, known.epochs * known.epoch_batches)):
+            return f"assumed to be {text}"
+        return f"{text} unless it breaks off" if self.may_end_early else text
 
     def _facts(self, run: RunInfo) -> FitFacts:
         setup, (training, validation), job = run.setup, self.loaders(), hydra_job()
@@ -253,12 +280,6 @@ class TimedFit(ABC):
             return ranks * host.peak_rss_bytes() / host.total_memory_bytes()
         total = torch.cuda.get_device_properties(self.device).total_memory
         return float(torch.cuda.max_memory_reserved(self.device) / total)
-
-
-def _in_words(length: FitLength) -> str:
-    if length.batches == length.epochs * length.epoch_batches:
-        return f"{plural(length.epochs, 'epoch')} of {plural(length.epoch_batches, 'step')}"
-    return plural(length.batches, "step")
 
 
 def _assumptions(watch: Stopwatch) -> list[str]:

@@ -13,7 +13,7 @@ import transformers
 from fitprof.collect.run import RunInfo
 from fitprof.loops import description, wrappers
 from fitprof.loops.hugging_face import HuggingFaceCallback, checkpointing_option
-from fitprof.loops.trial import changes, places, updates
+from fitprof.loops.trial import changes, places, training_arguments, updates
 from fitprof.loops.trial.fit import TimedFit, batches_of, light_profile
 from fitprof.private.methods import wrap_method
 from fitprof.record.redact import describe
@@ -147,7 +147,9 @@ class _HuggingFaceFit(TimedFit):
     def add_facts(self, facts: FitFacts) -> None:
         args = self._trainer.args
         facts.places["TrainingArguments"] = places.of([args])
-        facts.checkpointing_option = self._checkpointing
+        facts.checkpointing_option = self._checkpointing and (
+            training_arguments.written.get(id(args)) or self._checkpointing
+        )
         facts.settings["batch_size"], facts.batch_is_plain = args.per_device_train_batch_size, True
         facts.settings.pop("gradient_as_bucket_view", None)  # it has no such argument
         # A subclass may make its loader without these arguments.

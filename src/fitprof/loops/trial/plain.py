@@ -21,9 +21,10 @@ from fitprof.loops import description, wrappers
 from fitprof.loops.trial import changes, failures, places, updates
 from fitprof.loops.trial.accumulation import AccumulationByHand
 from fitprof.loops.trial.data import ProbeLoader
-from fitprof.loops.trial.epochs import planned_epochs
+from fitprof.loops.trial.epochs import planned_length
 from fitprof.loops.trial.fit import TimedFit, batches_of, light_profile
-from fitprof.private import lightning_api
+from fitprof.loops.trial.pauses import Pauses
+from fitprof.private import lightning_api, torch_api
 from fitprof.tune.inside import running_trial
 from fitprof.tune.protocol import FitFacts
 from fitprof.tune.stopwatch import FitLength
@@ -63,6 +64,7 @@ class _PlainFit(TimedFit):
         self._model, self._optimizers, config = model, optimizers, running_trial().config
         self.device = self.describe().device
         self._loader: Any = None
+        self._pauses = Pauses(1, self.device)
         self._others: list[Any] = []
         self._length: FitLength | None = None
         self._epochs, self._training = 0, False
@@ -134,8 +136,10 @@ class _PlainFit(TimedFit):
         """The pass's first batch has just trained."""
         self._epochs += 1
         if self._length is None:
-            self._length = _fit_length(loader)
-            self.timing_begins(self._length, None, began)
+            planned, batches_of_epoch = planned_length(), batches_of(loader)
+            self._length = FitLength(batches_of_epoch, planned.epochs, planned.batches)
+            self.may_end_early = planned.may_break
+            self._timing_begins(began)
         else:
             self._between_s = began - self._ended_at
             if self.epoch_ends(began):
@@ -150,6 +154,14 @@ class _PlainFit(TimedFit):
             enough, started = self.epoch_ends(self.now()), False
             batches = self._next_turn(loader, batches) if enough else self._iterate(loader)
 
+    def _timing_begins(self, began: float) -> None:
+        assert self._length is not None
+        self.timing_begins(self._length, None, began)
+        self._pauses = Pauses(running_trial().config.accumulation, self.device)
+
+    def paused_s(self) -> float:
+        return self._pauses.total_s
+
     def _iterate(self, loader: Iterable[Any]) -> Iterator[Any]:
         profiled: Iterable[Any] = self._profiler.steps(loader) if self._profiler else loader
         return iter(profiled)
@@ -160,6 +172,8 @@ class _PlainFit(TimedFit):
             return
         for batch in batches:
             self.batch_begins(batch)
+            self._pauses.batch_begins()
+            graphs = torch_api.compiled_graphs()
             try:
                 yield batch
             except GeneratorExit:  # a `break`, or an exception that is still on its way
@@ -168,6 +182,8 @@ class _PlainFit(TimedFit):
                 self.watch.loop_breaks(self.done + 1, self.now())
                 self.done += 1
                 raise
+            if graphs == torch_api.compiled_graphs():  # compiling is a cost of its setting
+                self._shift_s -= self._pauses.batch_ends()
             if self.batch_ends(self.done + 1 == length):
                 return
         if not self.done:
@@ -178,10 +194,9 @@ class _PlainFit(TimedFit):
     def _next_turn(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
         getattr(batches, "close", list)()
         self._report(running_trial().config.stays)
-        assert self._length is not None
         self.change_process()
         changes.change_loader(self._loader, running_trial().config.changes, trains=True)
-        self.timing_begins(self._length, None, self.now())
+        self._timing_begins(self.now())
         return self._iterate(loader)
 
     def _report(self, goes_on: bool) -> None:
@@ -220,8 +235,3 @@ def _accelerates() -> str | None:
         return None
     mixed = sys.modules["accelerate.state"].AcceleratorState().mixed_precision
     return {"bf16": "bf16-mixed", "fp16": "16-mixed"}.get(mixed)
-
-
-def _fit_length(loader: Any) -> FitLength:
-    batches, epochs = batches_of(loader), planned_epochs()
-    return FitLength(batches, epochs, batches * epochs)

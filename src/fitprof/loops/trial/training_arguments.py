@@ -11,6 +11,7 @@ _ONCE = (
     *("precision", "compile", "fused_optimizer", "batch_size"),
     *("find_unused_parameters", "broadcast_buffers"),
 )
+written: dict[int, str | None] = {}  # for each instance, the script's word for checkpointing
 
 
 def attach(module: Any) -> None:
@@ -27,6 +28,7 @@ def attach(module: Any) -> None:
         for name in CHECKPOINTING if "checkpointing" in changes and not config.stays else ():
             if hasattr(self, name):
                 setattr(self, name, False)
+        written[id(self)] = next((name for name in CHECKPOINTING if vars(self).get(name)), None)
         original(self)
         places.note(self, self)
 

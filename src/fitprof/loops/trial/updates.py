@@ -73,7 +73,9 @@ def _look_for_an_update_by_hand(loss: Any) -> None:
 
 def _stop() -> NoReturn:
     place = places.caller()
-    running_trial().fail(Failure(_CANNOT_FOLLOW.format(f", at {place}" if place else "")))
+    running_trial().fail(
+        Failure(_CANNOT_FOLLOW.format(f", at {place}" if place else ""), "stopped")
+    )
 
 
 def backward_passes() -> int:

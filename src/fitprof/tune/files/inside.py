@@ -5,7 +5,6 @@ import os
 import shutil
 import stat
 import sys
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, wraps
@@ -57,8 +56,6 @@ class WriteGuard:
 
     def __init__(self, began: float, scratch: str, stop: Callable[[str], None]) -> None:
         self._began, self._scratch, self._stop, self._caches = began, scratch, stop, Caches()
-        self._temporary = os.path.realpath(tempfile.gettempdir()) + os.sep
-        self._here = os.path.realpath(os.getcwd()) + os.sep
         self.training = False
 
     def install(self) -> None:
@@ -77,17 +74,20 @@ class WriteGuard:
                     self._check(path)
 
     def _check(self, path: Any) -> None:
+        if self._is_users(path):
+            self._stop(os.fsdecode(os.path.realpath(path)))
+
+    def _is_users(self, path: Any) -> bool:
+        """Whether it is, or holds, a file with content from before the tuning."""
         if not isinstance(path, str | bytes | os.PathLike):
-            return
+            return False
         with suppress(OSError, ValueError):
             found, real = os.stat(path), os.fsdecode(os.path.realpath(path))
             if stat.S_ISDIR(found.st_mode):
-                for entry in os.scandir(real):
-                    if not entry.is_symlink():
-                        self._check(entry.path)
-            is_users = found.st_size and found.st_ctime < self._began and real not in self._caches
-            if stat.S_ISREG(found.st_mode) and is_users:
-                self._stop(real)
+                return any(not e.is_symlink() and self._is_users(e.path) for e in os.scandir(real))
+            is_old = found.st_size > 0 and found.st_ctime < self._began
+            return stat.S_ISREG(found.st_mode) and is_old and real not in self._caches
+        return False
 
     def _guard_saves(self, name: str, keyword: str, module: Any) -> None:
         original = getattr(module, name)
@@ -95,11 +95,9 @@ class WriteGuard:
         @wraps(original)
         def save(weights: Any, *rest: Any, **options: Any) -> Any:
             target = rest[0] if rest else options.pop(keyword)
-            # A checkpoint of a trial must not replace the user's, or be there to resume from.
-            if self.training and isinstance(target, str | os.PathLike):
-                real = os.path.realpath(target)
-                if real.startswith(self._here) or not real.startswith(self._temporary):
-                    target = os.path.join(self._scratch, os.path.basename(real))
+            # A trial's short epochs bring a checkpoint about, which must not replace the user's.
+            if self.training and self._is_users(target):
+                target = os.path.join(self._scratch, os.path.basename(os.fsdecode(target)))
             self._check(target)
             return original(weights, target, *rest[1:], **options)
 

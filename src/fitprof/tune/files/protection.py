@@ -68,9 +68,17 @@ class Protection:
     def changed(self) -> list[str]:
         return self._comparison.changed() if self._comparison else []
 
+    def leftovers(self) -> str:
+        """Follows the reason for which a later set-up failed."""
+        if self._comparison is None:
+            return ""
+        return "; without an overlay, the script finds what earlier trials left"
+
     def hint(self, reason: str) -> str | None:
-        """For a failure that the script may not meet alone."""
-        if self._overlay and any(os.strerror(number) in reason for number in _OVERLAYS_OWN_ERRORS):
+        """For a failure of the first trial."""
+        if self._comparison:
+            return self.note()
+        if any(os.strerror(number) in reason for number in _OVERLAYS_OWN_ERRORS):
             return "That error may come from the overlay: see its limits in docs/tuning.md."
         return None
 
@@ -84,6 +92,7 @@ class Protection:
         )
         if new := self._comparison.new_files():
             text += f" These files are new, and were left in place: {listed(new)}."
+            text += " Remove those that your real run should not find."
         return text
 
     def close(self) -> None:

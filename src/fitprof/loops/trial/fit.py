@@ -28,6 +28,7 @@ _LEAST_MEASURE_S = 2.0
 _TURN_S = 1.0
 _OF_THE_SET_UP = 0.25  # a trial that is slow to start may as well measure longer
 _EPOCH_SEARCH = 3  # times the measuring time, for the end of a loader without a length
+_PAST_A_STALL = 8  # batches
 _COMPARED_UPDATES = 4
 _OPEN_VALIDATION = "A validation loader has no length, so only its first batches are counted."
 
@@ -57,7 +58,7 @@ class TimedFit(ABC):
         self.done = self.steps = 0  # batches of this epoch, and of this turn
         self.by_hand: AccumulationByHand | None = None
         self._applied: Changes = {}
-        self._first_mark = self._next_mark = self._compared = 0
+        self._first_mark = self._next_mark = self._compared = self._searched = 0
         self._last_end = self._waited_s = self._stepped_s = self._search_until = 0.0
         self._accumulation = 1
         self._losses: list[torch.Tensor] = []
@@ -179,7 +180,10 @@ class TimedFit(ABC):
         """The first trial tells the others the batches of an update, and of an unsized epoch."""
         unsized = math.isinf(self.watch.length.epoch_batches) and self.steps == self.done
         by_hand = self.by_hand is not None and not self.by_hand.is_known
-        return by_hand or (unsized and self.now() < self._search_until)
+        if self.now() < self._search_until:
+            self._searched = self.done
+        # A stream may stall just before its end, so the search goes a little beyond its time.
+        return by_hand or (unsized and self.done < 1.25 * self._searched + _PAST_A_STALL)
 
     def epoch_ends(self, now: float) -> bool:
         """Returns whether enough is measured."""

@@ -177,7 +177,8 @@ class _TrialCallback(transformers.TrainerCallback):
         fit, control.should_save, control.should_evaluate = self._fit, False, False
         left = batches_of(fit.loader) - fit.done
         batches = int(min(args.gradient_accumulation_steps, left))
-        if fit.batch_ends(batches == left, control.should_training_stop, batches):
+        is_last = batches == left or wrappers.read_ahead_to_its_end(fit.loader)
+        if fit.batch_ends(is_last, control.should_training_stop, batches):
             control.should_epoch_stop = True
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

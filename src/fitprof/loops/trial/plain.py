@@ -184,7 +184,7 @@ class _PlainFit(TimedFit):
                 raise
             if graphs == torch_api.compiled_graphs():  # compiling is a cost of its setting
                 self._shift_s -= self._pauses.batch_ends()
-            if self.batch_ends(self.done + 1 == length):
+            if self.batch_ends(self.done + 1 == length or wrappers.read_ahead_to_its_end(loader)):
                 return
         if not self.done:
             failures.fail(RuntimeError("the loader has no batches for a second pass"))

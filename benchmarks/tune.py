@@ -18,12 +18,13 @@ from fitprof.record.tuning import spelled
 
 ROUNDS, PAIRS = 3, 4
 BIN = Path(sys.executable).parent
+PATH = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
 JOBS = [sys.executable, "-m", "benchmarks.tuned_jobs"]
 PROJECTS = ("monai", "trl", "forecasting", "lightly")
 
 
 def run(command, **variables):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | variables
+    environment = os.environ | {"PYTHONPATH": PATH} | variables
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -68,16 +68,9 @@ def _of_the_lead(
     reason = f"With {lead}, {pairs} fresh pairs of trials gave {speedup:.2f}×"
     reason += f" ({low:.2f}× to {high:.2f}×)"
     if result.wins:
-        parts_s = (
-            _TRIALS_A_CHANGE
-            * len(search.best)
-            * history.expected_s({}, history.can_switch({}, search.best))
-        )
-        return [
-            OpenQuestion(
-                f"{reason}, but too little time was left to test each change alone.", parts_s
-            )
-        ]
+        trial_s = history.expected_s({}, history.can_switch({}, search.best))
+        reason += ", but too little time was left to test each change alone."
+        return [OpenQuestion(reason, _TRIALS_A_CHANGE * len(search.best) * trial_s)]
     more = max(1, confirmation.needed_pairs() - pairs)
     return [OpenQuestion(f"{reason}, which leaves it open.", more * pair_s)]
 

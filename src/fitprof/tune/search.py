@@ -118,13 +118,21 @@ class Search:
         self._tried += [identity, self._identity(best, change)]
         if outcome.wins and objection is None:
             self.best, self._won[_sides(candidate, best)] = candidate, outcome
-            for name in change:
-                self.gains.pop(name, None)
-            self._ablate(change)
+            self._credit(change, outcome.gain or 0.0)
         else:
             self._reject(change, best, outcome, objection)
         if outcome.out_of_budget:
             raise OutOfBudget
+
+    def _credit(self, change: Changes, gain: float) -> None:
+        """A better value of one change adds to its gain. Several must each earn their place."""
+        [name, *others] = change
+        if not others and name in self.gains and name in self.best:
+            self.gains[name] += gain
+            return
+        for name in change:
+            self.gains.pop(name, None)
+        self._ablate(change)
 
     def _objection(self, candidate: Changes, change: Changes, outcome: Outcome) -> str | None:
         checks = self.checks
@@ -183,6 +191,7 @@ class Search:
             else:
                 self._reject({k: v for k, v in best.items() if k not in rest}, rest, outcome)
                 self.best = rest
+                self.gains = {key: gain for key, gain in self.gains.items() if key in rest}
 
     def _can_stand(self, rest: Changes, outcome: Outcome) -> bool:
         """A change is also needed if the others crash, or repeat data, without it."""

@@ -105,7 +105,7 @@ def project(name):
 
 
 def tuned():
-    results = [tune([*JOBS, "tuned"])[0] for _ in range(10)]
+    results = [tune([*JOBS, "tuned"], "--budget", "75s")[0] for _ in range(10)]
     rows = [[spelled(each["changes"]), each["status"], len(each["trials"])] for each in results]
     show("A script that is already tuned", ["changes", "status", "trials"], rows)
     judge("at most 1 of 10 recommends a change", sum(bool(r["changes"]) for r in results) <= 1)

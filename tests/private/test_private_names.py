@@ -29,7 +29,7 @@ from fitprof.private import (
     torch_api,
 )
 from fitprof.tracking import mlflow_internals
-from tests.training import At, Tiny, loader, trainer
+from tests.training import At, Tiny, loader, python, trainer
 
 
 def test_lightning_reports_the_actions_and_starts_its_loader_where_expected():
@@ -289,3 +289,19 @@ def test_a_loader_takes_new_settings_after_it_is_made():
     held = iter(data)  # as a loop's fetcher does
     torch_api.reconfigure_loader(data, {})
     assert held is not None and not psutil.pid_exists(worker)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_running_pass_can_be_ended_without_wasting_its_workers_batches(persistent):
+    script = f"""
+import torch
+from fitprof.private import loader_api
+loader_api.watch_iterators()
+data = torch.utils.data.DataLoader(range(20), None, num_workers=1, persistent_workers={persistent})
+batches = iter(data)
+assert (next(batches), loader_api.batches_ordered(data)) == (0, 2)
+loader_api.end_after(data, 3)
+assert (list(batches), len(list(data))) == ([1, 2, 3], 20)
+print("done")
+"""
+    assert python("-c", script).stdout == "done\n"

@@ -87,3 +87,17 @@ def test_an_endless_fit_gets_a_stated_length():
     whole, _ = play(FitLength(INF, INF, INF), 0.01)
     assert whole.training_s == pytest.approx(whole.length.batches * 0.01)
     assert math.isfinite(whole.length.batches)
+
+
+def test_batches_that_workers_made_ahead_shorten_each_epoch_and_not_the_pace():
+    watch, now = Stopwatch(FitLength(1000, 10, 10_000), 1, 1, 2.0, 0.0), 0.0
+    while True:
+        done, mark = 0, watch.first_mark()
+        while mark is not None:
+            now, done = now + 0.1 * (mark - done), mark
+            mark = watch.mark(done, now)
+        watch.drains(done + 4)
+        if watch.epoch_ends(now := now + 4 * 0.01):
+            break
+    whole = watch.projection()
+    assert (whole.training_s, whole.step_s) == pytest.approx((10 * (996 * 0.1 + 4 * 0.01), 0.1))

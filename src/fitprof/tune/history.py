@@ -195,7 +195,9 @@ class TrialHistory:
             return math.inf
         settings = self.baseline.workload.settings
         growth = int(changes.get("batch_size", 0)) / int(settings.get("batch_size") or 1)
-        steps_s = _STEPS_A_WORKER * int(changes.get("num_workers", 0)) * self.baseline.step_s
+        wanted = settings | changes
+        steps = _STEPS_A_WORKER + 2 * int(wanted.get("prefetch_factor") or 2)  # two epochs drain
+        steps_s = steps * int(wanted.get("num_workers") or 0) * self.baseline.step_s
         usual = self.baselines(in_turn) or self.measured({})
         usual_s = max(each.row.wall_s for each in (usual if in_turn else self.measured({})))
         return max(_LEAST_LIMIT_S, (_TOO_SLOW + growth) * (usual_s + steps_s))

@@ -57,9 +57,10 @@ class TimedPass:
 
     seconds: float = 0.0
     marks: dict[int, list[tuple[int, float]]] = field(default_factory=dict)
+    drained_at: int = 0  # batches of an epoch, with those after its last mark
 
     def done(self, loader: int) -> int:
-        return self.marks[loader][-1][0] if loader in self.marks else 0
+        return max(self.drained_at, self.marks[loader][-1][0]) if loader in self.marks else 0
 
     def paced(self, loader: int) -> tuple[int, float]:
         marks = self.marks.get(loader) or [(0, 0.0)]
@@ -136,6 +137,10 @@ class Stopwatch:
             return done + _round_up(min((wanted_s - seconds) / pace, 4 * batches), period)
         left = self.length.epoch_batches - done
         return done + int(left) if 0 < left * pace < wanted_s / 2 else None
+
+    def drains(self, done: int) -> None:
+        """A batch that the workers had made ahead. As at a real epoch's end, it is off the pace."""
+        self._epochs[-1].drained_at = done
 
     def loader_ends(self, done: int, now: float) -> None:
         """The epoch's last batch, which tells the length of a loader that has none."""

@@ -17,6 +17,7 @@ from fitprof.loops.description import describe_loaders
 from fitprof.loops.trial import changes, places, skipping, updates
 from fitprof.loops.trial.accumulation import AccumulationByHand
 from fitprof.loops.trial.data import DataCheck
+from fitprof.private import loader_api
 from fitprof.record.tuning import Changes
 from fitprof.session.launch import hydra_job
 from fitprof.tune import protocol
@@ -54,7 +55,8 @@ class TimedFit(ABC):
     def __init__(self) -> None:
         self.found: dict[str, Any] = {}  # the settings as the script has them
         self.notes: list[str] = []
-        self.may_end_early = False
+        self.may_end_early = self._draining = False
+        loader_api.watch_iterators()
         self.done = self.steps = 0  # batches of this epoch, and of this turn
         self.by_hand: AccumulationByHand | None = None
         self._applied: Changes = {}
@@ -118,6 +120,7 @@ class TimedFit(ABC):
             length, workers, self._accumulation, 0.0 if config.checks_data else measure_s, began
         )
         self.done = self.steps = 0
+        self._draining = False
         self._first_mark = self._next_mark = self.watch.first_mark()
         self._waited_s = self._stepped_s = 0.0
         self._checks = {}
@@ -138,7 +141,7 @@ class TimedFit(ABC):
             torch.manual_seed(1000 * (config.draws or 0) + 1000 + self.steps)
         if self.by_hand:
             self.by_hand.batch_begins(config.accumulation if "no_sync" in config.changes else None)
-        if self.done >= self._first_mark > 0:
+        if self.done >= self._first_mark > 0 and not self._draining:
             self._waited_s += time.perf_counter() - self._last_end
         self.sees(batch)
 
@@ -158,12 +161,15 @@ class TimedFit(ABC):
             self._first_batch = None
         if self.steps < self._compared:  # the loader's draws must not depend on the step's
             torch.manual_seed(self.steps)
-        if self.done >= self._first_mark:
+        if self.done >= self._first_mark and not self._draining:
             self._stepped_s += now - self._last_end
         if self.by_hand:
             self.by_hand.batch_ends()
         self.done, self.steps, self._last_end = self.done + batches, self.steps + batches, now
         trial.heartbeat(now)
+        if self._draining:
+            self.watch.drains(self.done)
+            return is_last or self.done >= self._next_mark
         if is_last:
             self.watch.loader_ends(self.done, self.now())
         elif ends_fit:
@@ -172,9 +178,21 @@ class TimedFit(ABC):
             following = self.watch.mark(self.done, self.now())
             if trial.config.profile and self._is_still_learning():
                 following = following or self.done + self._first_mark
-            self._next_mark = self.broadcast(following)
-            return self._next_mark is None
+            self._next_mark = self.broadcast(following) or self._drain()
+            return self._next_mark == self.done
         return False
+
+    def _drain(self) -> int:
+        """Returns the batch that ends the epoch. A cut before it would waste the workers' work."""
+        training, _ = self.loaders()
+        updates_left = math.ceil(
+            max(map(loader_api.batches_ordered, training)) / self._accumulation
+        )
+        left: int = self.broadcast(updates_left * self._accumulation)
+        for loader in training:
+            loader_api.end_after(loader, left)
+        self._draining = True
+        return self.done + left
 
     def _is_still_learning(self) -> bool:
         """The first trial tells the others the batches of an update, and of an unsized epoch."""
@@ -189,7 +207,7 @@ class TimedFit(ABC):
         """Returns whether enough is measured."""
         enough = self.broadcast(self.watch.epoch_ends(now))
         self.done, self._first_mark = 0, self.watch.first_mark()
-        self._next_mark = self._first_mark
+        self._next_mark, self._draining = self._first_mark, False
         return bool(enough)
 
     def report(self, goes_on: bool) -> None:

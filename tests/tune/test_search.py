@@ -293,6 +293,20 @@ def test_a_small_budget_is_kept_and_claims_only_what_it_confirmed(budget_s):
         assert Machine().tune(budget_s=tuning.needed_budget_s).status == "faster"
 
 
+@pytest.mark.parametrize("turn_s", [2.0, None])
+def test_no_budget_leaves_a_part_of_a_winner_that_is_slower_alone(turn_s):
+    class Together(Machine):
+        def total_s(self, s):
+            both = s["num_workers"] and s["persistent_workers"] and s["threads"] < 8
+            return 50.0 if both else 100.0 if s == self.script else 130.0
+
+    Together.turn_s = turn_s
+    for budget_s in range(20, 200, 3):
+        machine = Together()
+        lead = machine.tune(budget_s=budget_s).lead
+        assert machine.total_s(machine.script | lead) == (50.0 if lead else 100.0)
+
+
 def test_an_interruption_keeps_what_was_learned():
     class Interrupting(Machine):
         def failure(self, s):

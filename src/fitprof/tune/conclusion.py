@@ -81,7 +81,9 @@ def conclude(
 def _without_a_gain(
     tuning: Tuning, history: TrialHistory, search: Search, confirmation: Confirmation | None
 ) -> None:
-    tuning.winners = _winners(history, search, tuning.lead)
+    result = confirmation.result() if confirmation else None
+    if result is None or result.gain > 0:  # else it is nothing to try
+        tuning.winners = _winners(history, search, tuning.lead)
     if tuning.reason is not None:
         return
     if questions := open_questions(history, search, confirmation):

@@ -38,6 +38,7 @@ class Search:
         self._won: dict[str, Outcome] = {}  # by the two sides of the race
         self.checks = Checks(history, self._kept_s)
         self.best: Changes = {}
+        self._earned: tuple[Changes, dict[str, float]] | None = None  # an earlier best, with gains
         self.rejected: list[Rejected] = []
         self.gains: dict[str, float] = {}  # of the best over the best without each change
 
@@ -51,7 +52,8 @@ class Search:
                     self._try_proposals()
         with suppress(OutOfBudget):
             self._ablate(self.best, anew=True)
-        self._keep_what_was_earned()
+        if not self.is_earned and self._earned:  # the budget ended amid a later winner's parts
+            self.best, self.gains = self._earned
 
     def _try_proposals(self) -> None:
         while waiting := self.waiting():
@@ -117,6 +119,7 @@ class Search:
         ]
         self._tried += [identity, self._identity(best, change)]
         if outcome.wins and objection is None:
+            self._earned = (best, dict(self.gains)) if best else None
             self.best, self._won[_sides(candidate, best)] = candidate, outcome
             self._credit(change, outcome.gain or 0.0)
         else:
@@ -181,7 +184,9 @@ class Search:
             outcome = self._won.get(_sides(best, rest))
             if outcome is None or (anew and rest and outcome.wins_narrowly):
                 race = Race(self._history, best, rest, anew)
-                outcome = race.run("part", _PART_ROUNDS, self._kept_s(_LEAST_PAIRS))
+                # Until each change has earned its place, there is nothing to confirm.
+                kept_s = self._kept_s(_LEAST_PAIRS) if anew or self._earned else 0.0
+                outcome = race.run("part", _PART_ROUNDS, kept_s)
             if outcome.wins:
                 self.gains[name], self._won[_sides(best, rest)] = outcome.gain or 0.0, outcome
             elif outcome.out_of_budget:
@@ -200,15 +205,6 @@ class Search:
         with suppress(TrialFailed):
             return self.checks.data(rest) is None
         return False
-
-    def _keep_what_was_earned(self) -> None:
-        """If the budget ended before each change had been left out once."""
-        unproven = [name for name in self.best if name not in self.gains]
-        rest = self._without(unproven) or self._without(unproven[1:])
-        if len(self.best) > 1 and rest != self.best:
-            with suppress(OutOfBudget):
-                if self._can_stand(rest, Outcome()):
-                    self.best = rest
 
     @property
     def is_earned(self) -> bool:

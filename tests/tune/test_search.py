@@ -187,6 +187,8 @@ def test_a_change_that_does_nothing_does_not_ride_along(noise):
 
     tunings = [OnlyWorkers(seed, noise).tune() for seed in range(100)]
     assert sum(list(each.changes) == ["num_workers"] for each in tunings) >= 93
+    # Once it is dropped, the rest of the budget goes to what that leaves to try.
+    assert not any(each.untried for each in tunings)
 
 
 @pytest.mark.parametrize("status", ["crashed", "hung", "out of memory"])

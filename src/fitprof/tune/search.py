@@ -51,13 +51,22 @@ class Search:
                     self._try(each.loser.changes, _MOST_ROUNDS if self.best else math.inf)
                     self._try_proposals()
         with suppress(OutOfBudget):
-            self._ablate(self.best, anew=True)
+            self._settle()
         if not self.is_earned and self._earned:  # the budget ended amid a later winner's parts
             self.best, self.gains = self._earned
 
     def _try_proposals(self) -> None:
         while waiting := self.waiting():
             self._try(waiting[0], _ROUNDS)
+
+    def _settle(self) -> None:
+        """Tests the best's parts once more. Without a dropped one, there may be more to try."""
+        led = self.best
+        self._ablate(led, anew=True)
+        if (kept := self.best) != led:
+            self._try_proposals()
+            if self.best != kept:
+                self._settle()
 
     def _is_worth_more_trials(self, each: Rejected) -> bool:
         is_open = not (each.loser.decided or each.outcome.failure)

@@ -191,6 +191,20 @@ def test_a_change_that_does_nothing_does_not_ride_along(noise):
     assert not any(each.untried for each in tunings)
 
 
+def test_a_change_that_wins_later_is_not_also_listed_as_lost():
+    class Later(Machine):
+        def times(self, s):
+            return 0.05, 0.04, 0.0
+
+        def total_s(self, s):
+            lasting = s["persistent_workers"] and s["num_workers"] > 7
+            return 100.0 / (1 + min(8, s["num_workers"])) * (0.8 if lasting else 1)
+
+    tuning = Later().tune()
+    assert tuning.changes["persistent_workers"]
+    assert {"persistent_workers": True} not in [each.changes for each in tuning.losers]
+
+
 @pytest.mark.parametrize("status", ["crashed", "hung", "out of memory"])
 @pytest.mark.parametrize("when", ["search", "confirmation"])
 def test_trials_that_fail_do_not_add_up_to_no_gain(status, when):

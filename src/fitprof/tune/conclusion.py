@@ -45,7 +45,8 @@ def conclude(
     """A tuning that was stopped has its `reason` already."""
     baseline, checks = history.baseline, search.checks
     tuning.length, tuning.lead = baseline.length, search.best
-    tuning.losers = [each.loser for each in search.rejected]
+    losers = (each.loser for each in search.rejected)  # one may have won on top of a later best
+    tuning.losers = [each for each in losers if not each.changes.items() <= search.best.items()]
     usual = history.baselines()
     if usual[0].row.purpose == "profile":  # its caches were cold
         usual = usual if history.drifts else history.baselines(in_turn=True) or usual

@@ -20,7 +20,7 @@ _HOMES = {
     "compare": "tracking.comparing",
     "estimate": "estimator.api",
     "load": "tracking.lookup",
-    "plan": "estimator.planning.api",
+    "plan": "loops.planning.api",
     "profile_modules": "collect.modules.decorator",
     "register_cost": "costs.users",
     "section": "collect.sections.timings",
@@ -35,13 +35,13 @@ if TYPE_CHECKING:
     from fitprof.collect.sections.timings import section as section
     from fitprof.costs.users import register_cost as register_cost
     from fitprof.estimator.api import estimate as estimate
-    from fitprof.estimator.planning.api import plan as plan
     from fitprof.estimator.planning.result import Plan as Plan
     from fitprof.estimator.result import Estimate as Estimate
     from fitprof.loops.benchmark import benchmark as benchmark
     from fitprof.loops.hugging_face import HuggingFaceCallback as HuggingFaceCallback
     from fitprof.loops.lightning.callback import ProfilingCallback as ProfilingCallback
     from fitprof.loops.plain import Profiler as Profiler
+    from fitprof.loops.planning.api import plan as plan
     from fitprof.profile import Profile as Profile
     from fitprof.tracking.comparing import compare as compare
     from fitprof.tracking.lookup import load as load

@@ -1,6 +1,5 @@
 """`fitprof-train task=plan`: the plan that a config asks for."""
 
-import re
 from collections.abc import Callable, Mapping, Sized
 from contextlib import suppress
 from functools import partial
@@ -14,24 +13,15 @@ from fitprof.estimator.planning import blocks
 from fitprof.estimator.planning.planner import Planner
 from fitprof.estimator.planning.request import Request
 from fitprof.estimator.planning.result import Plan, make_plan
-from fitprof.loops.lightning.planning import planned_step
+from fitprof.loops.lightning.planning import count_devices, planned_step
 
 _CLASSES = {"DDPStrategy": "ddp", "FSDPStrategy": "fsdp", "ModelParallelStrategy": "fsdp2"}
-_ONE_UNIT = (
-    'Lightning\'s strategy="fsdp" shards a model as one unit. To get these figures, give '
-    "FSDPStrategy the block as its auto_wrap_policy."
-)
 
 
 def _devices(trainer: Mapping[str, Any]) -> int:
-    """Lightning takes a count, or a list of indices, either of which may be text."""
-    given = trainer["devices"]
-    if isinstance(given, str) and re.fullmatch(r"[\d, ]+", given):
-        given = re.findall(r"\d+", given) if "," in given else int(given)
-    count = len(given) if isinstance(given, list) else given
-    if not isinstance(count, int) or count < 1:
-        raise ValueError(f"a plan needs a number of devices, not trainer.devices={given}")
-    return count * int(trainer["num_nodes"])
+    if count := count_devices(trainer["devices"], trainer["num_nodes"]):
+        return count
+    raise ValueError(f"a plan needs a number of devices, not trainer.devices={trainer['devices']}")
 
 
 def _strategy(given: Any) -> Any:
@@ -39,11 +29,11 @@ def _strategy(given: Any) -> Any:
     if isinstance(given, Mapping):
         name = str(given.get("_target_")).rpartition(".")[2]
         sharding = given.get("sharding_strategy", "FULL_SHARD")
-        if given.get("cpu_offload") or given.get("tensor_parallel_size", 1) != 1:
-            return f"{name} with offloading or tensor parallelism"
+        if name == "DeepSpeedStrategy":
+            return f"deepspeed_stage_{given.get('stage', 2)}{'_offload' * bool(given.get('offload_optimizer'))}"
         by_sharding = {"FULL_SHARD": _CLASSES.get(name, name), "SHARD_GRAD_OP": "zero2"}
         return by_sharding.get(sharding, sharding)
-    return None if given == "auto" else "ddp" if str(given).startswith("ddp_") else given
+    return given
 
 
 def request_of(config: Any) -> Request:
@@ -55,9 +45,23 @@ def request_of(config: Any) -> Request:
         "precision": lambda: trainer["precision"],
         "accumulation": lambda: trainer["accumulate_grad_batches"],
     }
+    given = trainer["strategy"] if own["strategy"] is None else None
+    if isinstance(given, Mapping):
+        own["offload"] = own["offload"] or ("all" if given.get("cpu_offload") else None)
+        own["tensor_parallel"] = own["tensor_parallel"] or given.get("tensor_parallel_size")
     own |= {key: read() for key, read in trainers.items() if own[key] is None}
     del own["block"]
-    return Request(**own)
+    request = Request(**own | {"tensor_parallel": own["tensor_parallel"] or 1})
+    if _is_one_unit(given):
+        request.shard_as({"in_blocks": False})
+    return request
+
+
+def _is_one_unit(strategy: Any) -> bool:
+    if not isinstance(strategy, Mapping):
+        return str(strategy).startswith("fsdp")
+    is_fsdp = str(strategy.get("_target_")).endswith("FSDPStrategy")
+    return is_fsdp and not strategy.get("auto_wrap_policy")
 
 
 def _samples(config: Any, loader: Any) -> int | None:
@@ -77,7 +81,7 @@ def plan_job(
 
     def work(trainer: Any, batch: Any) -> Plan:
         blocks.find(trainer.lightning_module, block)  # a wrong name is no fault of the step's
-        if request.samples is None:
+        if request.samples is None and request.tokens is None:
             request.samples = _samples(config, trainer.train_dataloader)
         step = planned_step(trainer, batch, 0, block)
         step.device = torch.device("cuda", 0)
@@ -86,9 +90,7 @@ def plan_job(
     def plan(model: Any, strategy: Any) -> Plan:
         settings = {**ALONE, **ONE_STEP, "strategy": strategy}
         settings |= {"accelerator": "cpu", "precision": "32-true", "accumulate_grad_batches": 1}
-        made = at_first_batch(partial(fit, model, **settings), work)
-        made.notes += [_ONE_UNIT] * (config.trainer.strategy == "fsdp")
-        return made
+        return at_first_batch(partial(fit, model, **settings), work)
 
     with suppress(Exception):  # a model may need its weights, to be built or to be set up
         with torch.device("meta"):

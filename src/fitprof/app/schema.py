@@ -52,6 +52,13 @@ class PlanConfig:
     samples: float | None = None
     price_per_hour: Any = None
     block: Any = None
+    tensor_parallel: Any = None
+    pipeline_parallel: Any = 1
+    master_weights: Any = False
+    quantize: Any = None
+    offload: Any = None
+    global_batch: int | None = None
+    tokens: float | None = None
 
 
 @dataclass

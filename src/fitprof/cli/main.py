@@ -1,7 +1,9 @@
 """`fitprof`: the commands. Each imports what it needs, so that help is instant."""
 
 import os
+import re
 import sys
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,11 @@ from fitprof import __version__
 from fitprof.settings import SORT_COLUMNS
 
 _PATH = click.Path(path_type=Path)
+_COUNT = click.IntRange(min=1)
+# The form of each one's value, and what it is without one.
+_OPTIONAL_VALUES = dict.fromkeys(
+    ("--checkpointing", "--master-weights"), (r"((true|false|yes|no|on|off),? ?)+", "yes")
+) | {"--lora": (r"-?\d+", "16")}
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _html = click.option(
     "--html",
@@ -42,7 +49,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="fitprof")
 def main() -> None:
-    """Reads fitprof's results, and tunes a script.
+    """Reads fitprof's results, plans a job, and tunes a script.
 
     A SOURCE is a run's folder, a profile.json or an MLflow run id.
 
@@ -165,6 +172,67 @@ def tune(command: tuple[str, ...], **options: Any) -> None:
     from fitprof.cli import tuning
 
     sys.exit(tuning.run(command, **options))
+
+
+class _PlanCommand(click.Command):
+    """It takes a model or a command, and options whose value may be left out before a model."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta["command"], own = args[end + 1 :], []
+        for word, following in pairwise([*args[:end], ""]):
+            value, default = _OPTIONAL_VALUES.get(word, (".*", ""))
+            own.append(word if re.fullmatch(value, following, re.I | re.S) else f"{word}={default}")
+        return super().parse_args(ctx, own)
+
+
+def _list(name: str, example: str, text: str) -> Any:
+    return click.option(name, multiple=True, metavar=example, help=text)
+
+
+@main.command(cls=_PlanCommand)
+@click.argument("model", required=False, metavar="MODEL | -- COMMAND")
+@_list("--gpu", "H100,A100", "Names from the table of GPUs [default: H100].")
+@_list("--devices", "8,16", "How many GPUs, over all nodes.")
+@_list("--strategy", "ddp,zero3", "Or zero1, zero2, fsdp, fsdp2, hsdp, or Lightning's names.")
+@_list("--precision", "bf16-mixed", "Lightning's names [default for a MODEL: bf16-mixed].")
+@_list("--checkpointing", "[yes,no]", "Recompute each block's activations.")
+@_list("--accumulation", "1,4", "The batches of an update.")
+@_list("--tensor-parallel", "2,4|auto", "The GPUs that split each matmul.")
+@_list("--pipeline-parallel", "2,4|auto", "The stages of a 1F1B pipeline.")
+@_list("--master-weights", "[yes,no]", "Keep 16-bit weights, with a float32 copy.")
+@_list("--quantize", "none,4bit,8bit", "Store the frozen weights so, as QLoRA does.")
+@_list("--offload", "none,optimizer,all", "Keep that in the host's memory.")
+@click.option("--global-batch", type=_COUNT, help="The samples of an update, on all GPUs.")
+@click.option("--samples", metavar="50k", help="How many the whole job trains on.")
+@click.option("--tokens", metavar="15T", help="The same, in tokens.")
+@_list("--price-per-hour", "2.5|H100=2.5", "Of one GPU.")
+@_list("--block", "CLASS", "The unit of sharding and checkpointing [default: the repeated one].")
+@click.option("--sequence", type=_COUNT, help="A MODEL's tokens in a sample [default: 2048].")
+@click.option("--batch", type=_COUNT, help="A MODEL's samples on one GPU [default: 1].")
+@click.option("--lora", type=_COUNT, metavar="[RANK]", help="Train LoRA adapters [rank: 16].")
+@click.option(
+    "--optimizer",
+    type=click.Choice(["adamw", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "sgd"]),
+    help="A MODEL's optimizer [default: adamw].",
+)
+@_html
+@_json
+@click.pass_context
+def plan(ctx: click.Context, model: str | None, **options: Any) -> None:
+    """Predict a job's memory, time and cost, on GPUs that you need not have.
+
+    MODEL is a Hugging Face name, folder or config.json, whose weights are not loaded. COMMAND
+    runs a Lightning or Hugging Face script, whose own settings are the defaults. Lists give a row
+    for each combination.
+
+    \b
+    fitprof plan --gpu H100 --devices 8 --strategy ddp,zero3 -- python train.py ARGS
+    fitprof plan --gpu L4 --lora 16 --quantize 4bit --checkpointing MODEL
+    """
+    from fitprof.cli import planning
+
+    sys.exit(planning.run(model, ctx.meta["command"], **options))
 
 
 @main.command(context_settings={"ignore_unknown_options": True})

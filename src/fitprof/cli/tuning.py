@@ -1,19 +1,16 @@
 """`fitprof tune`."""
 
 import re
-import signal
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from fitprof.analysis.units import seconds
-from fitprof.cli.output import print_json
+from fitprof.cli.output import print_json, say, stopping
 from fitprof.record.redact import redact_command, without_user
 from fitprof.record.storage import InputError, write_atomically
 from fitprof.record.tuning import TrialRow, Tuning, spelled
@@ -63,20 +60,20 @@ def run(
         save()
         clock = f"[{_minutes(tuning.wall_s)} of {_minutes(tuning.budget_s)}]"
         trial = f"trial {row.number}, {words.purpose(row)}: {spelled(row.changes)}"
-        _say(f"{clock} {trial}: {words.progress(row)}")
+        say(f"{clock} {trial}: {words.progress(row)}")
 
-    _say(
+    say(
         f"fitprof tune: trying changes for up to {seconds(tuning.budget_s)}. Each trial runs a "
         "few steps of the script's fit, and is then stopped."
     )
     deadline = began + tuning.budget_s - min(_FOR_MLFLOW_S, tuning.budget_s / 10)
     try:
-        with _stopping() as stop:
-            tune(tuning, command, folder, allow, deadline, stop, tell, _say)
+        with stopping() as stop:
+            tune(tuning, command, folder, allow, deadline, stop, tell, say)
     except CommandFailed as failure:
-        _say(f"fitprof: the command gave no figures: {failure}")
+        say(f"fitprof: the command gave no figures: {failure}")
         for line in ["Its last lines were:"] * bool(failure.last_lines) + failure.last_lines:
-            _say(f"  {line}")
+            say(f"  {line}")
         return 2
     save()
     files[0].write_text(pages.tuning(tuning), encoding="utf-8")
@@ -88,37 +85,15 @@ def run(
         tuning.run_id = logged.run_id
         terminal.emit(terminal.location(logged, files[0].name), sys.stderr if as_json else None)
     except (StoreError, KeyboardInterrupt) as error:
-        _say(f"fitprof: the tuning is not in MLflow at {without_user(uri)}: {error}")
+        say(f"fitprof: the tuning is not in MLflow at {without_user(uri)}: {error}")
     write_atomically(files[1], msgspec.json.encode(tuning))
     if as_json:
         print_json(tuning)
     if tuning.trials and tuning.trials[-1].status == "changes files":
-        _say(f"fitprof: {tuning.reason}")
+        say(f"fitprof: {tuning.reason}")
         return 2
     return _INTERRUPTED if tuning.interrupted else 0
 
 
-def _say(text: str) -> None:
-    try:
-        terminal.emit(terminal.inert(text), sys.stderr)
-    except OSError:  # the terminal has gone, and the result is still to be saved
-        return
-
-
 def _minutes(total_s: float) -> str:
     return "{}:{:02}".format(*divmod(round(total_s), 60))
-
-
-@contextmanager
-def _stopping() -> Iterator[threading.Event]:
-    """A signal only sets the event, so that it cannot cut the ending of a trial short."""
-    stop = threading.Event()
-    numbers = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
-    # Under nohup, the hang-up is ignored, and stays so.
-    numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
-    before = [signal.signal(number, lambda *_: stop.set()) for number in numbers]
-    try:
-        yield stop
-    finally:
-        for number, handler in zip(numbers, before):
-            signal.signal(number, handler)

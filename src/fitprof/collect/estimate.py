@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from torch import Tensor, empty_like, nn
 
 from fitprof.analysis.derive.measurements import FirstStep, Measurements
+from fitprof.analysis.findings.options import option
 from fitprof.analysis.units import size
 from fitprof.collect.out_of_memory import free_bytes, is_out_of_memory
 from fitprof.collect.protocol import Collector, Context
@@ -45,7 +46,7 @@ def estimate_step(
     """The estimate, with this rank's replay on a GPU or under sharding. Or why there is none."""
     steps, device = run.side_steps, run.device
     if run.obstacle or steps is None:
-        return run.obstacle or "outside Lightning, call fitprof.estimate(model, batch) for one"
+        return run.obstacle or "without a Trainer, call fitprof.estimate(model, batch) for one"
     if device.type not in ("cpu", "cuda"):
         return f"fitprof has no model of a device of type {device.type}"
     gpu, setting = Gpu.of(device), steps.setting()
@@ -171,7 +172,7 @@ class EstimateCollector(Collector):
             self._why_no_prediction = "fitprof has no model of this way to divide the work"
         else:
             try:
-                times, error, unchecked = rank.predict(sheet)
+                times, error, unchecked, _ = rank.predict(sheet)
                 self._prediction = PredictedStep(sum(times), error, sheet.name, unchecked)
             except NoRate as dtype:
                 self._why_no_prediction = f"the {sheet.name} has no known rate in {dtype}"
@@ -215,7 +216,7 @@ class EstimateCollector(Collector):
 
     def _advice(self, peak: int, free: int) -> Iterator[str]:
         """The last sentence first, since it is the quickest to find."""
-        steps, gpu = self.run.side_steps, self._gpu
+        steps, gpu, setup = self.run.side_steps, self._gpu, self.run.setup
         if self._step is None or steps is None:
             return
         planner, setting = Planner(self._step, may_copy=False), steps.setting()
@@ -229,7 +230,7 @@ class EstimateCollector(Collector):
             yield f"By the estimate, {fitting}."
         if planner.rank(setting, gpu).fits(gpu, free):
             return
-        if change := remedies.cheapest():
+        if change := remedies.cheapest(partial(option, setup) if setup.loop else None):
             yield f"The cheapest change that fits is {change}."
         if peak <= free:
             yield "The allocator cannot use all of that, since its blocks leave gaps."

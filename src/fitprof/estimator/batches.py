@@ -29,7 +29,8 @@ class Recordings:
             self._refuse_endless(batch)
             tape = self._job.tape_at(batch, self._dim)
             for other in self._tapes.values():
-                tape.events = other.events if other.events == tape.events else tape.events
+                if other.events == tape.events:
+                    tape.events, tape.flows = other.events, other.flows
             self._tapes[batch] = tape
         return self._tapes[batch]
 

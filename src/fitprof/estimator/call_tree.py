@@ -65,6 +65,10 @@ class CallTree:
         recomputing = len(self.stack) > 1
         return self.stack[-1] if node is None or recomputing else self.owner(node)
 
+    def recomputes(self, node: Any) -> bool:
+        """Whether what runs now repeats the forward pass, as under activation checkpointing."""
+        return node is not None and (len(self.stack) > 1 or autograd_api.runs_forward(node))
+
     def enclosing(self, call: ModuleCall) -> set[str]:
         """The rows that include this call: itself, its callers, and containers such as a list."""
         names: set[str] = set()

@@ -32,6 +32,7 @@ class Event(IntEnum):
     PHASE = 6  # the phase that begins
     WAIT = 7  # nothing: the host reads a value, and so waits for the device
     STEP_ENDS = 8  # nothing
+    COLLECTIVE = 9  # the slot that tensor-parallel ranks gather, or reduce and scatter
 
 
 class Phase(IntEnum):
@@ -70,6 +71,17 @@ class KernelCall(Struct, array_like=True):
     outputs: list[Layout] = []
     options: dict[str, int | list[int]] = {}  # its flags and integers, by name
     macs: int | None = 0  # None without a cost rule
+    in_library: bool = False  # cuDNN would launch it with a layer's others, at no cost to torch
+    ranks: int = 1  # that divide its work under tensor parallelism
+    whole_bytes: int = 0  # of its tensors, those that each of these ranks has whole
+
+
+class Flow(Struct, array_like=True):
+    """The slots of one call's inputs and outputs, in their order. An empty tensor has -1."""
+
+    reads: list[int]
+    writes: list[int]
+    module: str = ""
 
 
 class TapedWeight(Struct, array_like=True):
@@ -82,6 +94,8 @@ class TapedWeight(Struct, array_like=True):
     unit: int
     gradient: int | None  # an index into `sizes`
     summed: bool = False  # the gradient is a sum over several uses, as a tied weight's is
+    slot: int = -1
+    name: str = ""
 
 
 class Tape(Struct):
@@ -94,3 +108,4 @@ class Tape(Struct):
     calls: list[KernelCall]  # only for a plan
     weights: list[TapedWeight]
     blocks: str = ""  # such as "32 × LlamaDecoderLayer"
+    flows: list[Flow] = []  # for a plan: one for each call but number 0, and empty in the update

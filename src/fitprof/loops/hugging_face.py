@@ -21,6 +21,7 @@ from fitprof.loops import description, variable, wrappers
 from fitprof.loops.base import BaseProfiler, guarded
 from fitprof.loops.fetching import timed_next
 from fitprof.loops.gradient_wait import GradientWait
+from fitprof.loops.hugging_face_step import add_side_steps
 from fitprof.loops.phase_hooks import hook_optimizers
 from fitprof.private import transformers_api
 from fitprof.private.methods import wrap_method
@@ -162,6 +163,7 @@ class _Training:
         run.length_grouping = _length_grouping(args)
         setup.accumulate_grad_batches = args.gradient_accumulation_steps
         setup.log_every_n_steps = max(1, int(trainer.state.logging_steps))
+        add_side_steps(run, trainer)
         self._optimizers, self._events, self._depth = optimizers, session.begin(run), 0
         self._gradient_wait = GradientWait(self._events, session.notifier, setup.world_size)
 

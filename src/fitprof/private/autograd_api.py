@@ -55,6 +55,15 @@ def is_checkpointed() -> bool:
         return True
 
 
+def runs_forward(node: Any) -> bool:
+    """Whether a node of the backward pass runs a checkpointed function again.
+
+    `create_graph` also turns gradients on, but sets no hooks and needs no Function in Python.
+    """
+    reentrant = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return torch.is_grad_enabled() and (reentrant or is_checkpointed())
+
+
 def compiles_backward() -> bool:
     """Whether compiled autograd is on. It takes a node's hooks into the graph that it compiles."""
     config = sys.modules.get("torch._dynamo.config")

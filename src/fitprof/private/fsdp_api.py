@@ -22,7 +22,7 @@ class UnitPolicy(NamedTuple):
     offloads: bool
 
 
-def _inside(module: nn.Module) -> nn.Module:
+def inside(module: nn.Module) -> nn.Module:
     return dict(module.named_children()).get(_WRAPPED, module)
 
 
@@ -31,7 +31,7 @@ def _state(module: Any) -> Any:
 
 
 def _policy(module: Any) -> UnitPolicy | None:
-    if _inside(module) is not module:
+    if inside(module) is not module:
         kind, types = module.sharding_strategy.name, module.mixed_precision
         return UnitPolicy(
             True,
@@ -59,7 +59,7 @@ def _policy(module: Any) -> UnitPolicy | None:
 def units(model: nn.Module) -> dict[nn.Module, UnitPolicy]:
     """The modules that are sharded as units, without their wrappers, the outermost first."""
     policies = ((module, _policy(module)) for module in model.modules())
-    return {_inside(module): policy for module, policy in policies if policy}
+    return {inside(module): policy for module, policy in policies if policy}
 
 
 def class_name(module: nn.Module) -> str:
@@ -75,7 +75,7 @@ def unshard(model: nn.Module, optimizers: Iterable[Any]) -> None:
     wholes: dict[int, list[nn.Parameter]] = {}  # by the id of a shard
     held = []  # so that no id is used again
     for module in list(model.modules()):
-        if _inside(module) is not module:
+        if inside(module) is not module:
             replaced = list(_unflatten(module))
         else:
             replaced = list(_unhook(module, wholes))
@@ -84,7 +84,7 @@ def unshard(model: nn.Module, optimizers: Iterable[Any]) -> None:
             wholes.setdefault(id(shard), []).append(whole)
     for module in list(model.modules()):
         children: Any = module._modules
-        children.update({name: _inside(child) for name, child in module.named_children()})
+        children.update({name: inside(child) for name, child in module.named_children()})
     for optimizer in optimizers:
         optimizer.state.clear()
         for group in optimizer.param_groups:
@@ -99,7 +99,7 @@ def _unflatten(wrapper: Any) -> Iterator[tuple[Tensor, nn.Parameter]]:
     if wrapper._handle is None:
         return
     flat = wrapper._handle.flat_param
-    _inside(wrapper)._parameters.pop(_FLAT, None)
+    inside(wrapper)._parameters.pop(_FLAT, None)
     for info, shape, shard in zip(flat._param_infos, flat._shapes, flat._params or repeat(flat)):
         whole = _whole(shape, shard)
         _put(info.module, info.param_name, whole)

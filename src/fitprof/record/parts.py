@@ -202,6 +202,7 @@ class StepCost(Struct, kw_only=True):
     peak_parts: dict[str, int] = {}
     peak_modules: dict[str, dict[str, int]] = {}  # those parts, for the modules that hold most
     course: list[Moment] = []  # of the step that has the peak, which is among them
+    recomputed_macs: int | None = None  # of the backward ones, those that checkpointing repeats
     macs_by_kind: dict[str, int] = {}  # such as "convolution float32"
     backward_passes: int = 1
     route: str = "shapes"  # shapes, trace or real step; in older files also example_input_array

@@ -138,7 +138,7 @@ def comparison_fragment(result: ComparisonResult) -> str:
 
 def fragment(tables: list[Table], notes: list[str], lead: list[str] | None = None) -> str:
     template = _templates().get_template("fragment.html")
-    return template.render(lead=lead or [], tables=tables, notes=notes)
+    return template.render(lead=lead or [], tables=tables, code=[], notes=notes)
 
 
 def estimate_fragment(cost: StepCost) -> str:
@@ -146,8 +146,7 @@ def estimate_fragment(cost: StepCost) -> str:
 
 
 def plan(content: PlanTable) -> str:
-    lead, template = plans.recommendation(content), _templates().get_template("plan.html")
-    return template.render(recommendation=lead, tables=plans.tables(content), notes=content.notes)
+    return _templates().get_template("plan.html").render(plan=content, words=plans)
 
 
 def tuning(content: Tuning) -> str:
@@ -155,7 +154,12 @@ def tuning(content: Tuning) -> str:
 
 
 def plan_fragment(content: PlanTable) -> str:
-    return fragment(plans.tables(content), content.notes, [plans.recommendation(content)])
+    lead = [*filter(None, (say(content) for say in (plans.recommendation, plans.why, plans.job)))]
+    setups = plans.setups(content)[: bool(content.recommended)]
+    template = _templates().get_template("fragment.html")
+    return template.render(
+        lead=lead, tables=plans.tables(content), code=setups, notes=content.notes
+    )
 
 
 def profile_fragment(record: Record) -> str:

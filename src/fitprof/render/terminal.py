@@ -176,7 +176,17 @@ def estimate(cost: StepCost) -> str:
 
 def plan(content: PlanTable) -> str:
     lead = _line(f"fitprof plan: {plans.recommendation(content)}")
-    return _blocks(lead, *map(table, plans.tables(content)), notes(content.notes))
+    setup = [
+        [_line(title), "", *map(inert, code.split("\n"))]  # not indented, to be pasted
+        for title, code in plans.setups(content)[: bool(content.recommended)]
+    ]
+    return _blocks(
+        lead,
+        _line(f"{plans.why(content)} {plans.job(content)}".strip(), hanging=""),
+        *map(table, plans.tables(content)),
+        *setup,
+        notes(content.notes),
+    )
 
 
 def tuning(content: Tuning) -> str:

@@ -10,7 +10,15 @@ from fitprof.render import markdown, plans
 from fitprof.tracking.store import Metric, Store, now_ms
 from fitprof.tracking.writer import DESCRIPTION
 
-_SETTINGS = ("gpu", "devices", "strategy", "precision", "checkpointing", "accumulation")
+_SETTINGS: tuple[str, ...] = (
+    "gpu",
+    "devices",
+    "strategy",
+    "precision",
+    "checkpointing",
+    "accumulation",
+)
+_SETTINGS += ("tensor_parallel", "pipeline_parallel", "master_weights", "quantize", "offload")
 
 
 def log_plan(plan: PlanTable, files: list[Path], uri: str, experiment: str, name: str) -> Tracking:
@@ -18,7 +26,7 @@ def log_plan(plan: PlanTable, files: list[Path], uri: str, experiment: str, name
     store, now = Store(uri), now_ms()
     run = store.create_run(store.open_experiment(experiment).experiment_id, name, now, {})
     figures = asdict(plan.recommended or plan.options[0])
-    params = {f"plan.{key}": str(figures.pop(key)) for key in _SETTINGS}
+    params = {f"plan.{key}": str(figures.pop(key)) for key in (*_SETTINGS, "one_unit")}
     numbers = {key: value for key, value in figures.items() if isinstance(value, int | float)}
     metrics = [Metric(f"plan/{key}", float(value), now, 0) for key, value in numbers.items()]
     description = f"{markdown.text(plans.recommendation(plan))}\n\nThe plan is `plan/plan.html`."

@@ -68,6 +68,9 @@ class RunningTrial:
 
     def fail(self, failure: Failure) -> NoReturn:
         self._send(protocol.FAILURE, failure)
+        self.wait_to_be_ended()
+
+    def wait_to_be_ended(self) -> NoReturn:
         while True:
             self._wait(protocol.config_file(-1))
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -19,6 +19,7 @@ ATTACHED = "attached"  # exists once a Python with fitprof has started
 HEARTBEAT = "heartbeat"  # touched as the fit goes on
 TRAINING = "training"  # has the time at which the script's set-up ended
 PROFILE = "profile"
+PLAN = "plan.json"
 SCRATCH = "scratch"
 
 
@@ -34,6 +35,8 @@ class TrialConfig(Struct, kw_only=True):
     epoch_batches: float | None = None  # likewise, of a loader without a length
     stays: bool = False  # the process then waits for turns
     in_turn: bool = False  # the process that stayed takes it
+    plan: dict[str, Any] | None = None  # the arguments of a plan, which replaces the trial
+    keeps_weights: bool = True  # else a plan's script builds its models without them
     supervisor: int = 0
     overlay_marker: str | None = None  # without one, files from before `began` are guarded
     began: float = 0.0

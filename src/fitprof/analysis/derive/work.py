@@ -12,6 +12,7 @@ from fitprof.record.parts import Record, StepCost, StepWork
 from fitprof.settings import Settings
 
 TRACE_ROUTE = "trace"
+_TRAINERS = (None, "hugging_face")  # the loops that have an estimate
 _AGREEMENT = 0.01  # of the estimate's MACs and a trace's
 _EAGER = RoutineNote("The estimate is of the eager model. Compiled code often needs less memory.")
 
@@ -124,7 +125,7 @@ def _notes(record: Record, cost: StepCost, first: FirstStep, obstacle: str | Non
             "FLOPs are counted from the shapes in a trace of real steps instead, so there are "
             "none by module, and no estimate of memory."
         )
-        yield RoutineNote(note) if record.setup.loop else note  # only Lightning has one
+        yield note if record.setup.loop in _TRAINERS else RoutineNote(note)
         if names := ", ".join(cost.uncounted):
             yield f"The count from the trace leaves out the work of {names}."
     elif record.setup.compiled:

@@ -90,5 +90,5 @@ class Explanation:
             in_pass = self._census.origin.kind == memory.ACTIVATIONS
             return adviser.smaller_batch(batch.samples if batch else None, in_pass)
         if run.side_steps or not forks:
-            return None  # Lightning's estimate has the advice
+            return None  # the estimate has the advice
         return call.first_step(adviser.limit - use.by_kind().get(memory.OTHER, 0))

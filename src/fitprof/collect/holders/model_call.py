@@ -14,7 +14,7 @@ from fitprof.estimator.devices import gpu_table
 from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.errors import Obstacle
 from fitprof.estimator.isolation.child import ChildFailed, NoChild
-from fitprof.estimator.planning.api import model_step
+from fitprof.estimator.planning.model_step import model_step
 from fitprof.estimator.planning.planner import Planner
 from fitprof.estimator.planning.remedies import Remedies
 from fitprof.estimator.planning.setting import Setting, usual

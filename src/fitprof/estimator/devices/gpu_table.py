@@ -5,6 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Iterator
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,10 @@ from fitprof.costs.matrix import MATRIX
 
 VARIABLE = "FITPROF_GPUS"  # the path of the user's file
 _AMD = r"\b(AMD|Instinct|Radeon|MI\d)"
+_NO_HEADER = (
+    "its first line must name each column once, `name` among them, with commas between them. "
+    'Save it as "CSV UTF-8 (comma delimited)", with points in its numbers'
+)
 _Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -64,10 +69,17 @@ class Datasheet(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields
 
 def _rows(path: Path) -> Iterator[Datasheet]:
     with path.open(newline="", encoding="utf-8-sig") as file:
-        reader = csv.DictReader(file, restkey="a cell without a heading", skipinitialspace=True)
-        for cells in reader:
+        reader = csv.reader(file, skipinitialspace=True)
+        lines = filter(any, ([cell.strip() for cell in line] for line in reader))
+        header = [name.lower() for name in next(lines, [])]
+        if "name" not in header or any(header.count(name) > 1 for name in header if name):
+            raise ValueError(_NO_HEADER)
+        for cells in lines:
             try:
-                given = {key: cell for key, cell in cells.items() if cell}
+                named = zip(chain(header, repeat("")), cells)
+                given = {key or "a cell without a heading": cell for key, cell in named if cell}
+                if given.get("capability", "").isdecimal():  # a spreadsheet drops the ".0"
+                    given["capability"] += ".0"
                 row = msgspec.convert(given, Datasheet, strict=False)
                 re.compile(row.match or "")
             except (msgspec.ValidationError, re.error) as error:
@@ -86,8 +98,10 @@ def known() -> tuple[Datasheet, ...]:
     try:
         own = tuple(_rows(Path(path))) if path else ()
     except (OSError, ValueError, csv.Error) as error:
+        cause = 'it is not UTF-8 text. Save it as "CSV UTF-8"'
         raise ValueError(
-            f"the table of GPUs {path}, which {VARIABLE} names, cannot be read: {error}"
+            f"the table of GPUs {path}, which {VARIABLE} names, cannot be read: "
+            f"{cause if isinstance(error, UnicodeError) else error}"
         ) from None
     return (*own, *shipped())
 
@@ -112,10 +126,23 @@ def of_device(device_name: str) -> Datasheet | None:
     return _matching(rows, device_name)
 
 
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", re.sub(r"(?<=sxm)\d|(?<=rtx)(?=\d)", " ", name.lower())))
+
+
+def _abbreviated(rows: tuple[Datasheet, ...], name: str) -> Datasheet | None:
+    """By some of its words, of which one is the model's. Clouds rent the largest SXM one."""
+    words = _words(name) - {"nvidia", "amd"}
+    if not any(re.search(r"\d", word) and not word.endswith("gb") for word in words):
+        return None
+    found = (row for row in rows if words <= _words(row.name))
+    return max(found, key=lambda row: ("SXM" in row.name, row.memory_gib), default=None)
+
+
 def named(name: object) -> Datasheet:
-    rows = known()
-    found = (row for row in rows if isinstance(name, str) and row.name.lower() == name.lower())
-    if (row := next(found, None)) is None:
+    rows, text = known(), name.strip() if isinstance(name, str) else ""
+    row = next((row for row in rows if row.name.lower() == text.lower()), None)
+    if (row := row or _abbreviated(rows, text)) is None:
         names = ", ".join(dict.fromkeys(row.name for row in rows))
         raise ValueError(
             f"unknown GPU {name!r}; the known ones are {names}. "

@@ -6,6 +6,7 @@ from fitprof.estimator.batches import Recordings
 from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.errors import Obstacle
 from fitprof.estimator.isolation.child import KilledForMemory
+from fitprof.estimator.planning.layouts.divider import Divider
 from fitprof.estimator.planning.rank import PlannedRank
 from fitprof.estimator.planning.recording import PlannedStep, Recipe
 from fitprof.estimator.planning.setting import Setting
@@ -22,24 +23,25 @@ class Planner:
     def __init__(self, step: PlannedStep, may_copy: bool) -> None:
         self.deadline = math.inf
         self.estimates: dict[Recordings, Estimate] = {}
-        self._step, self._may_copy = step, may_copy
+        self.step, self._may_copy = step, may_copy
         self._recordings: dict[tuple[Recipe, int], Recordings] = {}
-        self._ranks: dict[tuple[Recordings, Setting], PlannedRank] = {}
+        self._dividers: dict[Recordings, Divider] = {}
 
     def blocks(self) -> str:
         """Such as "32 × LlamaDecoderLayer", once there is a rank."""
         return next(iter(self.estimates)).first.blocks
 
     def rank(self, setting: Setting, gpu: Gpu | None) -> PlannedRank:
-        recordings = self._recorded(self._step.recipe(setting), gpu)
-        return self._ranks.setdefault((recordings, setting), PlannedRank(recordings, setting))
+        recordings = self._recorded(self.step.recipe(setting), gpu)
+        divider = self._dividers.setdefault(recordings, Divider())
+        return PlannedRank(recordings, setting, divider)
 
     def _recorded(self, recipe: Recipe, gpu: Gpu | None) -> Recordings:
         generation = min(max(gpu.capability[0], 7), 9) if gpu else 0
         if (recipe, generation) not in self._recordings:
             other = self._recordings.get((recipe, {8: 9, 9: 8}.get(generation, -1)))
             if other is None or any(call.name in _BY_GENERATION for call in other.first.calls):
-                other = self._record(self._step.job(recipe, gpu))
+                other = self._record(self.step.job(recipe, gpu))
             self._recordings[recipe, generation] = other
         return self._recordings[recipe, generation]
 

@@ -2,12 +2,22 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from fitprof.estimator.memory import Allocations
-from fitprof.estimator.tape import Phase, Tape
+from fitprof.estimator.planning.layouts.part import Part
+from fitprof.estimator.tape import Phase
 
 COMPUTE, CAST, GATHER, REDUCE = range(4)  # streams. The allocator keeps a cache for each.
+
+
+class Group(Enum):
+    """The data-parallel ranks that take part in a collective."""
+
+    ALL = auto()
+    NODE = auto()  # those on this node
+    ACROSS = auto()  # one on each node
 
 
 class Collective(NamedTuple):
@@ -16,6 +26,7 @@ class Collective(NamedTuple):
     bytes: int
     rounds: int = 1
     ahead: bool = False  # the host runs ahead, so it may start once the last one was waited for
+    group: Group = Group.ALL
 
 
 @dataclass
@@ -26,6 +37,10 @@ class KernelRun:
     calls: Counter[int] = field(default_factory=Counter)  # of the tape
     copies: int = 0  # kernels that a strategy adds
     copied_bytes: int = 0
+    exchanges: int = 0  # collectives among tensor-parallel ranks, which nothing overlaps
+    exchanged_bytes: int = 0
+    offloaded_bytes: int = 0  # that travel to the host or from it
+    host_bytes: int = 0  # that an update on the host reads and writes
     starts: Collective | None = None
     waits_for: int | None = None  # the run that started a collective
     host_waits: bool = False
@@ -34,16 +49,18 @@ class KernelRun:
 class Program(Allocations):
     """One rank's allocations and kernels. The tape's slots have sizes that go by the batch."""
 
-    def __init__(self, tape: Tape) -> None:
-        super().__init__(tape)
+    def __init__(self, part: Part) -> None:
+        super().__init__(part.tape)
         self.own_sizes: list[int] = []
-        self.shares = [1.0] * len(tape.sizes)  # what this rank has of the tape's sizes
-        self.update_share = 1.0  # and of the update's work
+        self.sources, self.shares = part.sources, list(part.shares)  # of the recorded sizes
+        self.offloaded_bytes = 0  # that this rank keeps on the host
+        self.update_share = 1.0  # of the recorded update's work
         self.born: dict[int, int] = {}  # each slot that is alive, and its place among the actions
         self.batches: list[list[KernelRun]] = []
 
     def sizes(self, taped: list[int]) -> list[int]:
-        return [int(size * share) for size, share in zip(taped, self.shares)] + self.own_sizes
+        own = [int(taped[source] * share) for source, share in zip(self.sources, self.shares)]
+        return own + self.own_sizes
 
     def allocate(self, size: int, kind: str, stream: int = COMPUTE) -> int:
         self.own_sizes.append(size)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 from fitprof.estimator.api import constants_of
 from fitprof.estimator.devices.gpu import Gpu, copy_to_host
+from fitprof.estimator.planning.blocks import find as find_blocks
 from fitprof.estimator.planning.setting import Setting, precision_named
 from fitprof.estimator.routes import EstimateJob
+from fitprof.estimator.shapes import quantized
+from fitprof.estimator.shapes.inputs import tensors_in
 from fitprof.estimator.shapes.trial import Trial
 from fitprof.estimator.tape import INPUTS, ROOT
 from fitprof.private import autograd_api, fsdp_api, torch_api
@@ -30,6 +33,7 @@ class Recipe(NamedTuple):
     gathered: torch.dtype | None  # the type in which a sharded model's passes see its weights
     flat: bool
     as_wrapped: bool = False
+    quantize: str | None = None
 
 
 class PrecisionWrapper(NamedTuple):
@@ -76,18 +80,38 @@ class PlannedStep:
     opened: Callable[[Trial], TrialModel]
     device: torch.device = field(default_factory=lambda: torch.device("cuda", 0))
     host_copies: dict[int, tuple[Tensor, Tensor]] | None = None
+    block: Any = None  # the user's name for the repeated block
+    samples: int | None = None  # in the batch, where its first dimension does not count them
 
     def recipe(self, setting: Setting) -> Recipe:
         sharding = setting.sharding
-        gathered = sharding.gathered if sharding else None
+        gathered = sharding.gathered if sharding and not setting.master_weights else None
         matters = gathered or not all(weight.requires_grad for weight in self.model.parameters())
         return Recipe(
-            setting.precision,
+            setting.computed_in,
             setting.checkpointing,
             gathered,
-            bool(sharding and sharding.flat and matters),
+            bool(sharding and sharding.flat and matters and not self.is_quantized(setting)),
             bool(sharding and sharding.as_wrapped),
+            setting.quantize,
         )
+
+    @property
+    def batch_size(self) -> int | None:
+        sizes = (len(tensor) for tensor in tensors_in(self.inputs) if tensor.dim())
+        return self.samples or next(sizes, None)
+
+    @cached_property
+    def can_be_quantized(self) -> bool:
+        return bool(frozen_layers(find_blocks(self.model, self.block) or [self.model]))
+
+    def is_quantized(self, setting: Setting) -> bool:
+        return bool(setting.quantize or self.own_quantization)
+
+    @cached_property
+    def own_quantization(self) -> str | None:
+        packing = next(filter(None, map(quantized.packing_of, self.model.modules())), None)
+        return packing and f"{packing.bits}bit"
 
     def copy_constants(self) -> dict[int, tuple[Tensor, Tensor]]:
         if self.host_copies is None:
@@ -109,9 +133,16 @@ class PlannedStep:
         trial.recorder.blocks = ", ".join(f"{count} × {kind}" for kind, count in kinds.items())
         kept = batch_norms(model) if gathered and recipe.flat else []
         _place(trial, precision.stored, gathered, kept)
+        if recipe.quantize:
+            layers = frozen_layers(blocks or [model])
+            trial.sandbox.packings = dict.fromkeys(layers, quantized.PACKINGS[recipe.quantize])
         masters = list(model.parameters()) if gathered and not precision.stored else []
         trial.sandbox.add_model(model)
-        trial.recorder.master_itemsizes = {id(trial.sandbox.adopt(w)): w.itemsize for w in masters}
+        adopted = ((trial.sandbox.adopt(weight), weight.itemsize) for weight in masters)
+        trial.recorder.master_itemsizes = {id(w): n for w, n in adopted if w.is_floating_point()}
+        trial.recorder.weight_names = {
+            id(weight): torch_api.plain_name(name) for name, weight in model.named_parameters()
+        }
         _move_devices(model, self.device)
         follow_units(trial, model, [*units, *(norm for norm in kept if norm not in units)])
         for norm in kept:
@@ -124,6 +155,12 @@ class PlannedStep:
         if recipe.flat:
             unfreeze_flat_units(trial)
         return start(PrecisionWrapper(recipe.precision, gathered, self.device.type))
+
+
+def frozen_layers(blocks: list[nn.Module]) -> list[nn.Module]:
+    """The linear ones, which bitsandbytes quantizes. It leaves embeddings and the head alone."""
+    layers: list[Any] = [m for block in blocks for m in block.modules() if quantized.features(m)]
+    return [layer for layer in layers if not layer.weight.requires_grad]
 
 
 def _move_devices(model: nn.Module, device: torch.device) -> None:

@@ -67,7 +67,7 @@ class Remedies:
 
     def _sharded(self, setting: Setting, devices: int) -> Setting:
         flat = setting.sharding is None or setting.sharding.flat
-        sharding = usual_sharding("fsdp" if flat else "fsdp2", setting.precision)
+        sharding = usual_sharding("fsdp" if flat else "fsdp2", setting.precision, setting.loop)
         if setting.sharding:
             sharding = setting.sharding._replace(reshards=True, as_wrapped=False)
         return setting._replace(devices=devices, replicated=False, sharding=sharding)

@@ -1,23 +1,16 @@
 """The result of `fitprof.plan`: a row for each combination, ranked, with notes."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from fitprof.estimator.devices.gpu import Gpu
-from fitprof.estimator.devices.gpu_table import Datasheet
-from fitprof.estimator.planning import setting
 from fitprof.estimator.planning.planner import Planner
-from fitprof.estimator.planning.rank import PlannedRank
-from fitprof.estimator.planning.request import Choice, Request
-from fitprof.estimator.planning.timing import NoRate
-from fitprof.estimator.routes import MADE_UP, MODELS_ERRORS
+from fitprof.estimator.planning.request import Request
+from fitprof.estimator.planning.rows import Refused, Rows, tokens_in
+from fitprof.estimator.result import Estimate
+from fitprof.private import fsdp_api
 from fitprof.record.plan import Option, PlanTable
-from fitprof.record.redact import describe
 
-_MIB = 1 << 20
-# Outside torch's allocator, as users' out-of-memory reports have it.
-_CONTEXT_A_MULTIPROCESSOR, _NCCL_ON_PCIE, _NCCL_ON_NVLINK = 5 * _MIB, 256 * _MIB, 1024 * _MIB
+_MOST_REFUSALS = 4
 
 
 class Plan(PlanTable, kw_only=True):
@@ -36,79 +29,23 @@ class Plan(PlanTable, kw_only=True):
         return pages.plan_fragment(self)
 
 
-def _outside_allocator(gpu: Datasheet, devices: int) -> int:
-    """What the CUDA context and NCCL's buffers take."""
-    nccl = _NCCL_ON_PCIE if gpu.on_pcie else _NCCL_ON_NVLINK
-    return _CONTEXT_A_MULTIPROCESSOR * gpu.multiprocessors + nccl * (devices > 1)
-
-
-class _Options:
-    """Makes the rows, and collects the notes on each."""
-
-    def __init__(self, planner: Planner, request: Request) -> None:
-        self._planner, self._request = planner, request
-        self.notes: defaultdict[str, list[Option]] = defaultdict(list)
-        self.unchecked: defaultdict[str, list[Option]] = defaultdict(list)
-
-    def option(self, choice: Choice) -> Option:
-        sheet, devices, strategy, *_ = choice
-        rate = 1e9 * sheet.memory_gb_per_s
-        gpu = Gpu(sheet.name, sheet.generation, sheet.memory_bytes, sheet.multiprocessors, rate)
-        rank = self._planner.rank(
-            setting.usual(
-                strategy, devices, choice.precision, choice.checkpointing, choice.accumulation
-            ),
-            gpu,
-        )
-        available = sheet.memory_bytes - _outside_allocator(sheet, devices)
-        usage, fits, parts = rank.footprint(gpu, available)
-        option = Option(
-            **{**choice._asdict(), "gpu": sheet.name},
-            peak_bytes=usage.peak_bytes,
-            reserved_bytes=usage.reserved_bytes,
-            peak_parts=parts,
-            available_bytes=available,
-            fits=fits,
-            max_batch_size=None,
-        )
-        if usage.retries:
-            self.notes[
-                "The allocator must empty its cache to fit, which slows steps and may fail"
-            ].append(option)
-        try:
-            option.max_batch_size = rank.largest_batch(gpu, available, fits)
-        except MODELS_ERRORS as error:
-            self.notes[
-                f"max_batch_size is absent, since another batch size gave {describe(error)}"
-            ].append(option)
-        self._time(option, rank, sheet)
-        return option
-
-    def _time(self, option: Option, rank: PlannedRank, sheet: Datasheet) -> None:
-        try:
-            times, option.expected_error, unchecked = rank.predict(sheet)
-        except NoRate as error:
-            self.notes[
-                f"Times are absent, since the {sheet.name} has no known rate in {error}"
-            ].append(option)
-            return
-        for kind in unchecked:
-            self.unchecked[kind].append(option)
-        option.forward_ms, option.backward_ms, option.optimizer_ms, option.communication_ms = times
-        option.step_ms, batch, samples = sum(times), rank.recordings.given, self._request.samples
-        if batch and option.step_ms:
-            option.samples_per_s = 1000 * batch * option.devices / option.step_ms
-            if samples is not None:
-                option.hours = samples / option.samples_per_s / 3600
-                price = self._request.prices.get(option.gpu)
-                option.cost = None if price is None else option.hours * price * option.devices
-
-
 def make_plan(planner: Planner, request: Request) -> Plan:
-    maker = _Options(planner, request)
-    options = [maker.option(choice) for choice in request.choices]
+    options: list[Option] = []
+    maker, refusals = Rows(planner, request), []
+    for choice in request.choices:
+        try:
+            options += filter(None, [maker.option(choice)])
+        except Refused as refusal:
+            refusals.append(str(refusal))
+    if not options:
+        raise ValueError(f"there is no such job: {'; '.join(_first_few(refusals))}")
     options.sort(
-        key=lambda o: (not o.fits, not o.step_ms, (o.step_ms or 0) / o.devices, o.reserved_bytes)
+        key=lambda o: (
+            not o.fits,
+            not o.step_ms,
+            (o.step_ms or 0) / o.data_parallel,
+            o.reserved_bytes,
+        )
     )
 
     def rows(chosen: list[Option]) -> str:
@@ -120,13 +57,33 @@ def make_plan(planner: Planner, request: Request) -> Plan:
             else f" (option{'s' * (len(numbers) > 1)} {_spans(numbers)})"
         )
 
-    notes = [f"{text}{rows(chosen)}." for text, chosen in maker.notes.items()]
+    notes = [f"{text}{rows(chosen)}." for text, chosen in maker.notes.items() if chosen]
+    if refusals := [*request.refusals, *refusals]:
+        notes.append(f"Some combinations have no row: {'; '.join(_first_few(refusals))}.")
     if maker.unchecked:
         kinds = "; ".join(f"{kind}{rows(chosen)}" for kind, chosen in maker.unchecked.items())
         notes.append(f"The time model was not checked on: {kinds}. The expected error is larger.")
     recordings, estimate = next(iter(planner.estimates.items()))
-    notes += _general_notes(planner, request, options)
-    return Plan(inputs=estimate.inputs, batch_size=recordings.given, options=options, notes=notes)
+    model, tokens = planner.step.model, tokens_in(recordings.first)
+    return Plan(
+        inputs=estimate.inputs,
+        batch_size=planner.step.batch_size,
+        options=options,
+        notes=[*notes, *_general_notes(planner, request, options, estimate)],
+        model=fsdp_api.class_name(model) if any(True for _ in model.parameters()) else None,
+        parameters=estimate.parameters,
+        trained_parameters=sum(w.numel() for w in model.parameters() if w.requires_grad),
+        batch_tokens=tokens,
+        samples=request.samples,
+        tokens=request.tokens,
+        prices={name: p for name, p in request.prices.items() if name in {o.gpu for o in options}},
+    )
+
+
+def _first_few(refusals: list[str]) -> list[str]:
+    causes = list(dict.fromkeys(refusals))
+    more = len(causes) - _MOST_REFUSALS
+    return causes[:_MOST_REFUSALS] + [f"and {more} more"] * (more > 0)
 
 
 def _spans(numbers: list[int]) -> str:
@@ -138,13 +95,13 @@ def _spans(numbers: list[int]) -> str:
     return ", ".join(map(str, parts))
 
 
-def _general_notes(planner: Planner, request: Request, options: list[Option]) -> Iterator[str]:
-    estimate = next(iter(planner.estimates.values()))
-    if MADE_UP in estimate.notes:
-        yield MADE_UP
+def _general_notes(
+    planner: Planner, request: Request, options: list[Option], estimate: Estimate
+) -> Iterator[str]:
+    yield from estimate.notes
     if not estimate.optimizer_bytes and not any(o.optimizer_ms for o in options):
         yield "There is no optimizer, so its memory and time are left out. Pass `optimizer`."
-    if any(o.checkpointing or o.strategy not in (None, "ddp") for o in options):
+    if any(o.checkpointing or o.strategy not in (None, "ddp", "zero1") for o in options):
         units = planner.blocks()
         yield (
             f"The units of sharding and checkpointing are {units}; `block` names others."
@@ -152,7 +109,14 @@ def _general_notes(planner: Planner, request: Request, options: list[Option]) ->
             else "The model has no repeated block, so it is sharded as one unit and nothing is "
             "checkpointed. Name one with `block`."
         )
-    if request.prices and request.samples is None:
-        yield "Costs are absent: give `samples`, the number that the job trains on."
+    if request.global_batch is None and any(o.pipeline_parallel > o.accumulation for o in options):
+        yield (
+            "A pipeline with fewer micro-batches than stages mostly waits. Give `global_batch`, so "
+            "that all rows do the same work in an update."
+        )
+    if request.tokens is not None and not any(o.tokens_per_s for o in options):
+        yield "Hours are absent: no embedding reads tokens from the batch. Give `samples`."
+    elif request.prices and request.samples is None and request.tokens is None:
+        yield "Costs are absent: give `samples` or `tokens`, the number that the job trains on."
     elif request.prices and (unpriced := {o.gpu for o in options} - {*request.prices}):
         yield f"Costs are absent for {', '.join(sorted(unpriced))}: no price was given."

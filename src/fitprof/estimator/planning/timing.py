@@ -9,7 +9,9 @@ from fitprof.costs import matrix
 from fitprof.estimator.devices.gpu_table import Datasheet
 from fitprof.estimator.planning import work
 from fitprof.estimator.planning.constants import Constants
-from fitprof.estimator.planning.program import Collective, KernelRun, Program
+from fitprof.estimator.planning.layouts.pipeline import Stage
+from fitprof.estimator.planning.links import Links
+from fitprof.estimator.planning.program import KernelRun, Program
 from fitprof.estimator.planning.work import KernelWork
 from fitprof.estimator.tape import KernelCall, Phase
 
@@ -50,13 +52,11 @@ class Timeline:
         self,
         calls: list[KernelCall],
         program: Program,
-        gpu: Datasheet,
-        devices: int,
-        accumulation: int,
+        links: Links,
         uses_tf32: Callable[[str], bool],
     ) -> None:
-        self._accumulation = accumulation
-        self._gpu, self._devices, self._batches = gpu, devices, program.batches
+        self._gpu = gpu = links.gpu
+        self._links, self._batches = links, program.batches
         self.calls, self.tf32_matmuls = calls, bool(gpu.tf32_tflops and uses_tf32(matrix.MATRIX))
         runs = [run for batch in program.batches for run in batch]
         self._counts = np.zeros((len(runs), len(calls)))
@@ -66,11 +66,14 @@ class Timeline:
             [program.update_share if run.phase == Phase.UPDATE else 1 for run in runs]
         )
         self._copies = np.array([(run.copies, run.copied_bytes) for run in runs])
+        self._exchanges = np.array([(run.exchanges, run.exchanged_bytes) for run in runs])
+        self._offloads = np.array([(run.offloaded_bytes, run.host_bytes) for run in runs])
         kernels = [
             (i, k) for i, call in enumerate(calls) for k in work.kernels(call, gpu.multiprocessors)
         ]
         self._call_of = np.array([index for index, _ in kernels], int)
         self._launches = np.bincount(self._call_of, minlength=len(calls))
+        self._host_calls = (1 + self._launches) * [not call.in_library for call in calls]
         newer = {"attention": "hopper_attention"} if gpu.generation[0] >= 9 else {}
         field = Constants._fields.index
         self._access = [field(kernel.access) for _, kernel in kernels]
@@ -97,30 +100,35 @@ class Timeline:
         seconds = (self._shares @ self._counts) * self.call_seconds(constants)
         return list((seconds / (seconds.sum() or 1)).tolist())
 
-    def times(self, constants: Constants) -> Times:
+    def batches(self, constants: Constants) -> list[np.ndarray]:
+        """The seconds of a batch before the last one, if there is such, and of the last one.
+
+        Each has the columns of `Times`.
+        """
         launches = self._counts @ self._launches + self._copies[:, 0]
         device = self._shares * (self._counts @ self.call_seconds(constants))
         device += self._copies[:, 1] / (1e9 * self._gpu.memory_gb_per_s * constants.streaming)
         device += launches * constants.kernel_us / 1e6
-        host = (self._counts.sum(1) + launches) * constants.operator_us / 1e6
-        pairs = iter(zip(host.tolist(), device.tolist()))
-        *earlier, last = [np.array(self._run(batch, pairs, constants)) for batch in self._batches]
-        mean = (last + (self._accumulation - 1) * sum(earlier)) / self._accumulation
-        return Times(*(1000 * mean).tolist())
+        device += self._offloads[:, 1] / (1e9 * constants.host_gb_per_s)
+        host = (self._counts @ self._host_calls + self._copies[:, 0]) * constants.operator_us / 1e6
+        host += self._exchanges[:, 0] * constants.collective_us / 1e6
+        blocked = self._links.exchange_s(self._exchanges[:, 0], self._exchanges[:, 1], constants)
+        blocked += self._offloads[:, 0] / (1e9 * constants.pcie_gb_per_s)
+        rows = iter(zip(host.tolist(), device.tolist(), blocked.tolist()))
+        return [np.array(self._run(batch, rows, constants)) for batch in self._batches]
 
     def _run(
-        self, batch: list[KernelRun], pairs: Iterator[tuple[float, float]], constants: Constants
+        self, batch: list[KernelRun], rows: Iterator[tuple[float, ...]], constants: Constants
     ) -> list[float]:
         """On three clocks that start at 0: the host's, the compute stream's and the link's."""
         host = device = link = last_wait = 0.0
         spent, ends = [0.0] * 4, {}
-        for number, (run, (host_s, device_s)) in enumerate(zip(batch, pairs)):
+        for number, (run, (host_s, device_s, blocked_s)) in enumerate(zip(batch, rows)):
             host += host_s
-            began, device = device, max(device + device_s, host)
-            spent[_COLUMNS[run.phase]] += device - began
-            began = device
-            if run.starts and self._devices > 1:
-                seconds = self._collective_s(run.starts, constants)
+            began, device = device, max(device + device_s + blocked_s, host)
+            spent[_COLUMNS[run.phase]] += device - began - blocked_s
+            began = device - blocked_s
+            if run.starts and (seconds := self._links.collective_s(run.starts, constants)):
                 link = ends[number] = (
                     max(link, host, last_wait if run.starts.ahead else device) + seconds
                 )
@@ -132,11 +140,32 @@ class Timeline:
                 host = device
         return spent
 
-    def _collective_s(self, collective: Collective, constants: Constants) -> float:
-        """On a ring, whose slowest link sets the pace."""
-        gpu, devices = self._gpu, self._devices
-        rate = gpu.link_gb_per_s * constants.link
-        if devices > gpu.gpus_per_node:
-            rate = min(rate, gpu.network_gb_per_s * gpu.gpus_per_node * constants.network)
-        hops = collective.rounds * (devices - 1)
-        return hops * (collective.bytes / devices / (1e9 * rate) + constants.hop_us / 1e6)
+
+class JobTimeline(NamedTuple):
+    """An update of the whole job: its stages, each with its timeline."""
+
+    stages: list[tuple[Stage, Timeline]]
+    links: Links
+
+    def times(self, constants: Constants) -> Times:
+        """Of the update, over its number of batches."""
+        return self.with_bubble(constants)[0]
+
+    def with_bubble(self, constants: Constants) -> tuple[Times, float]:
+        """And the milliseconds of those in which a pipeline fills or drains.
+
+        Under 1F1B, one micro-batch passes all stages, and the slowest stage sets the others' pace.
+        """
+        batches, passes, tails = self.links.setting.accumulation, [], []
+        for stage, timeline in self.stages:
+            *earlier, last = timeline.batches(constants)
+            usual = earlier[0] if earlier else last * (1, 1, 0, 1)
+            sending = 2 * self.links.send_s(stage.sent_bytes, constants)
+            passes.append(usual + np.array((0, 0, 0, sending)))
+            tying = self.links.send_s(stage.tied_bytes, constants)
+            tails.append(last - usual + (0, 0, 0, tying))
+        slowest = max(passes, key=sum)
+        through = sum(s.copies * each.sum() for (s, _), each in zip(self.stages, passes))
+        bubble = float(through - slowest.sum()) / batches
+        mean = slowest + (max(tails, key=sum) / batches) + (0, 0, 0, bubble)
+        return Times(*(1000 * mean).tolist()), 1000 * bubble

@@ -15,6 +15,7 @@ from fitprof.estimator.tape import KernelCall, Layout
 STREAMING, STRIDED = "streaming", "strided"
 _TILE, _LEAST_TILE, _DEPTH_OF_A_TILE = 128, 32, 1024  # a longer sum is split among several
 _DIRECT, _FEW_TILES = (4, 8, 16, 32), 8  # cuDNN has fast kernels for groups of these widths
+_LARGEST_FAST_WINDOW = 7 * 7  # and for depthwise convolutions up to this one
 
 
 class KernelWork(NamedTuple):
@@ -72,7 +73,8 @@ def _convolution(call: KernelCall, multiprocessors: int) -> Iterator[KernelWork]
     for shape in matmuls:
         if inputs == 1 and groups > 1:
             access = "depthwise_last" if last else STRIDED
-            yield KernelWork(access, _moved(x, y), "depthwise", 2 * y.elements * window)
+            rate = "depthwise" if window <= _LARGEST_FAST_WINDOW else "wide_depthwise"
+            yield KernelWork(access, _moved(x, y), rate, 2 * y.elements * window)
         elif last and groups > 1 and inputs == outputs in _DIRECT and x.shape[1] % _TILE == 0:
             flops = 2.0 * y.elements * inputs * window
             yield KernelWork(STRIDED, _moved(x, y), "convolution", flops, x.dtype)
@@ -185,4 +187,9 @@ def kernels(call: KernelCall, multiprocessors: int) -> list[KernelWork]:
     name = call.name.removeprefix("aten.")
     matches = (rule for pattern, rule in _RULES if re.fullmatch(pattern, name))
     rule = next(matches, _by_count if call.macs else _elementwise)
-    return list(rule(call, multiprocessors))
+    # The ranks that divide a kernel work as one GPU with all their multiprocessors.
+    ranks, copied_bytes = call.ranks, call.whole_bytes * (call.ranks - 1)
+    return [
+        kernel._replace(bytes=(kernel.bytes + copied_bytes) / ranks, flops=kernel.flops / ranks)
+        for kernel in rule(call, multiprocessors * ranks)
+    ]

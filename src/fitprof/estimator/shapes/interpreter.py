@@ -147,7 +147,10 @@ class Interpreter:
         if counts:
             self.counter.count(info.name, work, node, args, out)
         if self.recorder.for_plan:
-            number = self.recorder.describe(info, call, (args, kwargs, out), work)
+            number = self.recorder.describe(info, call, (args, kwargs, out), work, caller.name)
+        if number:
+            written = info.written(args, kwargs) if info.in_place else out
+            self.recorder.connect(caller.name, tensors, written)
         self.recorder.called(caller.name, number, waits=info.reads_values)
         return out
 

@@ -12,6 +12,8 @@ from fitprof.estimator.shapes.sandbox import Sandbox
 from fitprof.estimator.tape import OPTIMIZER_STATE
 from fitprof.private import torch_api
 
+_LEAST_PAGED = 100_000  # elements
+
 
 def needs_closure(optimizer: Optimizer) -> bool:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
@@ -52,6 +54,19 @@ class _Idle(Optimizer):
 
     def step(self, closure: Any = None) -> Any:
         return closure() if closure else None
+
+
+def page_out(optimizer: Any, paged: list[int]) -> None:
+    """bitsandbytes keeps a paged optimizer's larger state in managed memory. `paged` gets sizes."""
+
+    def state_for(weight: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        if weight.numel() < _LEAST_PAGED:
+            return torch.zeros_like(weight, dtype=dtype)
+        paged.append(weight.numel() * dtype.itemsize)
+        return weight.new_zeros((), dtype=dtype).expand(weight.shape)
+
+    if getattr(optimizer, "is_paged", False):
+        vars(optimizer)["get_state_buffer"] = state_for
 
 
 def follow_device(optimizer: Optimizer) -> Optimizer:

@@ -15,6 +15,7 @@ from fitprof.estimator.tape import (
     GRADIENTS,
     ROOT,
     Event,
+    Flow,
     KernelCall,
     Layout,
     Phase,
@@ -34,6 +35,8 @@ class Recorder:
         self.units: Mapping[str, int] = {}  # by a module's name
         self.unit_of: dict[int, int] = {}  # by a weight's id
         self.master_itemsizes: dict[int, int] = {}  # likewise, where the passes see a copy
+        self.weight_names: dict[int, str] = {}  # likewise
+        self.in_library: set[str] = set()  # the modules that are one call of cuDNN
         self.blocks = ""
         self._log, self._tree, self._device_type = log, tree, device.type
         self._phase, self._in_node = Phase.FORWARD, False
@@ -43,6 +46,7 @@ class Recorder:
         self._known: dict[Any, int] = {}
         self._weights: list[FakeTensor] = []
         self._gradients: dict[int, Entry] = {}
+        self._flows: list[tuple[list[Entry], list[Entry], str]] = []
 
     def follow(self, weights: list[FakeTensor]) -> None:
         """Has the weights that it has not seen yet tell when their gradients are complete."""
@@ -95,17 +99,35 @@ class Recorder:
 
     def called(self, module: str, number: int = 0, waits: bool = False) -> None:
         """Follows the allocations of the call. `number` is from `describe`."""
+        if self.for_plan and not number and module in self.in_library:
+            return
         self.modules.append(module)
         self._log.mark(Event.CALL, number)
         if waits and number:
             self._log.mark(Event.WAIT)
 
+    def connect(self, module: str, inputs: list[FakeTensor], outputs: Any) -> None:
+        """Notes the memory that a call reads and writes, by which a plan divides the step."""
+        written = [outputs] if type(outputs) is FakeTensor else torch_api.tree_leaves(outputs)
+        reads, writes = (
+            [
+                tensor.memory.entry
+                for tensor in tensors
+                if isinstance(tensor, FakeTensor) and tensor.spec.device.type == self._device_type
+            ]
+            for tensors in ((inputs, written) if self._phase < Phase.FIRST_UPDATE else ((), ()))
+        )
+        self._flows.append((reads, writes, module))
+
     def describe(
-        self, info: OperatorInfo, key: Any, call: tuple[Any, Any, Any], work: Work | None
+        self, info: OperatorInfo, key: Any, call: tuple[Any, ...], work: Work | None, module: str
     ) -> int:
         """The number on the tape of a call, which is its arguments, its keywords and its result."""
+        key = key, module in self.in_library
         if key not in self._known:
-            kernel = self._kernel_call(info, *call, macs=work[0] if work else None)
+            args, kwargs, out = call
+            if kernel := self._kernel_call(info, args, kwargs, out, work[0] if work else None):
+                kernel.in_library = key[1]
             self._known[key] = len(self._calls) if kernel else 0
             self._calls += [kernel] if kernel else []
         return self._known[key]
@@ -145,7 +167,12 @@ class Recorder:
         sizes, kinds = [entry.requested for entry in entries], [entry.kind for entry in entries]
         standing = list(range(len(self._log.standing)))
         weights = [self._taped(index, slots) for index in range(len(self._weights))]
-        return Tape(events, sizes, kinds, standing, self._calls, weights, self.blocks), entries
+        flows = [
+            Flow([slots.get(e, -1) for e in reads], [slots.get(e, -1) for e in writes], module)
+            for reads, writes, module in self._flows
+        ]
+        tape = Tape(events, sizes, kinds, standing, self._calls, weights, self.blocks, flows)
+        return tape, entries
 
     def _taped(self, index: int, slots: dict[Entry, int]) -> TapedWeight:
         weight, gradient = self._weights[index], self._gradients.get(index)
@@ -157,4 +184,6 @@ class Recorder:
             self.unit_of.get(id(weight), ROOT),
             slots.get(gradient) if gradient else None,
             bool(gradient and gradient.origin and gradient.origin[1] == "aten.add"),
+            slots.get(weight.memory.entry, -1),
+            self.weight_names.get(id(weight), ""),
         )

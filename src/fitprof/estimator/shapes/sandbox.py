@@ -22,6 +22,7 @@ from fitprof.costs.table import USERS_RULES
 from fitprof.estimator.devices.gpu import call_on_meta
 from fitprof.estimator.devices.kernels import as_on_cuda
 from fitprof.estimator.errors import NeedsValues, Obstacle
+from fitprof.estimator.shapes import quantized
 from fitprof.estimator.shapes.fake_tensor import FakeStorage, FakeTensor, TensorSpec, fake_tensor
 from fitprof.estimator.shapes.interpreter import Interpreter
 from fitprof.estimator.shapes.substitutes import Substitutes
@@ -85,7 +86,9 @@ class Sandbox(TorchFunctionMode):
         # For a plan: every tensor that it meets is on the device, and has the type that this gives.
         self.placed_as: Callable[[Tensor, str], torch.dtype] | None = None
         self.host_copies: dict[int, tuple[Tensor, Tensor]] = {}  # of tensors on a modelled GPU
+        self.packings: dict[nn.Module, quantized.Packing] = {}  # of layers that a plan quantizes
         self._fakes: dict[int, tuple[Tensor, FakeTensor]] = {}
+        self._forwards: dict[nn.Module, Callable[..., Any]] = {}  # of packed layers
         self._storages: dict[int, FakeStorage] = {}
         self._undo = ExitStack()
         self._thread = threading.get_ident()
@@ -199,6 +202,11 @@ class Sandbox(TorchFunctionMode):
         return made  # type: ignore[no-any-return]
 
     def add_model(self, model: nn.Module, name: str = "") -> None:
+        for layer in model.modules():
+            if layer not in self.names and (packing := quantized.packing_of(layer)):
+                self.packings[layer] = packing
+            if layer not in self.names and layer in self.packings:
+                self._pack(layer)
         for real in model.parameters():
             self.adopt(real)
         for buffer in model.buffers():
@@ -208,6 +216,14 @@ class Sandbox(TorchFunctionMode):
                 self.names[module] = torch_api.plain_name(dotted)
                 self._swap_attributes(module)
                 self._adapt(module)
+
+    def _pack(self, layer: Any) -> None:
+        shape = quantized.features(layer)
+        assert shape is not None
+        with dispatch_api.no_torch_function(), dispatch_api.no_dispatch_modes():
+            packed = quantized.packed_weight(shape, self.packings[layer])
+        self._fakes[id(layer.weight)] = (layer.weight, self.adopt(packed))
+        self._forwards[layer] = partial(quantized.forward, layer, shape, self.packings[layer])
 
     def _swap_attributes(self, module: nn.Module) -> None:
         """They are put back, since a copy's code may also call a module that was not copied."""
@@ -227,7 +243,11 @@ class Sandbox(TorchFunctionMode):
                 attributes[name] = swapped(value)
 
     def _adapt(self, module: nn.Module) -> None:
-        if isinstance(module, torch.jit.ScriptModule):
+        if isinstance(module, nn.RNNBase):
+            self.interpreter.recorder.in_library.add(self.names[module])
+        if module in self._forwards:
+            vars(module)["forward"] = self._forwards[module]
+        elif isinstance(module, torch.jit.ScriptModule):
             self._undo.enter_context(torch_api.scripted_state(module, self.adopt))
         elif isinstance(module, nn.SyncBatchNorm):  # the same work, without the other ranks
             vars(module)["forward"] = partial(nn.BatchNorm2d.forward, module)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fitprof.analysis.units import size
 from fitprof.estimator import memory
 from fitprof.estimator.copying import Copier
 from fitprof.estimator.devices.gpu import Gpu
@@ -19,6 +20,7 @@ from fitprof.estimator.shapes.fake_tensor import FakeTensor
 from fitprof.estimator.shapes.guesses import Guess
 from fitprof.estimator.shapes.inputs import describe_inputs, tensors_in
 from fitprof.estimator.shapes.interpreter import Interpreter
+from fitprof.estimator.shapes.quantized import parameters_in
 from fitprof.estimator.shapes.sandbox import Resize, Sandbox
 from fitprof.estimator.tape import (
     ACTIVATIONS,
@@ -33,6 +35,10 @@ from fitprof.record.parts import Cost, StepCost
 from fitprof.record.redact import describe
 
 _NO_ADDRESS = ("data pointer", "not allocated yet", "tensor subclasses")
+PAGED = (
+    "The paged optimizer has {} of state in all, which is outside torch's allocator and these "
+    "figures. What the GPU has no room for moves to the host, which slows the update."
+)
 
 
 class Trial:
@@ -52,6 +58,7 @@ class Trial:
         self.tape: Tape | None = None  # once there is a result with a peak
         self.never_updated: list[Tensor] = []  # frozen weights that get a gradient all the same
         self._stepped: list[Optimizer] = []
+        self._paged: list[int] = []  # the bytes of each piece of a paged optimizer's state
         self._first = True
         self._forward_began: int | None = None
         self._backward_passes = 0
@@ -157,6 +164,7 @@ class Trial:
             self.optimizer_problem = f"{type(optimizer).__name__} may repeat the step many times"
         if self.optimizer_problem is None:
             self._stepped += [optimizer] * (optimizer not in self._stepped)
+            optimizers.page_out(optimizer, self._paged)
             with self.optimizing():
                 for weight in self.never_updated:
                     weight.grad = None
@@ -199,6 +207,7 @@ class Trial:
             gradient_bytes=total.gradient_bytes,
             optimizer_bytes=round(widening * sum(entry.size for entry in state)) if whole else None,
             peak_bytes=None,
+            recomputed_macs=interpreter.counter.recomputed_macs,
             macs_by_kind=dict(interpreter.counter.macs_by_kind),
             backward_passes=self._backward_passes,
             route="real step" if interpreter.compute else "shapes",
@@ -240,7 +249,7 @@ class Trial:
         for weight in weights:
             # Under sharding, the passes may see narrower copies than those that are kept.
             itemsize = self.recorder.master_itemsizes.get(id(weight), weight.itemsize)
-            row.parameters += weight.numel()
+            row.parameters += parameters_in(weight)
             row.parameter_bytes += weight.numel() * itemsize
             row.gradient_bytes += self._gradients.get(id(weight), 0) * itemsize // weight.itemsize
         return row
@@ -253,6 +262,8 @@ class Trial:
         yield from interpreter.counter.failed_rules.values()
         if self.optimizer_problem:
             yield f"The estimate has no optimizer state and no peak: {self.optimizer_problem}."
+        if self._paged:
+            yield PAGED.format(size(sum(self._paged)))
         if self.sandbox.substitutes.flex_attention:
             yield (
                 "flex_attention is counted as full attention, including the blocks that its mask "

@@ -41,6 +41,7 @@ class WorkCounter:
         self.counting = True
         self.operators: defaultdict[str, Cost] = defaultdict(Cost)
         self.macs_by_kind: Counter[str] = Counter()
+        self.recomputed_macs = 0
         self.uncounted: set[str] = set()
         self.failed_rules: dict[str, str] = {}  # a note, by the operator's name
         self._own: defaultdict[ModuleCall, Cost] = defaultdict(Cost)
@@ -75,6 +76,7 @@ class WorkCounter:
             return
         if macs:
             self.macs_by_kind[kind(name, _dtype(args))] += macs
+            self.recomputed_macs += macs * self.tree.recomputes(node)
         call = self.tree.running(node)
         self.operators[name].calls += 1
         moved = _stored_bytes(args) + _stored_bytes(out)

@@ -1,18 +1,16 @@
 """A Trainer's step and its settings, as a plan takes them."""
 
+import re
+from collections.abc import Sized
 from typing import Any
-
-from torch import nn
 
 from fitprof.estimator.planning import blocks
 from fitprof.estimator.planning.recording import PlannedStep, PrecisionWrapper, TrialModel
-from fitprof.estimator.planning.setting import Setting, Sharding
+from fitprof.estimator.planning.setting import Setting, usual
 from fitprof.estimator.shapes.trial import Trial
 from fitprof.loops.lightning.side_steps import TrialStep
+from fitprof.loops.sharding import as_wrapped
 from fitprof.private import fsdp_api
-from fitprof.private.distributed_api import WholeWeights
-
-_NEGLIGIBLE = 0.01  # of the weights
 
 
 def planned_step(trainer: Any, batch: Any, batch_index: int, block: Any = None) -> PlannedStep:
@@ -29,7 +27,7 @@ def planned_step(trainer: Any, batch: Any, batch_index: int, block: Any = None) 
 
         return TrialModel(model, units, blocks.find(model, block), start)
 
-    return PlannedStep(model, batch, opened, trainer.strategy.root_device)
+    return PlannedStep(model, batch, opened, trainer.strategy.root_device, block=block)
 
 
 def trainer_shards(trainer: Any) -> bool:
@@ -37,35 +35,16 @@ def trainer_shards(trainer: Any) -> bool:
 
 
 def setting_of(trainer: Any) -> Setting:
-    wrapper = trainer.strategy.model
-    setting = Setting(
-        devices=trainer.world_size,
-        replicated=isinstance(wrapper, nn.parallel.DistributedDataParallel),
-        sharding=None,
-        precision=str(trainer.precision),
-        checkpointing=False,  # the model's own is part of its step
-        accumulation=trainer.accumulate_grad_batches,
-        bucket_views=getattr(wrapper, "gradient_as_bucket_view", False),
-    )
-    units = fsdp_api.units(wrapper)
-    if not units:
-        return setting
-    whole = WholeWeights(wrapper)
-    sizes = {unit: sum(weight.elements for weight in whole.of(unit)) for unit in units}
-    root, *inner = units
-    usual = units[max(inner, key=sizes.__getitem__, default=root)]
-    others = sum(sizes[unit] for unit in inner if units[unit] != usual and units[unit].ranks)
-    total = sum(weight.elements for weight in whole.of(trainer.lightning_module))
-    irregular = (
-        "FSDP offloads weights to the CPU"
-        if usual.offloads
-        else "no single FSDP unit holds the whole model"
-        if sizes[root] < (1 - _NEGLIGIBLE) * total
-        else "FSDP's units differ in their settings"
-        if others > _NEGLIGIBLE * total
-        else None
-    )
-    stored = next(root.parameters()).dtype
-    gathered = None if usual.gathered == stored else usual.gathered
-    sharding = Sharding(usual.flat, usual.reshards, gathered, usual.reduced, True, irregular)
-    return setting._replace(devices=max(1, usual.ranks), sharding=sharding)
+    """A model's own checkpointing is part of its step. Lightning has `no_sync` only for FSDP."""
+    wrapper, batches = trainer.strategy.model, trainer.accumulate_grad_batches
+    plain = usual(None, trainer.world_size, str(trainer.precision), False, batches)
+    is_flat = any(policy.flat for policy in fsdp_api.units(wrapper).values())
+    return as_wrapped(plain, wrapper, trainer.lightning_module, skips_sync=is_flat)
+
+
+def count_devices(devices: Any, nodes: Any) -> int | None:
+    """Lightning takes a count, or a list of indices, either of which may be text."""
+    if isinstance(devices, str) and re.fullmatch(r"[\d, ]+", devices):
+        devices = re.findall(r"\d+", devices) if "," in devices else int(devices)
+    count = len(devices) if isinstance(devices, Sized) and not isinstance(devices, str) else devices
+    return count * int(nodes) if isinstance(count, int) and count > 0 else None

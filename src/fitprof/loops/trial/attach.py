@@ -10,6 +10,7 @@ from typing import Any
 
 from fitprof.imports import after_import
 from fitprof.loops import accelerate
+from fitprof.loops.planning import script
 from fitprof.loops.trial import failures, places, skipping, updates
 from fitprof.muting import mute_loggers
 from fitprof.private.transformers_api import TRAINER_MODULE
@@ -22,6 +23,9 @@ _FUSABLE = ("Adam", "AdamW", "SGD", "Adagrad")
 def attach() -> None:
     trial = running_trial()
     trial.confine()
+    if trial.config.plan is not None:
+        script.attach()
+        return
     after_import("torch", _prepare_torch)
     after_import("torch.utils.checkpoint", skipping.watch_checkpointing)
     for package in ("lightning.pytorch", "pytorch_lightning"):

@@ -22,6 +22,7 @@ _CANNOT_FOLLOW = (
 class _State:
     """What this process has seen."""
 
+    refusal: str = _CANNOT_FOLLOW
     passes: int = 0
     expecting: int = 0
     followed: bool = False
@@ -33,8 +34,8 @@ class _State:
 _state = _State()
 
 
-def watch(torch: Any) -> None:
-    original = torch.autograd.backward
+def watch(torch: Any, refusal: str = _CANNOT_FOLLOW) -> None:
+    original, _state.refusal = torch.autograd.backward, refusal
 
     @wraps(original)
     def backward(tensors: Any, *arguments: Any, **options: Any) -> Any:
@@ -74,7 +75,7 @@ def _look_for_an_update_by_hand(loss: Any) -> None:
 def _stop() -> NoReturn:
     place = places.caller()
     running_trial().fail(
-        Failure(_CANNOT_FOLLOW.format(f", at {place}" if place else ""), "stopped")
+        Failure(_state.refusal.format(f", at {place}" if place else ""), "stopped")
     )
 
 

@@ -38,7 +38,7 @@ class Protection:
         self._comparison, self.began = Comparison(self._command, self._trials.parent), time.time()
         self._say(
             f"Warning: trials get no overlay of the file system here ({reason}), so they can "
-            f"change your files. tune compares {self._compared()} before and after each trial, "
+            f"change your files. fitprof compares {self._compared()} before and after each trial, "
             "and stops at the first change."
         )
 

@@ -1,0 +1,47 @@
+"""Turns an unchanged script's first fit into a plan. It runs as Python starts, inside a trial.
+
+The script runs alone on the CPU as far as its first batch. What it asks of GPUs is written down.
+"""
+
+import os
+from importlib import import_module
+from typing import Any
+
+from fitprof.imports import after_import
+from fitprof.loops.planning import weightless
+from fitprof.loops.trial import updates
+from fitprof.private.transformers_api import TRAINER_MODULE
+from fitprof.tune.inside import running_trial
+
+_CANNOT_FOLLOW = (
+    "it trains in a loop of its own{}, and only the Trainers of Lightning and Hugging Face are "
+    "followed. Call fitprof.plan(model, batch, optimizer=optimizer) in the script"
+)
+_OF_THE_LAUNCHER = ("FSDP_", "ACCELERATE_USE_", "ACCELERATE_DEEPSPEED_", "ACCELERATE_DYNAMO_")
+launched: dict[str, str] = {}  # the variables as torchrun or Accelerate set them
+
+
+def attach() -> None:
+    trial = running_trial()
+    launched.update(os.environ)
+    if os.environ.get("RANK", "0") != "0" and "LOCAL_RANK" in os.environ:
+        trial.wait_to_be_ended()
+    for name in launched:
+        if name.startswith(_OF_THE_LAUNCHER):
+            del os.environ[name]
+        elif name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS", "SLURM_NNODES"):
+            os.environ[name] = "1"
+    weightless.attach(trial.config.keeps_weights)
+    after_import("torch", lambda torch: updates.watch(torch, _CANNOT_FOLLOW))
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        after_import(package, _later("lightning", "attach"))
+    after_import("transformers.training_args", _later("hugging_face", "attach_to_arguments"))
+    after_import(TRAINER_MODULE, _later("hugging_face", "attach"))
+
+
+def _later(module: str, function: str) -> Any:
+    return lambda done: getattr(import_module(f"fitprof.loops.planning.{module}"), function)(done)
+
+
+def launched_ranks() -> int | None:
+    return int(launched["WORLD_SIZE"]) if "WORLD_SIZE" in launched else None

@@ -53,7 +53,9 @@ def parse_limit(text: str) -> Limit:
     if not metric:
         raise InputError(f"--limit {text} is not allowed: give METRIC=PERCENT, as run/wall_s=5%")
     allowed = abs(_fraction(amount, f"--limit {text}"))
-    return Limit(metric, allowed, amount.startswith("-") or metric.endswith(("_per_s", "/mfu")))
+    return Limit(
+        metric, allowed, amount.startswith("-") or metric.endswith(("_per_s", "/mfu", "/hfu"))
+    )
 
 
 def parse_fail_over(text: str) -> Limit:

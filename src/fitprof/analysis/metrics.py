@@ -169,6 +169,8 @@ def _throughput(record: Record) -> Figures:
         f"{unit}_per_s": _job_sum(record, [rate(rank.steps, unit) for rank in _all_ranks(record)])
         for unit in ("samples", "tokens")
     }
+    if (tokens := figures["tokens_per_s"]) and record.padding is not None:
+        figures["unpadded_tokens_per_s"] = tokens * (1 - record.padding)
     cost, setup = record.estimate, record.setup
     if cost and record.steps and record.steps.estimated_step_ms:
         steps_per_s = 1000 / record.steps.estimated_step_ms
@@ -180,7 +182,10 @@ def _throughput(record: Record) -> Figures:
             figures["tflops_per_s"] = devices * flops * steps_per_s / 1e12
         # The first release stored no kinds of work, and one peak for the whole run.
         if peak := record.steps.peak_flops or (not cost.macs_by_kind and setup.peak_flops):
-            figures["mfu"] = 2 * macs * steps_per_s / peak / (setup.tensor_parallel or 1)
+            one_mac = 2 * steps_per_s / peak / (setup.tensor_parallel or 1)
+            figures["mfu"] = one_mac * (macs - (record.steps.recomputed_macs or 0))
+            if record.steps.recomputed_macs is not None:
+                figures["hfu"] = one_mac * macs
     return figures
 
 

@@ -70,6 +70,6 @@ def by_name(name: str, value: float) -> str:
     for ending, formatter in (("_ms", ms), ("_us", us), ("_s", seconds), ("_bytes", size)):
         if name.endswith(ending):
             return formatter(value)
-    if name.endswith(("share", "overhead", "error", "mfu", "imbalance")):
+    if name.endswith(("share", "overhead", "error", "mfu", "hfu", "imbalance")):
         return share(value)
     return f"{value:,.0f}"

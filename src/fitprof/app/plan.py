@@ -30,7 +30,8 @@ def _strategy(given: Any) -> Any:
         name = str(given.get("_target_")).rpartition(".")[2]
         sharding = given.get("sharding_strategy", "FULL_SHARD")
         if name == "DeepSpeedStrategy":
-            return f"deepspeed_stage_{given.get('stage', 2)}{'_offload' * bool(given.get('offload_optimizer'))}"
+            offloads = "_offload" * bool(given.get("offload_optimizer"))
+            return f"deepspeed_stage_{given.get('stage', 2)}{offloads}"
         by_sharding = {"FULL_SHARD": _CLASSES.get(name, name), "SHARD_GRAD_OP": "zero2"}
         return by_sharding.get(sharding, sharding)
     return given

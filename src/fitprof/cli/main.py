@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import click
 from fitprof import __version__
 from fitprof.settings import SORT_COLUMNS
 
+_Command = Callable[..., None]
 _PATH = click.Path(path_type=Path)
 _COUNT = click.IntRange(min=1)
 # The form of each one's value, and what it is without one.
@@ -186,7 +188,7 @@ class _PlanCommand(click.Command):
         return super().parse_args(ctx, own)
 
 
-def _list(name: str, example: str, text: str) -> Any:
+def _list(name: str, example: str, text: str) -> Callable[[_Command], _Command]:
     return click.option(name, multiple=True, metavar=example, help=text)
 
 
@@ -219,7 +221,7 @@ def _list(name: str, example: str, text: str) -> Any:
 @_html
 @_json
 @click.pass_context
-def plan(ctx: click.Context, model: str | None, **options: Any) -> None:
+def plan(ctx: click.Context, /, model: str | None, **options: Any) -> None:
     """Predict a job's memory, time and cost, on GPUs that you need not have.
 
     MODEL is a Hugging Face name, folder or config.json, whose weights are not loaded. COMMAND

@@ -123,7 +123,7 @@ class EstimateCollector(Collector):
         buffers = [buffer for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
         first_step = FirstStep(
             parameters=sum(weight.elements for weight in weights),
-            parameter_bytes=sum(weight.elements * weight.itemsize for weight in weights),
+            parameter_bytes=round(sum(weight.elements * weight.itemsize for weight in weights)),
             buffer_bytes=sum(buffer.numel() * buffer.element_size() for buffer in buffers),
             recurrent_modules=[n for n, m in model.named_modules() if isinstance(m, nn.RNNBase)],
             frozen_layers_vary=len(self._trained | {self._trained_now()}) > 1,

@@ -8,6 +8,7 @@ import torch
 
 from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.protocol import Collector, Context
+from fitprof.collect.steps.padding_free import is_padding_free
 from fitprof.collect.steps.step import Step
 
 _MOST_MASKS = 32
@@ -22,11 +23,13 @@ class PaddingCollector(Collector):
         super().__init__(context)
         self._clock, self._mask = context.clock, None
         self._counting: deque[tuple[torch.Tensor, int, Any]] = deque()
+        self._padding_free = False
         self._masks = self._positions = self._real = self._up_to_longest = 0
 
     def batch_arrives(self, batch: Any) -> None:
         if isinstance(batch, list | tuple) and batch:
             batch = batch[0]
+        self._padding_free |= is_padding_free(batch)
         wanted = self._masks < _MOST_MASKS and isinstance(batch, Mapping)
         mask = batch["attention_mask"] if wanted and "attention_mask" in batch else None
         plain = type(mask) is torch.Tensor and mask.dim() == 2 and not mask.is_nested
@@ -57,6 +60,6 @@ class PaddingCollector(Collector):
 
     def result(self) -> Measurements:
         if not self._real:
-            return Measurements()
+            return Measurements(padding=0.0 if self._padding_free else None)
         needless = 1 - self._up_to_longest / self._positions
         return Measurements(padding=1 - self._real / self._positions, needless_padding=needless)

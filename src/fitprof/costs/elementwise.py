@@ -138,7 +138,7 @@ _PATTERNS: list[tuple[str, Rule]] = [
     (r"histc|kthvalue|mode|logcumsumexp|renorm|_embedding_bag_per_sample.*", _each_input(1)),
     (r"affine_grid_generator", _each_output(4)),
     (r"_linalg_check_errors", free),
-    (r"_foreach_.*", _each_in_list),
+    (r"_foreach_.*|_fused_(adamw?|sgd|adagrad)", _each_in_list),
 ]
 
 

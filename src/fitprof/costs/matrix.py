@@ -1,4 +1,4 @@
-"""Cost rules with exact MACs: matmuls, convolutions, attention and recurrent layers."""
+"""Cost rules with exact MACs: matmuls, convolutions, and fused transformer and recurrent layers."""
 
 from math import prod
 from typing import Any
@@ -75,37 +75,10 @@ def _time_first_convolution(x: Operand, weight: Operand, *_: Any, out: Operand) 
     return out.numel() * prod(weight.shape[:2]), out.numel()
 
 
-def _scores(query: Operand, key: Operand, length_dim: int) -> int:
-    return prod(query.shape[:-1]) * key.shape[length_dim]
-
-
-def _attention(length_dim: int) -> Rule:
-    def rule(query: Operand, key: Operand, value: Operand, *_: Any, **__: Any) -> Work:
-        scores = _scores(query, key, length_dim)
-        return scores * (query.shape[-1] + value.shape[-1]), scores * (1 + SOFTMAX_FLOPS)
-
-    return rule
-
-
-def _attention_backward(length_dim: int) -> Rule:
-    """The gradients that are needed. A fused kernel's recomputing of the scores is not counted."""
-
-    def rule(
-        grad: Operand, query: Operand, key: Operand, value: Operand, *_: Any, **__: Any
-    ) -> Work:
-        scores = _scores(query, key, length_dim)
-        through_scores = query.requires_grad + key.requires_grad
-        width = query.shape[-1] * through_scores
-        width += value.shape[-1] * (value.requires_grad + bool(through_scores))
-        return scores * width, scores * SOFTMAX_FLOPS * bool(through_scores)
-
-    return rule
-
-
 def _multi_head(
     query: Operand, key: Operand, _: Operand, width: int, heads: int, *__: Any, **___: Any
 ) -> Work:
-    pairs = _scores(query, key, -2)
+    pairs = prod(query.shape[:-1]) * key.shape[-2]
     projected = 2 * (query.numel() + key.numel())
     return (projected + 2 * pairs) * width, projected + pairs * heads * (1 + SOFTMAX_FLOPS)
 
@@ -192,18 +165,5 @@ RULES: dict[str, Rule] = {
     "_cdist_forward": _distances,
     "_cdist_backward": lambda grad, a, *_, **__: (0, 3 * grad.numel() * a.shape[-1]),
     "_euclidean_dist": _distances_by_matmul,
-    "_flash_attention_forward": _attention(-3),
-    "_flash_attention_backward": _attention_backward(-3),
-    "_efficient_attention_forward": _attention(-3),
-    "_efficient_attention_backward": _attention_backward(-3),
 }
-for _kernel in (
-    "flash_attention",
-    "flash_attention_for_cpu",
-    "efficient_attention",
-    "cudnn_attention",
-    "fused_attention_overrideable",
-):
-    RULES[f"_scaled_dot_product_{_kernel}"] = _attention(-2)
-    RULES[f"_scaled_dot_product_{_kernel}_backward"] = _attention_backward(-2)
 RULES.update({name: rule for names, rule in _FAMILIES for name in names.split()})

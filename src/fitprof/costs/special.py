@@ -1,8 +1,9 @@
-"""Cost rules for FFTs, CTC, grid sampling and torchvision's operators."""
+"""Cost rules for FFTs, CTC, grid sampling, and the operators of torchvision and bitsandbytes."""
 
 from math import log2, prod
 from typing import Any
 
+from fitprof.costs.elementwise import free
 from fitprof.costs.operand import Operand, Rule, Work, is_operand
 
 _BILINEAR_FLOPS = 7  # four multiplications and their sum
@@ -84,7 +85,24 @@ def _deformed_backward(grad: Operand, *rest: Any, **_: Any) -> Work:
     return 2 * macs, 2 * flops
 
 
+def _matmul_4bit(x: Operand, packed: Operand, shape: list[int], *_: Any, **__: Any) -> Work:
+    return x.numel() * shape[0], 0
+
+
+def _matmul_8bit(x: Operand, weight: Operand, *_: Any, **__: Any) -> Work:
+    return x.numel() * weight.shape[0], 0
+
+
+_CONVERSIONS = ("quantize_4bit", "quantize_blockwise", "dequantize_4bit", "dequantize_blockwise")
+_CONVERSIONS_8BIT = ("vectorwise_quant", "vectorwise_dequant", "double_quant", "mm_dequant")
 RULES: dict[str, Rule] = {
+    **{f"bitsandbytes.{name}": free for name in _CONVERSIONS},
+    **{f"bitsandbytes.int8_{name}": free for name in _CONVERSIONS_8BIT},
+    "bitsandbytes.gemm_4bit": _matmul_4bit,
+    "bitsandbytes.gemv_4bit": _matmul_4bit,
+    "bitsandbytes.int8_linear_matmul": _matmul_8bit,
+    "bitsandbytes.int8_scaled_mm": _matmul_8bit,
+    "bitsandbytes.int8_mixed_scaled_mm": lambda x, _, weight, *__, **___: _matmul_8bit(x, weight),
     "aten._fft_c2c": lambda x, dims, *_, **__: _transform(x.shape, dims, 5),
     "aten._fft_r2c": lambda x, dims, *_, **__: _transform(x.shape, dims, 2.5),
     "aten._fft_c2r": _to_real,

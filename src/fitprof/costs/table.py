@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from fitprof.costs import elementwise, matrix, special
+from fitprof.costs import attention, elementwise, matrix, special
 from fitprof.costs.operand import Rule, Work
 from fitprof.record.redact import describe
 
@@ -26,8 +26,9 @@ def rule_for(name: str) -> Rule | None:
 
 @cache
 def _built_in(name: str) -> Rule | None:
-    if name in special.RULES or not name.startswith("aten."):
-        return special.RULES.get(name)
+    rule = special.RULES.get(name) or attention.RULES.get(name)
+    if rule or not name.startswith("aten."):
+        return rule
     short = name.removeprefix("aten.").removesuffix("_")  # in place, it costs the same
     return matrix.RULES.get(short) or elementwise.rule_by_name(short)
 

@@ -30,7 +30,7 @@ _COMPOSITE = re.compile(
     r"|nanmean|__i?(and|or|xor)__|fake_quantize_per_(tensor|channel)_affine)"
 )
 # A trace does not tell which of their gradients were asked for.
-_FUSED_BACKWARD = re.compile(r"(attention|rnn).*_backward")
+_FUSED_BACKWARD = re.compile(r"(attention|attn|rnn).*_backward")
 # By a trace's name for it, torch's name for a dtype and its bytes.
 _DTYPES = {
     "float": ("float32", 4),
@@ -77,6 +77,7 @@ class OperatorCall(NamedTuple):
     inputs: tuple[bytes, bytes, bytes]  # their shapes, types and scalar values, as JSON
     node: str | None  # the autograd node that made the call, or None in the forward pass
     idle: bool  # it neither allocated, launched nor called anything
+    recomputes: bool = False  # it repeats the forward pass, for activation checkpointing
 
     @property
     def operator(self) -> str:
@@ -164,6 +165,7 @@ def _add_work(work: StepWork, call: OperatorCall, count: int, cost: CallCost | N
     else:
         work.backward_macs += macs
         work.backward_flops += flops
+        work.recomputed_macs += macs * call.recomputes
         work.all_gradients |= bool(_FUSED_BACKWARD.search(call.name))
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import repeat
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +35,7 @@ class Weight(NamedTuple):
     """One weight, whole."""
 
     elements: int
-    itemsize: int
+    itemsize: float  # half a byte in 4 bits
     trains: bool
 
 
@@ -65,6 +66,12 @@ class WholeWeights:
             sizes |= self._flat.get(part, {})
             for weight in () if part in self._flat else part.parameters(recurse=False):
                 if not (nn.parameter.is_lazy(weight) or hasattr(weight, "_is_flat_param")):
-                    elements = getattr(weight, "ds_numel", weight.numel())
-                    sizes[id(weight)] = Weight(elements, weight.itemsize, weight.requires_grad)
+                    sizes[id(weight)] = _whole(weight)
         return list(sizes.values())
+
+
+def _whole(weight: nn.Parameter) -> Weight:
+    if shape := getattr(getattr(weight, "quant_state", None), "shape", None):  # bitsandbytes'
+        return Weight(prod(shape), 0.5, weight.requires_grad)
+    elements = getattr(weight, "ds_numel", weight.numel())
+    return Weight(elements, weight.itemsize, weight.requires_grad)

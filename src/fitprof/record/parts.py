@@ -95,6 +95,7 @@ class Steps(Struct, kw_only=True):
     estimated_step_ms: float | None = None  # of the steps whose work is known
     flops: float | None = None  # of those steps; without these two, their work is the estimate's
     macs: float | None = None
+    recomputed_macs: float | None = None  # of those, by activation checkpointing
     updates: float | None = None  # the share of steps that run the optimizer
     shapes: int | None = None  # how many different ones the batches have, up to about 1,000
 
@@ -316,6 +317,7 @@ class StepWork(Struct, kw_only=True):
     forward_flops: int = 0
     backward_flops: int = 0
     macs_by_kind: dict[str, int] = {}
+    recomputed_macs: int = 0  # of the backward ones; earlier releases did not count them
     all_gradients: bool = False  # a fused layer's were all counted, though some may be unneeded
     uncounted: list[str] = []
 

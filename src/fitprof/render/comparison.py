@@ -20,6 +20,7 @@ _NAMES = {
     STEP: "step",
     "throughput/samples_per_s": "samples/s",
     "throughput/tokens_per_s": "tokens/s",
+    "throughput/unpadded_tokens_per_s": "tokens/s without padding",
     "throughput/tflops_per_s": "TFLOP/s",
     "throughput/mfu": "MFU",
     WALL: "whole run",

@@ -60,11 +60,16 @@ def key_figures(record: Record) -> dict[str, str]:
         "step/loader_share": "loader share",
         "throughput/samples_per_s": "samples/s",
         "throughput/tokens_per_s": "tokens/s",
+        "throughput/unpadded_tokens_per_s": "tokens/s without padding",
         "throughput/mfu": "MFU",
+        "throughput/hfu": "HFU",
         "memory/peak_bytes": "peak tensor memory",
         "memory/reserved_bytes": "reserved memory",
         "memory/process_peak_bytes": "peak process memory",
     }
+    for variant, plain in (("hfu", "mfu"), ("unpadded_tokens_per_s", "tokens_per_s")):
+        if figures.get(f"throughput/{variant}") == figures.get(f"throughput/{plain}"):
+            del labels[f"throughput/{variant}"]
     shown = {words: by_name(key, figures[key]) for key, words in labels.items() if key in figures}
     if record.memory.warmup_peak_bytes:
         shown["peak tensor memory in warm-up"] = size(record.memory.warmup_peak_bytes)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from fitprof.analysis.derive.counts import CLOSE_FIT, LOOSE_FIT, fitted, flops, macs
 from fitprof.analysis.derive.measurements import CountedStep, Measurements, Workload, with_notes
+from fitprof.analysis.derive.uncounted import why_too_much_is_uncounted
 from fitprof.analysis.derive.work import TRACE_ROUTE, work_of
 from fitprof.costs.matrix import MATRIX, RECURRENT
 from fitprof.record.notes import RoutineNote
@@ -54,11 +55,19 @@ def with_throughput(record: Record, measured: Measurements, settings: Settings) 
     counted = work_of(first, measured, bool(setup.compiled)).counted
     if (mean := mean_work(counted, workload)) is None:
         return _noted(record, _WORK_UNKNOWN)
+    if why := why_too_much_is_uncounted(record, counted):
+        return _noted(record, f"TFLOP/s and MFU are absent: {why}.")
     peak = settings.peak_flops
     if peak is None and setup.device_type == "cuda" and record.limits:
         peak = weighted_peak(_macs_by_kind(counted, first.recurrent_modules), record.limits)
+    repeated = sum(work.recomputed_macs or 0 for _, work in counted)
     steps = replace(
-        steps, flops=mean.flops, macs=mean.macs, estimated_step_ms=mean.step_ms, peak_flops=peak
+        steps,
+        flops=mean.flops,
+        macs=mean.macs,
+        recomputed_macs=mean.macs * repeated / (sum(macs(work) for _, work in counted) or 1),
+        estimated_step_ms=mean.step_ms,
+        peak_flops=peak,
     )
     no_peak = RoutineNote(_NO_PEAK) if setup.device_type == "cpu" else _NO_PEAK
     notes = [*[_WORK_SCALED] * mean.scaled, *[no_peak] * (peak is None)]

@@ -29,11 +29,11 @@ class Host:
     line or a node of the backward pass asked for.
     """
 
-    def __init__(self, events: Events, parent: Rows) -> None:
+    def __init__(self, events: Events, parent: Rows, most_steps: int | None = GRAPH_STEPS) -> None:
         self.events, self.parent = events, parent
         ranges = events.of_kind(OPERATOR, ANNOTATION)
         self.is_node = ranges & events.named(lambda name: name.startswith(BACKWARD_NODE))
-        steps = steps_of(events)[:GRAPH_STEPS]
+        steps = steps_of(events)[:most_steps]
         self.marked = bool(len(steps))
         if self.marked:
             self.step_starts, self.step_ends = events.start[steps], events.end[steps]

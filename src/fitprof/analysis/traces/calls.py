@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fitprof.analysis.graph.host import Host
 from fitprof.analysis.traces import tensor_parallel
 from fitprof.analysis.traces.events import ANNOTATION, KERNEL, OPERATOR, Events
 from fitprof.analysis.traces.names import (
@@ -15,7 +16,7 @@ from fitprof.analysis.traces.names import (
     PHASE_ANNOTATION,
     STEP_ANNOTATION,
 )
-from fitprof.analysis.traces.operators import ancestor, covering, device_times
+from fitprof.analysis.traces.operators import ancestor, at, covering, device_times
 from fitprof.costs.traced import OperatorCall
 
 _SHARDING_HOOKS = ("FSDP::", "FullyShardedDataParallel._")
@@ -41,6 +42,7 @@ def calls_by_step(
     parts = tensor_parallel.parts(events, parent, rows[kept], passes[kept])
     active = np.zeros(len(parent), bool)
     active[parent[(parent >= 0) & ~events.named(lambda name: name.endswith("detach"))]] = True
+    again = _recomputing(events, parent, rows[kept & (nodes >= 0)])
 
     def name(row: int) -> str:
         return events.names[int(events.name[row])]
@@ -48,9 +50,18 @@ def calls_by_step(
     found: Counter[tuple[OperatorCall, int]] = Counter()
     for row, step, node, count in zip(rows[kept], steps[kept], nodes[kept], parts.tolist()):
         node_name = name(node).removeprefix(BACKWARD_NODE) if node >= 0 else None
-        call = OperatorCall(name(row), events.inputs[row], node_name, not active[row])
+        call = OperatorCall(name(row), events.inputs[row], node_name, not active[row], row in again)
         found[call, int(name(step).removeprefix(STEP_ANNOTATION))] += count
     return [(call, count, step) for (call, step), count in found.items()]
+
+
+def _recomputing(events: Events, parent: NDArray[Any], rows: NDArray[Any]) -> set[int]:
+    """Of these calls in backward nodes, those that repeat the forward pass."""
+    if not (events.key[rows] >= 0).any():  # none records a graph, as such calls do
+        return set()
+    host = Host(events, parent, most_steps=None)
+    host.link()
+    return set(rows[at(host.recomputes, host.call[rows], False)].tolist())
 
 
 def timed_calls(

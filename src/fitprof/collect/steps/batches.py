@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 
 from fitprof.analysis.derive.measurements import Batch, Shapes
+from fitprof.collect.steps.padding_free import is_padding_free, joined_samples
 from fitprof.collect.steps.samples import DEEPEST, MOST_ITEMS, SampleCounter, members
 
 _MOST_KNOWN_SHAPES = 1 << 14
@@ -72,6 +73,7 @@ class BatchReader:
 
     def __init__(self, batch_size: int | None, embeds: bool, stacks: bool = False) -> None:
         self._counter, self._embeds = SampleCounter(batch_size, stacks), embeds
+        self._batch_size = batch_size
         self._known: dict[Shapes, Batch] = {}
 
     def read(self, batch: Any) -> Batch:
@@ -85,6 +87,8 @@ class BatchReader:
             rest = tuple(shape[1:] if shape[:1] == (samples,) else shape for shape in shapes)
             rest = tuple(shape for shape in rest if shape != (-(samples or 0),))
             known = self._known[shapes] = Batch.of(samples, self._tokens(batch), shapes, rest)
+        if known.samples == 1 and self._batch_size != 1 and is_padding_free(batch):
+            return known._replace(samples=joined_samples(batch, self._batch_size))
         return known
 
     def _tokens(self, batch: Any) -> int | None:

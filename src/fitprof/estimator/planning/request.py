@@ -26,10 +26,8 @@ _OFFLOADS = ("optimizer", "all")
 # Lightning's, DeepSpeed's and FSDP's names, each with its strategy and what it offloads.
 _OTHER_NAMES: dict[str, tuple[str | None, str | None]] = {
     "auto|none": (None, None),
-    r"ddp(_spawn|_fork|_notebook)?(_find_unused_parameters_(true|false))?|no_shard|deepspeed_stage_0": (
-        "ddp",
-        None,
-    ),
+    r"ddp(_spawn|_fork|_notebook)?(_find_unused_parameters_(true|false))?": ("ddp", None),
+    "no_shard|deepspeed_stage_0": ("ddp", None),
     r"(deepspeed_)?(zero_?|stage_?|zero_stage_)1": ("zero1", None),
     r"deepspeed|shard_grad_op|(deepspeed_)?(zero_?|stage_?|zero_stage_)2": ("zero2", None),
     r"(deepspeed_)?(zero_?|stage_?|zero_stage_)3": ("zero3", None),

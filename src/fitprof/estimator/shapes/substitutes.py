@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -17,7 +18,7 @@ class Substitutes:
 
     def __init__(self) -> None:
         self.sparse_gradients: Counter[int] = Counter()  # bytes, by the weight's id
-        self.flex_attention = False
+        self.flex_attention = self.unread_mask = False
 
     def __call__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
         if kwargs.get("sparse") and func in (functional.embedding, functional.embedding_bag):
@@ -29,13 +30,25 @@ class Substitutes:
         if func is functional.ctc_loss:  # given lists, its C++ fills a tensor by address
             return func, (*args[:2], *map(torch.as_tensor, args[2:4]), *args[4:]), kwargs
         if getattr(func, "namespace", "") == "higher_order" and func.name() == "flex_attention":
-            self.flex_attention = True
-            return _attention, args[:3], {}
+            keys = _visited_keys(args[4])
+            self.flex_attention, self.unread_mask = True, self.unread_mask or keys is None
+            return _attention, (*args[:3], keys), {}
         return func, args, kwargs
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+def _visited_keys(block_mask: tuple[Any, ...]) -> float | None:
+    """By a query on average, in the tiles that the kernel does not skip."""
+    _, _, partial, _, full, *_, keys_of_a_tile, _ = block_mask
+    counts = [tiles for tiles in (partial, full) if tiles is not None]
+    if any(tiles.memory.values is None for tiles in counts):
+        return None
+    return float(sum(np.mean(tiles.tolist()) for tiles in counts) * keys_of_a_tile)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, keys: float | None) -> tuple[Tensor, ...]:
     """The result, the log-sum-exp and the highest score, as the fused operator gives them."""
+    if keys is not None and keys < key.shape[-2]:
+        key, value = (each.narrow(-2, 0, max(1, round(keys))) for each in (key, value))
     grouped = query.shape[1] != key.shape[1]
     out = functional.scaled_dot_product_attention(query, key, value, enable_gqa=grouped)
     statistic = out.new_empty(out.shape[:-1], dtype=torch.float32)

@@ -265,7 +265,9 @@ class Trial:
         if self._paged:
             yield PAGED.format(size(sum(self._paged)))
         if self.sandbox.substitutes.flex_attention:
+            yield "Unless flex_attention is compiled, it takes more memory than estimated."
+        if self.sandbox.substitutes.unread_mask:
             yield (
-                "flex_attention is counted as full attention, including the blocks that its mask "
-                "skips. Unless it is compiled, it takes more memory than estimated."
+                "flex_attention is counted in full, since its block mask has no values here. To "
+                "leave out the blocks that it skips, make the mask on the CPU."
             )

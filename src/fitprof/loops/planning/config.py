@@ -88,7 +88,7 @@ def _model(name: str, dtype: torch.dtype) -> Any:
             f"{describe(error)}. A command follows `--`"
         ) from None
     for each in (config, config.get_text_config()):
-        each.use_cache, each.dtype, each.torch_dtype = False, dtype, dtype
+        each.use_cache = False
     with_head = [n for n in config.architectures or () if "For" in n or "LMHead" in n]
     kind = getattr(transformers, with_head[0], None) if with_head else None
     try:

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from fitprof.collect.steps.padding_free import is_padding_free, joined_samples
 from fitprof.estimator.planning.recording import PlannedStep
 from fitprof.estimator.planning.setting import HUGGING_FACE
 from fitprof.loops.hugging_face_step import planned_step, precision_of, syncs_each_batch
@@ -121,8 +122,8 @@ def _plan(trainer: Any, batch: Any) -> None:
 
     def step_of(block: Any) -> PlannedStep:
         step = planned_step(trainer, batch, block)
-        if step.batch_size == 1 and "position_ids" in batch:  # a padding-free collator's one row
-            step.samples = size
+        if is_padding_free(batch):
+            step.samples = joined_samples(batch, size)
         return step
 
     job.deliver(step_of)

@@ -34,7 +34,7 @@ class _Mesh(NullObject):
     def __init__(self, ranks: int = 2) -> None:
         self.size = lambda *_: ranks
 
-    def __getitem__(self, name: str) -> "_Mesh":  # type: ignore[override]
+    def __getitem__(self, name: str) -> "_Mesh":
         return _Mesh(1 if name == "tensor_parallel" else 2)
 
 
@@ -50,7 +50,7 @@ def attach(package: Any) -> None:
         after_import(name, lambda module: setattr(module, "fully_shard", _fully_shard))
     original = package.Trainer.fit
 
-    class AtFirstBatch(package.Callback):  # type: ignore[name-defined,misc]
+    class AtFirstBatch(package.Callback):  # type: ignore[misc]
         """Plans, in place of the first step."""
 
         def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:

@@ -30,8 +30,8 @@ def _stay_in_place(torch: Any) -> None:
     def cast(module: Any, *arguments: Any, **options: Any) -> Any:
         """Only a type or a memory format is passed on."""
         given = {key: value for key, value in options.items() if key in ("dtype", "memory_format")}
-        given |= {"dtype": each for each in arguments if isinstance(each, torch.dtype)}
-        return move(module, **given) if given else module
+        types = [each for each in arguments if isinstance(each, torch.dtype)]
+        return move(module, *types, **given) if types or given else module
 
     _patch(torch.nn.Module, "to", cast)
     for name in ("cuda", "cpu"):

@@ -22,6 +22,7 @@ from fitprof.estimator import memory
 from fitprof.estimator.devices.allocator import OutOfMemory
 from fitprof.estimator.planning.constants import Constants
 from fitprof.estimator.planning.layouts.divider import Divider
+from fitprof.estimator.planning.layouts.part import CannotDivide
 from fitprof.estimator.planning.links import Links
 from fitprof.estimator.planning.rank import programs_of, timeline_of
 from fitprof.estimator.planning.rows import available_bytes
@@ -30,8 +31,9 @@ from fitprof.estimator.planning.timing import JobTimeline
 NOT_FITTED = ("attention", "hopper_attention", "streaming", "host_gb_per_s", "pcie_gb_per_s")
 FITTED = [name for name in Constants._fields if name not in NOT_FITTED]
 FOLDS, STEPS_OF_A_PART = 4, 80
-# The fit starts from no knowledge of the answer: half of every limit, and 5 µs for each delay.
-START = np.log([5 if name.endswith("_us") else 0.5 for name in FITTED])
+# The fit starts from no knowledge of the answer: half of every limit, and one of two delays. The
+# host's time has no gradient while the device hides it, so one start may end in a poor minimum.
+STARTS = [np.log([us if name.endswith("_us") else 0.5 for name in FITTED]) for us in (5, 20)]
 LIMITS = np.log([1000 if name.endswith("_us") else 1 for name in FITTED])
 LLAMA = "llama_3d_h100"
 TARGETS = {"gpt_3d_a100, one node": 0.084, "gpt_3d_a100, several nodes": 0.147}
@@ -110,9 +112,10 @@ def fit(steps):
     def residuals(logarithms):
         off = np.log1p(errors(_constants(logarithms), steps))
         robust = off / (1 + (off / 0.1) ** 2) ** 0.25
-        return np.r_[weights * robust, 0.003 * (logarithms - START)]
+        return np.r_[weights * robust, 0.003 * (logarithms - np.mean(STARTS, 0))]
 
-    return _constants(least_squares(residuals, START, ftol=1e-3, bounds=(-np.inf, LIMITS)).x)
+    ends = (least_squares(residuals, x, ftol=1e-3, bounds=(-np.inf, LIMITS)) for x in STARTS)
+    return _constants(min(ends, key=lambda end: end.cost).x)
 
 
 def held_out_errors(steps):
@@ -135,7 +138,7 @@ def fits(row, cache, divider):
     try:
         for _, program in programs(LLAMA, row, tape, divider):
             memory.replay(program, program.sizes(tape.sizes), True, limit)
-    except OutOfMemory:
+    except (OutOfMemory, CannotDivide):
         return False
     return True
 

@@ -174,7 +174,7 @@ def planned(job, gpu="A100-SXM-80GB"):
     return fitprof.plan(model, *model.batch(job.batch), gpu=gpu, **settings).options[0]
 
 
-def _materialise(model, device):
+def materialise(model, device):
     """As `to_empty`, which would untie shared weights."""
     for tensor in [*model.parameters(), *model.buffers()]:
         twin = torch.empty_like(tensor, device=device)
@@ -193,7 +193,7 @@ def _wrapped(model, job, dtype, mixed):
             if job.strategy == "fsdp"
             else fsdp.ShardingStrategy.SHARD_GRAD_OP
         )
-        _materialise(model, "cpu")  # which is never written, and so takes no room
+        materialise(model, "cpu")  # which is never written, and so takes no room
         model = fsdp.FullyShardedDataParallel(
             model,
             auto_wrap_policy=ModuleWrapPolicy({type(blocks[0])}),
@@ -214,7 +214,7 @@ def _wrapped(model, job, dtype, mixed):
             fsdp.fully_shard(unit, mesh=mesh, mp_policy=policy)
         model.to_empty(device="cuda")
     elif job.strategy in (None, "ddp"):
-        _materialise(model, "cuda")
+        materialise(model, "cuda")
     if job.strategy == "ddp":
         os.environ["DRYGPU_COPIES"] = "1"  # DDP sends its buckets' layout through the device
         model = nn.parallel.DistributedDataParallel(model, device_ids=[0], init_sync=False)

@@ -17,13 +17,13 @@ from fitprof.render import pages, terminal
 from fitprof.tune import protocol
 from fitprof.tune.files.protection import Protection
 from fitprof.tune.protocol import TrialConfig
-from fitprof.tune.runner import Overrides, Runner
+from fitprof.tune.runner import Overrides, Runner, TrialResult
 
 _OF_A_MODEL = ("sequence", "batch", "lora", "optimizer")
 _SUFFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NO_GPU = Overrides(variables=(("CUDA_VISIBLE_DEVICES", ""),))  # another job may be on it
-_WITH_WEIGHTS = "The script was run with its weights, since without them {}."
+_WITH_WEIGHTS = "The script was run with its weights, since it failed without them ({})."
 _INTERRUPTED = 130
 
 
@@ -100,7 +100,7 @@ def _of_script(command: Sequence[str], arguments: dict[str, Any]) -> PlanTable |
     with suppress(checks.NoSuchJob):  # the script's own settings may make one
         checks.Request(**{name: value for name, value in arguments.items() if name != "block"})
     say("fitprof plan: running the script on the CPU, as far as its first batch.")
-    notes: list[str] = []
+    failed: list[TrialResult] = []
     with tempfile.TemporaryDirectory(prefix="fitprof-plan-") as folder, stopping() as stop:
         trials = Path(folder, "trials")
         with (
@@ -112,14 +112,18 @@ def _of_script(command: Sequence[str], arguments: dict[str, Any]) -> PlanTable |
                 attempt = runner(int(keeps_weights), config, _NO_GPU, float("inf"), float("inf"))
                 plan = protocol.receive(attempt.folder / protocol.PLAN, PlanTable)
                 if plan and attempt.status == "ended":
-                    plan.notes += notes + [files.note()] * (files.marker is None)
+                    plan.notes += [_WITH_WEIGHTS.format(each.reason) for each in failed]
+                    plan.notes += [files.note()] * (files.marker is None)
                     return plan
-                if attempt.status != "crashed" or keeps_weights:
+                failed.append(attempt)
+                if attempt.status != "crashed":
                     break
-                notes.append(_WITH_WEIGHTS.format(f"it failed ({attempt.reason})"))
-                say(f"fitprof plan: without weights it failed ({attempt.reason}); loading them.")
-    say(f"fitprof: there is no plan: {str(attempt.reason).removeprefix('there is no plan: ')}")
-    if attempt.status == "crashed" and attempt.last_lines:
-        for line in ("The script's last lines were:", *attempt.last_lines):
+                if not keeps_weights:
+                    say("fitprof plan: it failed without weights, and is tried with them.")
+    first, last = (str(failed[n].reason).removeprefix("there is no plan: ") for n in (0, -1))
+    why = first if first == last else f"without weights: {first}; with them: {last}"
+    say(f"fitprof: there is no plan: {why}")
+    if crashed := [each for each in failed if each.status == "crashed" and each.last_lines]:
+        for line in ("The script's last lines were:", *crashed[0].last_lines):
             say(f"  {line}")
     return _INTERRUPTED if stop.is_set() else 2

@@ -96,6 +96,7 @@ class TapedWeight(Struct, array_like=True):
     summed: bool = False  # the gradient is a sum over several uses, as a tied weight's is
     slot: int = -1
     name: str = ""
+    gradient_elements: int = 0  # where a rank has a part of the weight, and its whole gradient
 
 
 class Tape(Struct):

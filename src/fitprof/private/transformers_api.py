@@ -6,6 +6,7 @@ from typing import Any
 # all else that can fail during the training.
 RUN_EPOCH = "_run_epoch"
 SAVE = "_save_checkpoint"
+ATTENTION_SETTING = "_attn_implementation"  # of a config; None leaves the choice to the model
 TRAINER_MODULE = "transformers.trainer"
 
 

@@ -120,12 +120,14 @@ def why(plan: PlanTable) -> str:
             cause = (
                 "it recomputes activations"
                 if option.checkpointing and not best.checkpointing
+                else "it dequantizes the weights in every pass"
+                if option.quantize and not best.quantize
                 else f"its passes are slower{', with smaller matmuls' * split}"
             )
         doubt = " That gap is within the expected error." * (gap < (best.expected_error or 0))
         sentences.append(f"Option {number} takes {share(gap)} longer: {cause}.{doubt}")
-    if (fastest := min(rivals))[0] <= -_SAME_TIME:
-        gap, number, option = fastest
+    if faster := [each for each in rivals if each[0] <= -_SAME_TIME and not each[2].fits]:
+        gap, number, option = min(faster, key=lambda each: each[2].reserved_bytes)
         sentences.append(
             f"Option {number} would take {share(-gap)} less, but does not fit: it reserves "
             f"{size(option.reserved_bytes)}."
@@ -159,7 +161,8 @@ def _shortage(plan: PlanTable) -> str:
     nearest = min(plan.options, key=lambda option: option.reserved_bytes - option.available_bytes)
     largest = max(nearest.peak_parts, key=nearest.peak_parts.__getitem__)
     is_sharded = nearest.strategy not in (None, "ddp", "zero1", "zero2") and not nearest.one_unit
-    untried = ["more devices" if is_sharded else 'strategy="zero3" on more devices']
+    untried = ["an auto_wrap_policy"] * nearest.one_unit
+    untried += ["more devices" if is_sharded else 'strategy="zero3" on more devices']
     untried += ["checkpointing=True"] * (not nearest.checkpointing)
     untried += ['precision="bf16-mixed"'] * nearest.precision.startswith(("32", "64"))
     return (

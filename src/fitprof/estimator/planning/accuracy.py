@@ -53,7 +53,7 @@ def _unchecked_kind(call: KernelCall, tf32: bool) -> str | None:
     return "TF32 matmuls" if call.inputs[-1].dtype == "float32" and tf32 else None
 
 
-def predict(job: JobTimeline) -> Prediction:
+def predict(job: JobTimeline, quantize: str | None = None) -> Prediction:
     (gpu, setting), (times, bubble_ms) = job.links, job.with_bubble(Constants())
     step_ms = sum(times) or 1.0
 
@@ -76,8 +76,8 @@ def predict(job: JobTimeline) -> Prediction:
     error = (
         HELD_OUT_ERROR if setting.tensor_parallel * setting.pipeline_parallel == 1 else LAYOUT_ERROR
     )
-    if setting.quantize:
-        shares[f"{setting.quantize} weights"] = _QUANTIZED_SHARE
+    if quantize:
+        shares[f"{quantize} weights"] = _QUANTIZED_SHARE
     error *= 1 if gpu.name in CHECKED_GPUS else _UNCHECKED_GPU
     # A recurrent layer's time is mostly in its many matmuls and launches, and not in its cells.
     unchecked = [k for k, share in shares.items() if share >= _NOTABLE_SHARE or k == _RECURRENT]

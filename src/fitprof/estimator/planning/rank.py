@@ -130,7 +130,9 @@ class PlannedRank:
                 bounds["high"] = largest_batch(at, limit, gpu is not None, **bounds)
         return bounds["high"]
 
-    def predict(self, sheet: Datasheet, batch: int | None = None) -> Prediction:
-        """Raises `NoRate`, or what the step raises at that size."""
+    def predict(
+        self, sheet: Datasheet, batch: int | None = None, quantize: str | None = None
+    ) -> Prediction:
+        """`quantize` may be the model's own. Raises `NoRate`, or what the step raises."""
         programs = self.programs() if batch is None else self._built(self.recordings.exact(batch))
-        return accuracy.predict(timeline_of(programs, Links(sheet, self.setting)))
+        return accuracy.predict(timeline_of(programs, Links(sheet, self.setting)), quantize)

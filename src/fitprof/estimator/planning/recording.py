@@ -34,6 +34,7 @@ class Recipe(NamedTuple):
     flat: bool
     as_wrapped: bool = False
     quantize: str | None = None
+    upcasts: bool = False
 
 
 class PrecisionWrapper(NamedTuple):
@@ -94,6 +95,7 @@ class PlannedStep:
             bool(sharding and sharding.flat and matters and not self.is_quantized(setting)),
             bool(sharding and sharding.as_wrapped),
             setting.quantize,
+            bool(sharding and sharding.upcasts),
         )
 
     @property
@@ -138,7 +140,10 @@ class PlannedStep:
             trial.sandbox.packings = dict.fromkeys(layers, quantized.PACKINGS[recipe.quantize])
         masters = list(model.parameters()) if gathered and not precision.stored else []
         trial.sandbox.add_model(model)
-        adopted = ((trial.sandbox.adopt(weight), weight.itemsize) for weight in masters)
+        adopted = (
+            (trial.sandbox.adopt(w), 4 if recipe.upcasts and w.requires_grad else w.itemsize)
+            for w in masters
+        )
         trial.recorder.master_itemsizes = {id(w): n for w, n in adopted if w.is_floating_point()}
         trial.recorder.weight_names = {
             id(weight): torch_api.plain_name(name) for name, weight in model.named_parameters()

@@ -129,16 +129,10 @@ class Request:
         self.prices = {name: _amount("price_per_hour", price) for name, price in given.items()}
 
     def shard_as(self, own: Mapping[str, Any]) -> None:
-        """With these fields of `Sharding`. Beside a model in one unit goes one in blocks."""
-        choices = []
-        for choice in self.choices:
+        """With these fields of `Sharding`."""
+        for place, choice in enumerate(self.choices):
             if sharding := usual_sharding(choice.strategy, choice.precision, self.loop):
-                sharding = sharding._replace(**own)
-                kinds = dict.fromkeys((sharding, sharding._replace(in_blocks=True)))
-                choices += [choice._replace(own_sharding=each) for each in kinds]
-            else:
-                choices.append(choice)
-        self.choices = choices
+                self.choices[place] = choice._replace(own_sharding=sharding._replace(**own))
 
     def _choices(self, gpu: Datasheet, devices: int, named: Any, *rest: Any) -> Iterator[Choice]:
         *plain, tensor, pipeline, master_weights, quantize, offload = rest
@@ -146,7 +140,7 @@ class Request:
         offload = offload or offloads
         # In 16 bits, DeepSpeed keeps weights so, and a copy of them with the optimizer.
         master_weights = master_weights or (by_deepspeed and "16" in plain[0])
-        strategy = strategy or ("fsdp2" if offload == "all" else None)
+        strategy = strategy or ("fsdp" if offload == "all" else None)
         divisors = [n for n in range(1, devices + 1) if devices % n == 0]
         # Across nodes, a network is too slow for the collectives of every matmul.
         tensors = [n for n in divisors if n <= gpu.gpus_per_node] if tensor == AUTO else [tensor]

@@ -29,7 +29,8 @@ _DEEPSPEED = (
 )
 _ONE_UNIT = (
     "Without an auto_wrap_policy, FSDP shards the model as one unit, and so gathers all of it at "
-    "once on every GPU"
+    "once on every GPU. With a unit for each block it would reserve {}; name the strategy in the "
+    "plan's own options to get that set-up"
 )
 
 
@@ -103,9 +104,12 @@ class Rows:
         for text, applies in (
             ("The model recomputes activations by itself, which the figures include", by_itself),
             (_DEEPSPEED, choice.by_deepspeed),
-            (_ONE_UNIT, option.one_unit),
         ):
             self.notes[text] += [option] * applies
+        if option.one_unit and (sharding := rank.setting.sharding):
+            in_blocks = rank.setting._replace(sharding=sharding._replace(in_blocks=True))
+            usage = self._planner.rank(in_blocks, gpu).footprint(gpu).usage
+            self.notes[_ONE_UNIT.format(size(usage.reserved_bytes))].append(option)
         return option
 
     def _is_in_blocks(self, estimate: Estimate) -> bool:
@@ -181,7 +185,9 @@ class Rows:
         self, option: Option, rank: PlannedRank, sheet: Datasheet, cost: Estimate
     ) -> None:
         try:
-            times, option.expected_error, unchecked, bubble_ms = rank.predict(sheet)
+            times, option.expected_error, unchecked, bubble_ms = rank.predict(
+                sheet, quantize=option.quantize
+            )
         except NoRate as error:
             text = f"Times are absent, since the {sheet.name} has no known rate in {error}"
             self.notes[text].append(option)

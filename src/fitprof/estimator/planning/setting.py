@@ -37,6 +37,7 @@ class Sharding(NamedTuple):
     skips_sync: bool = False  # under accumulation, so that each rank keeps whole gradients
     in_blocks: bool = True  # else the whole model is one unit
     ranks: int | None = None  # under HSDP, the data-parallel ranks that share one copy
+    upcasts: bool = False  # the shards that train to float32, as Accelerate does
 
 
 class Setting(NamedTuple):
@@ -71,12 +72,13 @@ def precision_named(name: str) -> Precision:
 def usual_sharding(strategy: str | None, precision: str, loop: str = LIGHTNING) -> Sharding | None:
     """As the loop sets FSDP up. Lightning has no default for FSDP2, which gets torchtitan's."""
     half = precision_named(precision).autocast
+    upcasts = loop == HUGGING_FACE and half is not None
     if strategy in ("fsdp", "zero2"):
-        return Sharding(True, strategy == "fsdp", half, None, skips_sync=True)
+        return Sharding(True, strategy == "fsdp", half, None, skips_sync=True, upcasts=upcasts)
     if strategy not in ("fsdp2", "zero3", "hsdp"):
         return None
     if loop == HUGGING_FACE:
-        return Sharding(False, True, half, None, skips_sync=strategy != "zero3")
+        return Sharding(False, True, half, None, skips_sync=strategy != "zero3", upcasts=upcasts)
     return Sharding(False, True, half, half and torch.float32)
 
 

@@ -1,5 +1,6 @@
 """The code that runs a job as a row plans it, in the words of the user's loop."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from textwrap import indent
@@ -18,7 +19,16 @@ _ZERO_STAGES = {None: 1, "ddp": 1, "zero1": 1, "zero2": 2}
 
 
 def of(option: Option, rank: PlannedRank, step: PlannedStep, sheet: Datasheet) -> str:
-    return "\n".join(_Setup(option, rank, step, sheet).lines())
+    lines = "\n".join(_Setup(option, rank, step, sheet).lines()).split("\n")
+    imports = sorted({line for line in lines if line.startswith("from ")})
+    code = "\n".join(line for line in lines if line not in imports).strip("\n")
+    imports[:0] = ["import torch"] * bool(re.search(r"^[^#]*\btorch\.", code, re.MULTILINE))
+    text = re.sub(r"\n{3,}", "\n\n", "\n".join([*imports, "", code])).strip("\n")
+    # Lightning's two packages do not mix.
+    packages = {kind.__module__.partition(".")[0] for kind in type(step.model).__mro__}
+    if "pytorch_lightning" in packages:
+        return text.replace("from lightning.pytorch", "from pytorch_lightning")
+    return text
 
 
 def _call(function: str, **arguments: object) -> str:
@@ -96,7 +106,7 @@ class _Setup:
         precision = (
             option.precision.replace("true", "mixed") if option.master_weights else option.precision
         )
-        return "trainer = " + _call(
+        return "from lightning.pytorch import Trainer\ntrainer = " + _call(
             "Trainer",
             accelerator='"gpu"',
             devices=option.devices // self._nodes,
@@ -143,24 +153,23 @@ class _Setup:
         sizes = {name: n for name, n in sizes.items() if n > 1 or name == "data"}
         data = ", ".join(f'"{name}"' for name in sizes)
         sizes |= {"tensor": option.tensor_parallel} if option.tensor_parallel > 1 else {}
-        yield "from torch.distributed import fsdp, init_device_mesh"
+        yield f"from torch.distributed import {'fsdp, ' * bool(sharding)}init_device_mesh"
         yield from [
             f"from {_CHECKPOINTING} import apply_activation_checkpointing"
         ] * self._checkpoints
         body = [
             f"sizes = {sizes}".replace("'", '"'),
             'mesh = init_device_mesh("cuda", (*sizes.values(),), mesh_dim_names=(*sizes,))',
-            self._find_blocks("model"),
+            *[self._find_blocks("model")] * bool(sharding or self._checkpoints),
         ]
         if option.tensor_parallel > 1:
             yield from styles.IMPORTS
             tape = self._rank.recordings.first
             body += styles.lines(self._step.model, tape, self._rank.divider.splits(tape))
         if self._checkpoints:
-            body += [
-                "apply_activation_checkpointing(model, check_fn=lambda m: m in blocks)",
-                "blocks = [m for m in model.modules() if any(c in blocks for c in m.children())]",
-            ]
+            body.append("apply_activation_checkpointing(model, check_fn=lambda m: m in blocks)")
+        if self._checkpoints and sharding:
+            body.append("blocks = [m for m in model.modules() if {*m.children()} & {*blocks}]")
         if sharding:
             mixed = sharding.gathered or option.master_weights
             policy = f"fsdp.MixedPrecisionPolicy({self._half}, {sharding.reduced or self._half})"
@@ -175,14 +184,15 @@ class _Setup:
             body += ["for unit in (*blocks, model):", indent(call.replace("module=", ""), "    ")]
             if self._is_lightning_module:
                 body.append('fsdp.register_fsdp_forward_method(model, "training_step")')
-        if self._setting.loop == HUGGING_FACE:
+        in_own_loop = self._setting.loop == HUGGING_FACE or option.offload
+        if in_own_loop:
             yield "\ndef parallelize(model):  # for your own loop: the Trainer has no such layout"
         else:
             yield "from lightning.pytorch.strategies import ModelParallelStrategy"
             whose = "self" if self._is_lightning_module else "the planned model"
             yield f"\ndef parallelize(model):  # call it in configure_model, with {whose}"
         yield indent("\n".join(body), "    ") + "\n"
-        if self._setting.loop != HUGGING_FACE:
+        if not in_own_loop:
             layout = f"{option.data_parallel}, {option.tensor_parallel}"
             yield self._trainer(f"ModelParallelStrategy({layout})")
 
@@ -212,7 +222,8 @@ class _Setup:
             (w.dtype for w in self._step.model.parameters() if w.is_floating_point()), None
         )
         dtype = weights if is_mixed or "32" in option.precision else self._half
-        yield f"# Load the model with dtype={dtype}."
+        yield from [f"# Load the model with dtype={dtype}."] * (not self._step.own_quantization)
+        yield "from transformers import TrainingArguments"
         yield "args = " + _call(
             "TrainingArguments",
             per_device_train_batch_size=self._step.batch_size,

@@ -5,8 +5,8 @@ from heapq import heapreplace
 from msgspec.structs import replace
 
 from fitprof.estimator.planning.layouts.part import Part
-from fitprof.estimator.planning.program import Collective, Program
-from fitprof.estimator.planning.setting import Setting
+from fitprof.estimator.planning.program import CAST, Collective, Program
+from fitprof.estimator.planning.setting import LIGHTNING, Setting
 from fitprof.estimator.tape import (
     GRADIENT_BUCKETS,
     GRADIENTS,
@@ -86,7 +86,8 @@ class Strategy:
             self.program.copy(3 * whole_bytes(weight))
             self.program.free(weight.gradient)
         elif weight.gradient is not None and weight.gradient in self.program.born:
-            self._kept[index] = self.program.keep(weight.gradient, whole_bytes(weight))
+            size = weight.gradient_elements * weight.itemsize or whole_bytes(weight)
+            self._kept[index] = self.program.keep(weight.gradient, size)
 
     def backward_ends(self) -> None:
         """After the last gradient."""
@@ -129,11 +130,12 @@ class Ddp(Strategy):
     def set_up(self) -> None:
         super().set_up()
         in_flight: list[int] = []
+        stream = CAST * (self.setting.loop == LIGHTNING)  # which wraps the model on a side stream
         for size in _grouped([whole_bytes(w) for w in self.weights], _BROADCAST, _BROADCAST):
             self.program.free(*in_flight[:-1])
-            in_flight.append(self.program.allocate(size, TEMPORARIES))
+            in_flight.append(self.program.allocate(size, TEMPORARIES, stream))
         self.program.free(*in_flight)
-        self._buckets = [self.program.allocate(self._bucket_bytes, GRADIENT_BUCKETS)]
+        self._buckets = [self.program.allocate(self._bucket_bytes, GRADIENT_BUCKETS, stream)]
 
     def batch_begins(self, last: bool) -> None:
         super().batch_begins(last)

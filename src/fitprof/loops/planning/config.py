@@ -64,7 +64,8 @@ def plan_config(
         if lora:
             _add_adapters(model, lora, block)
         inputs = _inputs(model, batch, sequence)
-    step = model_step(model, ((), inputs), _loss, factory, block)
+    model.register_forward_hook(_only_the_loss)
+    step = model_step(model, ((), inputs), None, factory, block)
     try:
         made = make_plan(Planner(step, may_copy=True), request)
     except Obstacle as obstacle:
@@ -128,8 +129,10 @@ def _inputs(model: Any, batch: int, sequence: int | None) -> dict[str, Tensor]:
     return {"input_ids": tokens, "labels": tokens}
 
 
-def _loss(output: Any) -> Any:
-    return output.logits.float().mean() if getattr(output, "loss", None) is None else output.loss
+def _only_the_loss(model: nn.Module, inputs: Any, output: Any) -> Any:
+    """Accelerate casts the logits to float32, and the Trainer then drops them."""
+    logits = output.logits.float()
+    return logits.mean() if getattr(output, "loss", None) is None else output.loss
 
 
 def _optimizer(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Plans the first training of a Hugging Face script."""
 
 import json
+import os
 from collections.abc import Sized
 from functools import wraps
 from pathlib import Path
@@ -33,7 +34,9 @@ def attach_to_arguments(module: Any) -> None:
     def finish(args: Any) -> None:
         job = _jobs[id(args)] = _job_of(args)
         vars(args).update({name: value for name, value in _ALONE.items() if hasattr(args, name)})
+        rank = os.environ.pop("LOCAL_RANK", None)  # with it, Accelerate would set up DDP
         original(args)
+        os.environ.update({} if rank is None else {"LOCAL_RANK": rank})
         job.sharding |= {"skips_sync": not syncs_each_batch(args)} if job.sharding else {}
 
     module.TrainingArguments.__post_init__ = finish

@@ -16,6 +16,7 @@ from fitprof.estimator.planning.request import Request
 from fitprof.estimator.planning.result import Plan, make_plan
 from fitprof.estimator.shapes.inputs import tensors_in
 from fitprof.loops.planning import weightless
+from fitprof.loops.trial import updates
 from fitprof.tune import protocol
 from fitprof.tune.inside import running_trial
 from fitprof.tune.protocol import Failure
@@ -54,6 +55,7 @@ class ScriptJob:
         """`step_of` takes the name of the block."""
         trial = running_trial()
         weightless.undo.close()
+        updates.follow()
         try:
             protocol.send(
                 trial.folder / protocol.PLAN, self._plan(step_of, trial.config.plan or {})

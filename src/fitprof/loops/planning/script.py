@@ -4,6 +4,8 @@ The script runs alone on the CPU as far as its first batch. What it asks of GPUs
 """
 
 import os
+import sys
+import traceback
 from importlib import import_module
 from typing import Any
 
@@ -11,7 +13,9 @@ from fitprof.imports import after_import
 from fitprof.loops.planning import weightless
 from fitprof.loops.trial import updates
 from fitprof.private.transformers_api import TRAINER_MODULE
+from fitprof.record.redact import describe
 from fitprof.tune.inside import running_trial
+from fitprof.tune.protocol import Failure
 
 _CANNOT_FOLLOW = (
     "it trains in a loop of its own{}, and only the Trainers of Lightning and Hugging Face are "
@@ -31,12 +35,19 @@ def attach() -> None:
             del os.environ[name]
         elif name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS", "SLURM_NNODES"):
             os.environ[name] = "1"
+    sys.excepthook = _raised
     weightless.attach(trial.config.keeps_weights)
     after_import("torch", lambda torch: updates.watch(torch, _CANNOT_FOLLOW))
     for package in ("lightning.pytorch", "pytorch_lightning"):
         after_import(package, _later("lightning", "attach"))
     after_import("transformers.training_args", _later("hugging_face", "attach_to_arguments"))
     after_import(TRAINER_MODULE, _later("hugging_face", "attach"))
+
+
+def _raised(kind: Any, error: BaseException, frames: Any) -> None:
+    """A launcher's own report would hide the script's error."""
+    traceback.print_exception(error)
+    running_trial().fail(Failure(describe(error)))
 
 
 def _later(module: str, function: str) -> Any:

@@ -5,16 +5,22 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
+from fitprof import host
+from fitprof.analysis.units import size
 from fitprof.imports import after_import
+from fitprof.private.transformers_api import ATTENTION_SETTING
+from fitprof.tune.inside import running_trial
+from fitprof.tune.protocol import Failure
 
 undo = ExitStack()
-FLASH = "flash_attention"
 replaced_attention: set[str] = set()
 
 
 def attach(keeps_weights: bool) -> None:
     after_import("torch", _stay_in_place)
-    if not keeps_weights:
+    if keeps_weights:
+        after_import("torch", _limit_weights)
+    else:
         after_import("torch", _drop_weights)
         after_import("transformers.modeling_utils", _load_only_configs)
 
@@ -49,6 +55,22 @@ def _drop_weights(torch: Any) -> None:
     )
 
 
+def _limit_weights(torch: Any) -> None:
+    """The machine may be a login node, or run another job."""
+    allowed, sizes, total = host.free_memory_bytes() // 4, dict[Any, int](), 0
+
+    def count(module: Any, name: str, weight: Any) -> None:
+        nonlocal total
+        if type(weight) is torch.nn.Parameter:
+            total += weight.nbytes - sizes.get((id(module), name), 0)
+            sizes[id(module), name] = weight.nbytes
+        if total > allowed:
+            why = f"its weights take over {size(allowed)}, a quarter of the free memory"
+            running_trial().fail(Failure(why, "stopped"))
+
+    undo.callback(torch.nn.modules.module.register_module_parameter_registration_hook(count).remove)
+
+
 def _load_only_configs(modeling: Any) -> None:
     def from_pretrained(kind: Any, name: Any = None, *arguments: Any, **options: Any) -> Any:
         name = name or options.pop("pretrained_model_name_or_path")
@@ -63,9 +85,7 @@ def _from_config(kind: Any, name: Any, arguments: Any, options: dict[str, Any]) 
     default = "auto" if int(transformers.__version__.split(".")[0]) >= 5 else torch.float32
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or default
     quantization, config = options.pop("quantization_config", None), options.pop("config", None)
-    attention = str(options.pop("attn_implementation", None) or "")
-    if "flash" in attention:  # its package needs a GPU
-        replaced_attention.add(attention)
+    attention = options.pop("attn_implementation", None)
     if not isinstance(config, transformers.PretrainedConfig):
         config, _ = kind.config_class.from_pretrained(
             config or name, return_unused_kwargs=True, **options
@@ -73,8 +93,12 @@ def _from_config(kind: Any, name: Any, arguments: Any, options: dict[str, Any]) 
     stored = vars(config).pop("quantization_config", None)
     if dtype == "auto":
         dtype = vars(config).get("dtype") or vars(config).get("torch_dtype") or torch.float32
-    if attention and "flash" not in attention:
-        config.update({"_attn_implementation": attention})
+    attention = attention or getattr(config, ATTENTION_SETTING, None)
+    if "flash" in str(attention):  # its package needs a GPU
+        replaced_attention.add(str(attention))
+        config.update({ATTENTION_SETTING: None})
+    elif attention:
+        config.update({ATTENTION_SETTING: attention})
     model = kind(config, *arguments).to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
     bits = {key: True for key in ("load_in_4bit", "load_in_8bit") if options.get(key)}
     if quantization := quantization or stored or bits:

@@ -82,7 +82,12 @@ class _Division:
         weights = list(self._tape.weights)
         for index, weight in enumerate(weights):
             if index in self._splits:
-                weights[index] = replace(weight, elements=-(-weight.elements // self._ranks))
+                whole = self._placed.get(weight.gradient or -1) is Placement.WHOLE
+                weights[index] = replace(
+                    weight,
+                    elements=-(-weight.elements // self._ranks),
+                    gradient_elements=weight.elements * whole,
+                )
             elif weight.gradient is not None:
                 part.shares[weight.gradient] = 1.0
         part.keep_weights(weights)
@@ -113,6 +118,10 @@ class _Division:
         writes = [self._moved.get(slot, slot) for slot in flow.writes]
         self._part.tape.flows.append(Flow(reads, writes, flow.module))
         events.append((Event.CALL, self._number(number, placement, flow, gathered)))
+        if placement is Placement.FEATURES and call.name.startswith("aten._log_softmax"):
+            # On split logits it takes several kernels, and a temporary between them.
+            temporary = self._part.slot_like(flow.writes[0], 1 / self._ranks)
+            events += (Event.ALLOCATE, temporary), (Event.FREE, temporary)
         self._stretches.append([])
 
     def _place(self, call: KernelCall, flow: Flow) -> tuple[Placement, list[int]]:
@@ -140,9 +149,7 @@ class _Division:
         if call.name == EMBEDDING and weights.get(flow.reads[0]) in self._splits:
             return Placement.PARTIAL, []
         if call.name == _EMBEDDING_GRADIENT:
-            rows = call.outputs[0].shape[0]
-            is_split = any(split.units == rows for split in self._splits.values())
-            return Placement.FEATURES if is_split else Placement.WHOLE, tokens
+            return Placement.WHOLE, tokens  # DTensor computes all its rows on each rank
         if call.name in MATMULS and placement is Placement.FEATURES:  # a weight's gradient
             return placement, tokens
         enters = self._depth and len(inputs) < len(flow.reads)

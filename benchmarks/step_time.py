@@ -30,10 +30,10 @@ from fitprof.estimator.planning.timing import JobTimeline
 
 NOT_FITTED = ("attention", "hopper_attention", "streaming", "host_gb_per_s", "pcie_gb_per_s")
 FITTED = [name for name in Constants._fields if name not in NOT_FITTED]
-FOLDS, STEPS_OF_A_PART = 4, 80
-# The fit starts from no knowledge of the answer: half of every limit, and one of two delays. The
-# host's time has no gradient while the device hides it, so one start may end in a poor minimum.
-STARTS = [np.log([us if name.endswith("_us") else 0.5 for name in FITTED]) for us in (5, 20)]
+FOLDS, STEPS_OF_A_PART = 4, 400
+# The fit starts from no knowledge of the answer: half of every limit, and 20 µs for each delay.
+# A shorter one would leave the host's time hidden behind the device's, without a gradient.
+START = np.log([20 if name.endswith("_us") else 0.5 for name in FITTED])
 LIMITS = np.log([1000 if name.endswith("_us") else 1 for name in FITTED])
 LLAMA = "llama_3d_h100"
 TARGETS = {"gpt_3d_a100, one node": 0.084, "gpt_3d_a100, several nodes": 0.147}
@@ -112,10 +112,9 @@ def fit(steps):
     def residuals(logarithms):
         off = np.log1p(errors(_constants(logarithms), steps))
         robust = off / (1 + (off / 0.1) ** 2) ** 0.25
-        return np.r_[weights * robust, 0.003 * (logarithms - np.mean(STARTS, 0))]
+        return np.r_[weights * robust, 0.003 * (logarithms - START)]
 
-    ends = (least_squares(residuals, x, ftol=1e-3, bounds=(-np.inf, LIMITS)) for x in STARTS)
-    return _constants(min(ends, key=lambda end: end.cost).x)
+    return _constants(least_squares(residuals, START, ftol=1e-4, bounds=(-np.inf, LIMITS)).x)
 
 
 def held_out_errors(steps):

@@ -42,11 +42,12 @@ CONFIGS = {
 
 def _text(name):
     net = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]())
-    return planned_jobs.Text(net, SEQUENCE, masks=False)
+    return planned_jobs.Text(net, SEQUENCE)
 
 
 MODELS = {name: build for name, (build, _) in planned_jobs.MODELS.items()} | {
     "qwen2-1.5b": partial(_text, "qwen2-1.5b"),
+    "llama-8b": partial(planned_jobs.LLAMA_8B, masks=True),
     "plain llama": partial(decoder.Llama, 6, 2048, 16, 8, 5632, 32000, False, 2048),
     "tied llama": partial(decoder.Llama, 4, 3072, 24, 8, 8192, 128256, True, 1024),
 }
@@ -100,6 +101,9 @@ JOBS = [
     in_hugging_face("llama", 2, 4, "fsdp", lora=16),
     in_hugging_face("llama", 2, 4, "fsdp2", lora=16, checkpointing=True),
     in_hugging_face("llama", 2, lora=16, quantize="4bit", checkpointing=True),
+    in_lightning("qwen2-1.5b", 1, 4, "fsdp2", checkpointing=True),
+    in_lightning("qwen2-1.5b", 1, 4, "fsdp2", "bf16-true", checkpointing=True),
+    in_lightning("qwen2-1.5b", 1, 4, "fsdp2", "32-true"),
 ]
 
 

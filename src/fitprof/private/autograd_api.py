@@ -120,3 +120,8 @@ def at_last_gradient(first_node: Any, callback: Callable[[], Any]) -> None:
 
     if not compiles_backward():
         first_node.register_prehook(hook)
+
+
+def is_view(tensor: Any) -> bool:
+    """Whether autograd keeps another tensor alive with it, as its base."""
+    return tensor._base is not None

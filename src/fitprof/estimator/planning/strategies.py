@@ -135,7 +135,7 @@ class Ddp(Strategy):
             self.program.free(*in_flight[:-1])
             in_flight.append(self.program.allocate(size, TEMPORARIES, stream))
         self.program.free(*in_flight)
-        self._buckets = [self.program.allocate(self._bucket_bytes, GRADIENT_BUCKETS, stream)]
+        self._buckets = [self.program.allocate(self._bucket_bytes, GRADIENT_BUCKETS)]
 
     def batch_begins(self, last: bool) -> None:
         super().batch_begins(last)

@@ -17,7 +17,7 @@ class Entry:
     def __init__(self, requested: int, size: int, kind: str) -> None:
         self.requested, self.size, self.kind, self.alive = requested, size, kind, True
         self.origin: Any = None  # the module call and the operator that made it
-        self.is_sum = False  # of two gradients, which autograd adds
+        self.is_sum = False  # of two gradients, which autograd may add in place: not into a view
 
 
 class AllocationLog:

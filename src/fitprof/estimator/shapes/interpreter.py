@@ -140,7 +140,7 @@ class Interpreter:
         if info.scratch and here:
             self.allocations.scratch(info.scratch(*args, out=out), (caller, info.name))
         if node is not None and operator is _aten.add.Tensor:
-            out.memory.entry.is_sum = True
+            out.memory.entry.is_sum = not autograd_api.is_view(args[0])
         counts, work, number = self.counter.counting and not self.optimizing, None, 0
         if counts or self.recorder.for_plan:
             work = self.counter.work(info.name, info.rule, node, args, kwargs, out)

@@ -28,7 +28,8 @@ from fitprof.estimator.planning.rank import programs_of, timeline_of
 from fitprof.estimator.planning.rows import available_bytes
 from fitprof.estimator.planning.timing import JobTimeline
 
-NOT_FITTED = ("attention", "hopper_attention", "streaming", "host_gb_per_s", "pcie_gb_per_s")
+NOT_FITTED = ("attention", "hopper_attention", "streaming", "kernel_us")
+NOT_FITTED += ("host_gb_per_s", "pcie_gb_per_s")
 FITTED = [name for name in Constants._fields if name not in NOT_FITTED]
 FOLDS, STEPS_OF_A_PART = 4, 400
 # The fit starts from no knowledge of the answer: half of every limit, and 20 µs for each delay.
@@ -103,7 +104,7 @@ def _by(key, items):
 
 
 def fit(steps):
-    """Each part weighs the same, and a row that is over a tenth off counts less than squared."""
+    """Each part weighs the same, and a row that is over 5% off counts less than squared."""
     parts = _by(lambda step: step.part, steps).values()
     drawn = [random.Random(0).sample(part, min(len(part), STEPS_OF_A_PART)) for part in parts]
     weights = np.array([len(part) ** -0.5 for part in drawn for _ in part])
@@ -111,7 +112,7 @@ def fit(steps):
 
     def residuals(logarithms):
         off = np.log1p(errors(_constants(logarithms), steps))
-        robust = off / (1 + (off / 0.1) ** 2) ** 0.25
+        robust = off / (1 + (off / 0.05) ** 2) ** 0.25
         return np.r_[weights * robust, 0.003 * (logarithms - START)]
 
     return _constants(least_squares(residuals, START, ftol=1e-4, bounds=(-np.inf, LIMITS)).x)

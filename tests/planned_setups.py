@@ -103,7 +103,7 @@ JOBS = [
     in_hugging_face("llama", 2, lora=16, quantize="4bit", checkpointing=True),
     in_lightning("qwen2-1.5b", 1, 4, "fsdp2", checkpointing=True),
     in_lightning("qwen2-1.5b", 1, 4, "fsdp2", "bf16-true", checkpointing=True),
-    in_lightning("qwen2-1.5b", 1, 4, "fsdp2", "32-true"),
+    in_lightning("llama", 1, checkpointing=True),
 ]
 
 

@@ -1,6 +1,7 @@
 """`fitprof.estimate`, and the training step that it makes of a model or a function."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -158,7 +159,10 @@ class ModelStep:
         losses = self._losses(self._model(*inputs[0], **inputs[1]))
         trial.drop_gradients()
         if losses:
-            with torch.autocast(trial.interpreter.device.type, enabled=False):
+            # Any region, even a disabled one, would keep the casts of recomputed blocks cached.
+            kind = trial.interpreter.device.type
+            is_casting = torch.is_autocast_enabled(kind)
+            with torch.autocast(kind, enabled=False) if is_casting else nullcontext():
                 torch.autograd.backward(losses)
         del losses
         # Only now are all of a plain function's parameters known.

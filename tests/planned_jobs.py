@@ -245,7 +245,8 @@ def real_peaks(job, steps=3):
     ]
     for index in range(steps * job.accumulation):
         updates = (index + 1) % job.accumulation == 0
-        with model.no_sync() if job.strategy == "ddp" and not updates else nullcontext():
+        skips = job.strategy in ("ddp", "fsdp", "zero2") and not updates
+        with model.no_sync() if skips else nullcontext():
             with torch.autocast("cuda", dtype, enabled=mixed):
                 loss = model(*batch)
             if index % job.accumulation == 0:

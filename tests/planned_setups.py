@@ -12,6 +12,7 @@ from contextlib import redirect_stdout
 from functools import partial
 from typing import NamedTuple
 
+# Before transformers is imported, which would fetch kernels for a quantized model.
 os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
 
 import lightning
@@ -48,6 +49,7 @@ def _text(name):
 MODELS = {name: build for name, (build, _) in planned_jobs.MODELS.items()} | {
     "qwen2-1.5b": partial(_text, "qwen2-1.5b"),
     "llama-8b": partial(planned_jobs.LLAMA_8B, masks=True),
+    "tied gpt": partial(decoder.Decoder, 2, 1536, 12, 64),
     "plain llama": partial(decoder.Llama, 6, 2048, 16, 8, 5632, 32000, False, 2048),
     "tied llama": partial(decoder.Llama, 4, 3072, 24, 8, 8192, 128256, True, 1024),
 }
@@ -74,6 +76,7 @@ JOBS = [
     in_lightning("llama", 2, 8, "fsdp", accumulation=2),
     in_lightning("plain llama", 2, 8, "fsdp2", tensor_parallel=4),
     in_hugging_face("llama", 2, 8, "fsdp", accumulation=2),
+    in_lightning("tied gpt", 1, 4, "fsdp2", "bf16-true"),
     in_lightning("llama-8b", 1, 8, "fsdp", checkpointing=True, accumulation=4),
     in_lightning("qwen2-1.5b", 2, 4, "fsdp2"),
     in_lightning("llama", 2, accumulation=2),
@@ -103,7 +106,6 @@ JOBS = [
     in_hugging_face("llama", 2, lora=16, quantize="4bit", checkpointing=True),
     in_lightning("qwen2-1.5b", 1, 4, "fsdp2", checkpointing=True),
     in_lightning("qwen2-1.5b", 1, 4, "fsdp2", "bf16-true", checkpointing=True),
-    in_lightning("llama", 1, checkpointing=True),
 ]
 
 

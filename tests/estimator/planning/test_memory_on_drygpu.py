@@ -18,6 +18,14 @@ def test_peaks_are_the_allocators_and_the_largest_batch_is_the_limit(on_drygpu):
         assert result["runs"] == [True, False], result
 
 
+def test_a_printed_set_up_takes_the_planned_memory_in_a_real_trainer(on_drygpu):
+    lines = on_drygpu("-m", "tests.planned_setups", *range(4)).splitlines()
+    assert len(lines) == 4
+    for result in map(json.loads, lines):
+        assert abs(result["allocated_error"]) < 0.03, result
+        assert abs(result["reserved_error"]) < 0.1, result
+
+
 def test_a_sharded_trainer_is_estimated_first_and_advice_on_a_shortage_works(on_drygpu):
     lines = on_drygpu("-m", "tests.wrapped_jobs").splitlines()
     *sharded, offloaded, shortage = map(json.loads, lines)

@@ -92,6 +92,7 @@ def test_the_metrics_table():
     profile.straggling = Straggling(
         steps=1, step_ms=1, lag_ms=1, balanced_ms=1, late={}, shares={}, cause=None
     )
+    profile.padding = profile.steps.recomputed_macs = profile.estimate.recomputed_macs = 0
     profile.prediction = PredictedStep(1, 0.1, "T4")
     profile.ranks = [Rank(rank=rank, samples=1, tokens=1, steps=profile.steps) for rank in range(2)]
     rows = [(group, names) for (group,), names, *_ in table("mlflow.md", "group")]

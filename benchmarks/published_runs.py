@@ -1,4 +1,4 @@
-"""Plans against the eager runs that torchtitan and torchtune publish. No constant is fitted to them.
+"""Plans against the eager runs that torchtitan and torchtune publish, which no fit has seen.
 
 python -m benchmarks.published_runs FOLDER_OF_THE_TABLES
 """

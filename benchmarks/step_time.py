@@ -37,7 +37,7 @@ FOLDS, STEPS_OF_A_PART = 4, 400
 START = np.log([20 if name.endswith("_us") else 0.5 for name in FITTED])
 LIMITS = np.log([1000 if name.endswith("_us") else 1 for name in FITTED])
 LLAMA = "llama_3d_h100"
-TARGETS = {"gpt_3d_a100, one node": 0.084, "gpt_3d_a100, several nodes": 0.147}
+TARGETS = {"gpt_3d_a100, one node": 0.084, "gpt_3d_a100, several nodes": 0.147, LLAMA: 0.15}
 
 
 class Timed(NamedTuple):
@@ -103,11 +103,17 @@ def _by(key, items):
     return groups
 
 
+def target(part):
+    return TARGETS.get(part, 0.1)
+
+
 def fit(steps):
-    """Each part weighs the same, and a row that is over 5% off counts less than squared."""
+    """Each part's errors count against its target, and a row over 5% off less than squared."""
+    # That cluster's network scaled badly, and stands for no other.
+    steps = [step for step in steps if step.part != LLAMA or step.row["gpus"] <= 8]
     parts = _by(lambda step: step.part, steps).values()
     drawn = [random.Random(0).sample(part, min(len(part), STEPS_OF_A_PART)) for part in parts]
-    weights = np.array([len(part) ** -0.5 for part in drawn for _ in part])
+    weights = np.array([len(part) ** -0.5 * 0.1 / target(s.part) for part in drawn for s in part])
     steps = [step for part in drawn for step in part]
 
     def residuals(logarithms):
@@ -150,8 +156,8 @@ def show_errors(steps, unseen):
         figures = (shipped[parts == part].mean(), own.mean(), *np.quantile(own, (0.5, 0.9)))
         rows.append([part, len(own), *(f"{figure:.1%}" for figure in figures)])
         kind, error = ("median", figures[2]) if part == LLAMA else ("mean", figures[1])
-        target = 0.15 if part == LLAMA else TARGETS.get(part, 0.1)
-        judge(f"{part}: a {kind} error of at most {target:.1%} on models left out", error <= target)
+        most = target(part)
+        judge(f"{part}: a {kind} error of at most {most:.1%} on models left out", error <= most)
     headers = ["", "steps", "mean, shipped", "mean, held out", "median", "90th percentile"]
     show("Absolute error", headers, rows)
 

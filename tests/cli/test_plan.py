@@ -30,9 +30,10 @@ class Model(lightning.LightningModule):
 
 open("results.txt", "w").write("lost")
 trainer = lightning.Trainer(
-    accelerator="gpu", devices=8, strategy="fsdp", precision="bf16-mixed", max_epochs=3
+    accelerator="gpu", devices=4, num_nodes=2, strategy="fsdp", precision="bf16-mixed", max_epochs=3
 )
-trainer.fit(Model().cuda(), torch.utils.data.DataLoader(torch.ones(64, 2**15), batch_size=4))
+loader = torch.utils.data.DataLoader(torch.ones(64, 2**15), 32 // trainer.world_size)
+trainer.fit(Model().cuda(), loader)
 open("after.txt", "w")
 """
 HUGGING_FACE = """
@@ -49,8 +50,13 @@ if sys.argv[1] == "qlora":
 else:
     model = AutoModelForCausalLM.from_pretrained("llama", **options)
     settings |= {"fsdp": "full_shard auto_wrap"}
-texts = [dict.fromkeys(("input_ids", "labels"), torch.arange(64))] * 100
-Trainer(model, TrainingArguments("out", **settings), train_dataset=texts).train()
+texts = [{"input_ids": torch.arange(512 if n == 7777 else 32 + n % 32)} for n in range(20000)]
+
+def padded(texts):
+    ids = torch.nn.utils.rnn.pad_sequence([text["input_ids"] for text in texts], batch_first=True)
+    return {"input_ids": ids, "labels": ids}
+
+Trainer(model, TrainingArguments("out", **settings), padded, texts).train()
 """
 
 
@@ -127,12 +133,13 @@ def test_a_lightning_script_of_32_gib_is_planned_by_its_own_settings_and_changes
     (option,) = plan["options"]
     assert (option["devices"], option["strategy"], option["precision"]) == (8, "fsdp", "bf16-mixed")
     assert (plan["parameters"], plan["batch_size"], plan["samples"]) == (8 << 30, 4, 3 * 64)
+    assert "num_nodes=2" in option["setup"]
     # Without a policy the model is one unit, which is gathered whole in 16 bits.
     assert option["one_unit"] and option["peak_bytes"] > (12 / 8 + 2 + 2) * (8 << 30)
     assert sorted(Path().rglob("*")) == before and Path("results.txt").read_text() == "mine"
 
 
-def test_a_qlora_script_is_planned_without_its_weights():
+def test_a_qlora_script_is_planned_without_its_weights_and_for_its_longest_text():
     plan = planned("--gpu", "L4", *script(HUGGING_FACE), "qlora")
     (option,) = plan["options"]
     assert (option["quantize"], option["checkpointing"], option["accumulation"]) == (
@@ -142,6 +149,9 @@ def test_a_qlora_script_is_planned_without_its_weights():
     )
     assert plan["trained_parameters"] == LAYERS * 2 * 8 * WIDTH
     assert option["peak_parts"]["parameters"] < 0.6 * BLOCKS + 2.1 * (WEIGHTS - BLOCKS)
+    assert plan["batch_tokens"] == 2 * 512  # one text of 20,000 is that long
+    usual_hours = 3 * 20000 * 53 / option["tokens_per_s"] / 3600  # the longer of two texts has 53
+    assert option["hours"] == pytest.approx(usual_hours, rel=0.1)
     assert "4bit weights" in " ".join(plan["notes"])
 
 
@@ -156,7 +166,7 @@ def test_torchrun_gives_the_devices_and_accelerates_fsdp_keeps_float32_shards():
 @pytest.mark.parametrize(
     ("last_line", "words"),
     [
-        ("torch.optim.SGD([weight]).step()", "a loop of its own, at train.py:3"),
+        ("torch.optim.SGD([weight]).step()", "train.py:3, and only the Trainers"),
         ("weight.nonsense", "no attribute 'nonsense'"),
     ],
 )

@@ -17,7 +17,7 @@ from fitprof.estimator.shapes.trial import Trial
 from fitprof.loops import wrappers
 from fitprof.loops.sharding import as_wrapped
 from fitprof.muting import NullObject
-from fitprof.private import distributed_api, fsdp_api
+from fitprof.private import distributed_api, fsdp_api, transformers_api
 
 _COLLECTIVES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
 
@@ -34,8 +34,7 @@ class TrialStep:
             optimizer = wrappers.inner_optimizer(trainer.optimizer)
             self._optimizer = optimizers.adopt(optimizer, trial.sandbox)
         if precision:
-            trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-            forward = precision.forward(model.forward)
+            forward = precision.forward(transformers_api.forward_without_autocast(model))
             if precision_named(precision.name).autocast:
                 forward = import_module("accelerate.utils").convert_outputs_to_fp32(forward)
             vars(model)["forward"] = forward

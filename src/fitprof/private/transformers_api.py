@@ -15,6 +15,11 @@ def add_to_every_trainer(trainer_module: Any, callback: type) -> None:
     trainer_module.DEFAULT_CALLBACKS.append(callback)
 
 
+def forward_without_autocast(model: Any) -> Any:
+    """As before Accelerate wrapped it. `unwrap_model` would also strip a patch such as TRL's."""
+    return vars(model).get("_original_forward", model.forward)
+
+
 def attention_of(model: Any) -> str | None:
     """The attention of a model of transformers that could switch to torch's fused one."""
     if getattr(model, "_supports_sdpa", False) and hasattr(model, "set_attn_implementation"):

@@ -20,6 +20,7 @@ class Option(Struct, kw_only=True):
     global_batch: int | None = None  # the samples of an update, on all devices
     blocks_of_stages: list[int] = []  # of a pipeline
     one_unit: bool = False  # FSDP shards the whole model as one, and not block by block
+    by_deepspeed: bool = False
     peak_bytes: int
     reserved_bytes: int
     peak_parts: dict[str, int] = {}

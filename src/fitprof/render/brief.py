@@ -138,12 +138,12 @@ def _run(record: Record) -> str:
 def _speed(record: Record) -> str:
     """A figure that such a run usually has is called unknown if it is absent."""
     figures, is_fit = summary(record), record.stage == "fit"
-    rates = ("samples", "tokens", "unpadded_tokens", "tflops")
-    samples, tokens, unpadded, tflops = (figures.get(f"throughput/{n}_per_s") for n in rates)
-    mfu, hfu = figures.get("throughput/mfu"), figures.get("throughput/hfu")
+    samples, tokens, tflops, mfu, hfu = (
+        figures.get(f"throughput/{name}")
+        for name in ("samples_per_s", "tokens_per_s", "tflops_per_s", "mfu", "hfu")
+    )
     parts = [f"{count(samples)} samples/s" if samples else "samples/s unknown"]
-    real = f" ({count(unpadded)} without padding)" if unpadded and unpadded != tokens else ""
-    parts += [f"{count(tokens)} tokens/s{real}"] if tokens else []
+    parts += [f"{count(tokens)} tokens/s"] if tokens else []
     parts += [count(1e12 * tflops, "FLOP/s")] if tflops else ["FLOP/s unknown"] * is_fit
     parts += [f"MFU {share(mfu)}"] if mfu else ["MFU unknown"] * (is_fit and not _on_cpu(record))
     parts += [f"HFU {share(hfu)}"] if hfu and hfu != mfu else []

@@ -54,7 +54,7 @@ def job(plan: PlanTable) -> str:
             else ". "
         )
     if plan.batch_size:
-        tokens = f" with {_many(plan.batch_tokens)} tokens" if plan.batch_tokens else ""
+        tokens = f" with {_many(plan.batch_tokens)} tokens in all" if plan.batch_tokens else ""
         text += f"One GPU's batch is {plural(plan.batch_size, 'sample')}{tokens}. "
     for amount, unit in ((plan.samples, "samples"), (plan.tokens, "tokens")):
         text += "" if amount is None else f"The job trains on {_many(amount)} {unit}. "

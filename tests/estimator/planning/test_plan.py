@@ -123,7 +123,7 @@ def test_accumulation_shares_the_update_and_ddps_reduction_among_its_batches():
 def test_when_nothing_fits_it_says_what_to_try():
     plan = fitprof.plan(*stack(width=4 * WIDTH), optimizer=torch.optim.AdamW, gpu="T4")
     assert (plan.recommended, plan.options[0].max_batch_size) == (None, 0)
-    assert "No option fits" in str(plan) and "fsdp2" in str(plan)
+    assert "No option fits" in str(plan) and "zero3" in str(plan)
 
 
 def test_a_precision_without_a_known_rate_has_memory_and_no_time():
@@ -153,7 +153,7 @@ def test_a_real_model_and_torch_stay_as_they_were(forks, request):
     ("settings", "words"),
     [
         ({"gpu": "H101"}, "unknown GPU 'H101'.*H100-SXM-80GB"),
-        ({"strategy": "zero3"}, "unknown strategy.*ddp, zero2, fsdp, fsdp2"),
+        ({"strategy": "zero4"}, "unknown strategy.*ddp, zero2, fsdp, fsdp2"),
         ({"precision": ["32-true", "fp8"]}, "unknown precision 'fp8'.*bf16-mixed"),
         ({"devices": 0}, "devices must be a whole number"),
         ({"accumulation": 1.5}, "accumulation must be a whole number"),

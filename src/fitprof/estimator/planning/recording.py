@@ -107,6 +107,13 @@ class PlannedStep:
     def can_be_quantized(self) -> bool:
         return bool(frozen_layers(find_blocks(self.model, self.block) or [self.model]))
 
+    @cached_property
+    def share_left_unquantized(self) -> float:
+        blocks = find_blocks(self.model, self.block) or [self.model]
+        frozen = {w for block in blocks for w in block.parameters() if not w.requires_grad}
+        left = frozen - {w for layer in frozen_layers(blocks) for w in layer.parameters()}
+        return sum(w.numel() for w in left) / max(1, sum(w.numel() for w in frozen))
+
     def is_quantized(self, setting: Setting) -> bool:
         return bool(setting.quantize or self.own_quantization)
 

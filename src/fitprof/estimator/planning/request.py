@@ -7,6 +7,8 @@ from itertools import product
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from fitprof.estimator.devices import gpu_table
 from fitprof.estimator.devices.gpu_table import Datasheet
 from fitprof.estimator.planning.setting import (
@@ -133,6 +135,9 @@ class Request:
         for place, choice in enumerate(self.choices):
             if sharding := usual_sharding(choice.strategy, choice.precision, self.loop):
                 self.choices[place] = choice._replace(own_sharding=sharding._replace(**own))
+
+    def place_on_nodes_of(self, gpus: int) -> None:
+        self.choices = [c._replace(gpu=replace(c.gpu, gpus_per_node=gpus)) for c in self.choices]
 
     def _choices(self, gpu: Datasheet, devices: int, named: Any, *rest: Any) -> Iterator[Choice]:
         *plain, tensor, pipeline, master_weights, quantize, offload = rest

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from fitprof.analysis.units import share
 from fitprof.estimator.planning.planner import Planner
 from fitprof.estimator.planning.request import Request
 from fitprof.estimator.planning.rows import Refused, Rows, tokens_in
@@ -10,7 +11,7 @@ from fitprof.estimator.result import Estimate
 from fitprof.private import fsdp_api
 from fitprof.record.plan import Option, PlanTable
 
-_MOST_REFUSALS = 4
+_MOST_REFUSALS, _MUCH = 4, 0.1
 
 
 class Plan(PlanTable, kw_only=True):
@@ -109,6 +110,15 @@ def _general_notes(
             else "The model has no repeated block, so it is sharded as one unit and nothing is "
             "checkpointed. Name one with `block`."
         )
+    if any(o.quantize for o in options) and (left := planner.step.share_left_unquantized) > _MUCH:
+        yield (
+            f"{share(left)} of the blocks' frozen weights stay unquantized, since bitsandbytes "
+            "takes only linear layers, and not fused experts."
+        )
+    if len({(o.tensor_parallel, o.pipeline_parallel) for o in options}) > 1 and not any(
+        o.strategy for o in options
+    ):
+        yield "The copies of the model use DDP. With zero1 or zero3, more layouts fit."
     if request.global_batch is None and any(o.pipeline_parallel > o.accumulation for o in options):
         yield (
             "A pipeline with fewer micro-batches than stages mostly waits. Give `global_batch`, so "

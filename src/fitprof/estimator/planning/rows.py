@@ -7,6 +7,7 @@ from fitprof.estimator.devices.gpu import Gpu
 from fitprof.estimator.devices.gpu_table import Datasheet
 from fitprof.estimator.devices.tf32 import uses_tf32
 from fitprof.estimator.planning import setups
+from fitprof.estimator.planning.layouts import styles
 from fitprof.estimator.planning.layouts.part import CannotDivide
 from fitprof.estimator.planning.planner import Planner
 from fitprof.estimator.planning.rank import PlannedRank
@@ -32,6 +33,7 @@ _ONE_UNIT = (
     "once on every GPU. With a unit for each block it would reserve {}; name the strategy in the "
     "plan's own options to get that set-up"
 )
+_NEEDS_CHANGES = "The model needs changes before torch can split it, which the set-up names"
 
 
 class Refused(Exception):
@@ -104,6 +106,8 @@ class Rows:
         for text, applies in (
             ("The model recomputes activations by itself, which the figures include", by_itself),
             (_DEEPSPEED, choice.by_deepspeed),
+            (setups.NO_MASTER_WEIGHTS, setups.NO_MASTER_WEIGHTS in option.setup),
+            (_NEEDS_CHANGES, styles.BY_HAND[0] in option.setup),
         ):
             self.notes[text] += [option] * applies
         if option.one_unit and (sharding := rank.setting.sharding):
@@ -190,6 +194,8 @@ class Rows:
             )
         except NoRate as error:
             text = f"Times are absent, since the {sheet.name} has no known rate in {error}"
+            if sheet.generation < (8, 0) and "bf16" in option.precision:
+                text += '. It has no bfloat16 in hardware, so plan it in "16-mixed"'
             self.notes[text].append(option)
             return
         for kind in unchecked:

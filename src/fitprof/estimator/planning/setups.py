@@ -15,6 +15,7 @@ from fitprof.private import fsdp_api, torch_api
 from fitprof.record.plan import Option
 
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+NO_MASTER_WEIGHTS = "Megatron-LM and nanotron need more memory: plan them with master weights"
 _ZERO_STAGES = {None: 1, "ddp": 1, "zero1": 1, "zero2": 2}
 
 
@@ -67,7 +68,11 @@ class _Setup:
             divided and (setting.master_weights or setting.replicated)
         ):
             yield from self._megatron()
-        elif option.offload == "optimizer" or (option.master_weights and not sharding):
+        elif (
+            (option.by_deepspeed and not divided)
+            or option.offload == "optimizer"
+            or (option.master_weights and not sharding)
+        ):
             yield from self._deepspeed()
         elif setting.loop == HUGGING_FACE and not divided and option.strategy != "hsdp":
             yield from self._deepspeed() if setting.shards_state else self._training_arguments()
@@ -101,7 +106,7 @@ class _Setup:
         names = [torch_api.plain_name(n) for n, module in named.items() if module in self._blocks]
         return f"blocks = [{model}.get_submodule(name) for name in {names}]"
 
-    def _trainer(self, strategy: str | None) -> str:
+    def _in_lightning(self, strategy: str | None) -> str:
         option = self._option
         precision = (
             option.precision.replace("true", "mixed") if option.master_weights else option.precision
@@ -127,7 +132,7 @@ class _Setup:
                 yield "from torch.distributed.optim import ZeroRedundancyOptimizer\n"
                 yield "def shard(kind, weights, **settings):  # in configure_optimizers"
                 yield "    return ZeroRedundancyOptimizer(weights, kind, **settings)\n"
-            yield self._trainer('"ddp"' if setting.replicated else None)
+            yield self._in_lightning('"ddp"' if setting.replicated else None)
             return
         in_blocks = sharding.in_blocks and self._blocks
         yield "from lightning.pytorch.strategies import FSDPStrategy"
@@ -144,7 +149,7 @@ class _Setup:
             mixed_precision=f"MixedPrecision({types})" if sharding.gathered else None,
             cpu_offload=True if setting.offload else None,
         )
-        yield self._trainer("strategy")
+        yield self._in_lightning("strategy")
 
     def _parallelize(self) -> Iterator[str]:
         option, sharding = self._option, self._sharding
@@ -194,7 +199,7 @@ class _Setup:
         yield indent("\n".join(body), "    ") + "\n"
         if not in_own_loop:
             layout = f"{option.data_parallel}, {option.tensor_parallel}"
-            yield self._trainer(f"ModelParallelStrategy({layout})")
+            yield self._in_lightning(f"ModelParallelStrategy({layout})")
 
     def _launch(self) -> str:
         nodes = f" --nnodes {self._nodes}" * (self._nodes > 1)
@@ -224,6 +229,7 @@ class _Setup:
         dtype = weights if is_mixed or "32" in option.precision else self._half
         yield from [f"# Load the model with dtype={dtype}."] * (not self._step.own_quantization)
         yield "from transformers import TrainingArguments"
+        yield "# Keep your other arguments, such as optim."
         yield "args = " + _call(
             "TrainingArguments",
             per_device_train_batch_size=self._step.batch_size,
@@ -243,6 +249,7 @@ class _Setup:
         if self._setting.loop == HUGGING_FACE:
             zero: dict[str, object] = {"stage": stage}
             zero |= {"offload_optimizer": {"device": "cpu"}} if option.offload else {}
+            zero |= {"offload_param": {"device": "cpu"}} if option.offload == "all" else {}
             automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
             config = dict.fromkeys(automatic, "auto") | {"zero_optimization": zero}
             config |= {name: {"enabled": "auto"} for name in ("bf16", "fp16")}
@@ -253,8 +260,11 @@ class _Setup:
             yield f"from {_CHECKPOINTING} import apply_activation_checkpointing"
             yield self._find_blocks("model")
             yield "apply_activation_checkpointing(model, check_fn=lambda m: m in blocks)"
-        offloads = True if option.offload else None
-        yield self._trainer(_call("DeepSpeedStrategy", stage=stage, offload_optimizer=offloads))
+        offloads = {
+            "offload_optimizer": bool(option.offload) or None,
+            "offload_parameters": option.offload == "all" or None,
+        }
+        yield self._in_lightning(_call("DeepSpeedStrategy", stage=stage, **offloads))
 
     def _megatron(self) -> Iterator[str]:
         option, counts = self._option, self._option.blocks_of_stages
@@ -281,7 +291,7 @@ class _Setup:
         for name, value in flags.items():
             yield from [f"#   --{name}{'' if value is True else f' {value}'}"] * bool(value)
         if not option.master_weights and "16" in option.precision and not self._sharding:
-            yield "# Megatron-LM keeps master weights. To plan for it, give master_weights=True."
+            yield f"# {NO_MASTER_WEIGHTS}."
 
 
 def _layout(counts: list[int]) -> str:

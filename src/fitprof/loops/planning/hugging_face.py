@@ -75,6 +75,8 @@ def _job_of(args: Any) -> ScriptJob:
         "devices": script.launched_ranks(),
         "precision": mixed if own == "32-true" else own,
     }
+    if 0 < (local := int(launched.get("LOCAL_WORLD_SIZE", 0))) < (job.settings["devices"] or 0):
+        job.gpus_per_node = local
     job.notes += [_COMPILED] * bool(args.torch_compile)
     file = launched.get("ACCELERATE_DEEPSPEED_CONFIG_FILE")
     if args.deepspeed or launched.get("ACCELERATE_USE_DEEPSPEED") == "true":
@@ -121,7 +123,7 @@ def _plan(trainer: Any, batch: Any) -> None:
         job.samples = args.max_steps * batches * size * (job.settings["devices"] or 1)
     elif isinstance(trainer.train_dataset, Sized):
         job.samples = args.num_train_epochs * len(trainer.train_dataset)
-    batch = job.largest_batch(batch, trainer.get_train_dataloader())
+    batch = job.largest_batch(batch, trainer.get_train_dataloader(), lambda each: each)
 
     def step_of(block: Any) -> PlannedStep:
         step = planned_step(trainer, batch, block)

@@ -1,10 +1,8 @@
 """A script's job as an adapter has found it, and its plan, with which the trial ends."""
 
-import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, NoReturn
 
 import torch
@@ -14,19 +12,15 @@ from fitprof.estimator.planning.planner import Planner
 from fitprof.estimator.planning.recording import PlannedStep
 from fitprof.estimator.planning.request import Request
 from fitprof.estimator.planning.result import Plan, make_plan
-from fitprof.estimator.shapes.inputs import tensors_in
-from fitprof.loops.planning import weightless
+from fitprof.loops.planning import batches, weightless
 from fitprof.loops.trial import updates
 from fitprof.tune import protocol
 from fitprof.tune.inside import running_trial
 from fitprof.tune.protocol import Failure
 
-_MOST_BATCHES, _ALIKE, _READING_S = 64, 8, 10.0
-_SIZES_VARY = (
-    "Batches differ in size, and the plan is for the largest of the first {}. A larger one needs "
-    "more memory, and smaller ones take less time."
+_ALL_GPUS = (
+    "The script does not say how many GPUs it takes, so it is planned on one: give --devices."
 )
-_ALL_GPUS = "The script takes every GPU that it finds, and is planned on one. Give --devices."
 
 
 @dataclass
@@ -38,18 +32,15 @@ class ScriptJob:
     sharding: dict[str, Any] = field(default_factory=dict)  # fields of its own `Sharding`
     block: Any = None
     samples: float | None = None
+    gpus_per_node: int | None = None
+    mean_share: float = 1.0  # of the planned batch's size, what a usual one has
     notes: list[str] = field(default_factory=list)
 
-    def largest_batch(self, first: Any, later: Iterable[Any]) -> Any:
-        began, largest, sizes = time.monotonic(), first, [_elements(first)]
-        for batch in islice(later, _MOST_BATCHES - 1):
-            sizes.append(_elements(batch))
-            largest = batch if sizes[-1] > _elements(largest) else largest
-            if sizes == sizes[:1] * _ALIKE or time.monotonic() - began > _READING_S:
-                break
-        if len(set(sizes[:-1])) > 1:  # an epoch's last batch may be short
-            self.notes.append(_SIZES_VARY.format(len(sizes)))
-        return largest
+    def largest_batch(self, first: Any, loader: Any, prepare: Callable[[Any], Any]) -> Any:
+        found = batches.largest(first, loader, prepare)
+        self.notes += found.notes
+        self.mean_share = found.mean_share
+        return found.batch
 
     def deliver(self, step_of: Callable[[Any], PlannedStep]) -> NoReturn:
         """`step_of` takes the name of the block."""
@@ -83,14 +74,15 @@ class ScriptJob:
         request.loop = self.loop
         if self.sharding and "strategy" not in given:
             request.shard_as(self.sharding)
+        if self.gpus_per_node and "devices" not in given:
+            request.place_on_nodes_of(self.gpus_per_node)
         made = make_plan(Planner(step, may_copy=False), request)
+        for option in made.options if request.samples else ():
+            option.hours = option.hours and option.hours * self.mean_share
+            option.cost = option.cost and option.cost * self.mean_share
         flash = [
             f"{name} is planned as torch's own flash kernel."
             for name in weightless.replaced_attention
         ]
         made.notes[:0] = [*self.notes, *flash]
         return made
-
-
-def _elements(batch: Any) -> int:
-    return sum(tensor.numel() for tensor in tensors_in(batch))

@@ -1,8 +1,8 @@
 """Plans the first fit of a Lightning script."""
 
 import inspect
-from collections.abc import Iterator, Sized
-from functools import wraps
+from collections.abc import Sized
+from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
@@ -43,6 +43,11 @@ def attach(package: Any) -> None:
         _remember_arguments(getattr(package.strategies, name), {})
     _remember_arguments(package.Trainer, _ALONE)
     package.Trainer.log_dir = property(lambda _: str(running_trial().scratch))
+    # A script may divide its batch size by these.
+    package.Trainer.world_size = property(lambda trainer: _devices(trainer) or 1)
+    package.Trainer.num_nodes = property(_nodes)
+    package.Trainer.num_devices = property(lambda t: max(1, t.world_size // t.num_nodes))
+    package.LightningModule.cuda = lambda module, *_, **__: module
     mute_loggers(package.loggers.Logger)
     for name in ("validate", "test", "predict"):  # without weights, there is nothing to evaluate
         setattr(package.Trainer, name, lambda *_, **__: [{}])
@@ -82,6 +87,21 @@ def _remember_arguments(kind: Any, forced: dict[str, Any]) -> None:
     kind.__init__ = create
 
 
+def _nodes(trainer: Any) -> int:
+    return int(_arguments[id(trainer)].get("num_nodes", 1))
+
+
+def _own_devices(trainer: Any) -> int | None:
+    count = count_devices(_arguments[id(trainer)].get("devices"), _nodes(trainer))
+    return count or script.launched_ranks()
+
+
+def _devices(trainer: Any) -> int | None:
+    """Those that the plan is for, if it is for one number."""
+    asked = (running_trial().config.plan or {}).get("devices", ())
+    return asked[0] if len(asked) == 1 else _own_devices(trainer)
+
+
 def _fully_shard(module: Any, **options: Any) -> Any:
     _fully_sharded.append(options)
     return module
@@ -99,13 +119,15 @@ def _plan(trainer: Any, batch: Any) -> None:
         for each in (plugins if isinstance(plugins, list) else [plugins])
     )
     job.settings = {
-        "devices": count_devices(given.get("devices"), given.get("num_nodes", 1)),
+        "devices": _own_devices(trainer),
         "precision": given.get("precision") or next(filter(None, named), None),
         "accumulation": trainer.accumulate_grad_batches,
     }
-    job.settings["devices"] = job.settings["devices"] or script.launched_ranks()
+    if _nodes(trainer) > 1 and job.settings["devices"]:
+        job.gpus_per_node = job.settings["devices"] // _nodes(trainer)
     _add_strategy(job, given.get("strategy", "auto"))
-    batch = job.largest_batch(batch, _batches(trainer))
+    if isinstance(loader := trainer.train_dataloader, DataLoader):
+        batch = job.largest_batch(batch, loader, partial(_as_in_the_step, trainer))
     job.samples = _samples(trainer, given, job.settings["devices"] or 1)
     job.deliver(lambda block: planned_step(trainer, batch, 0, block))
 
@@ -166,15 +188,11 @@ def _add_fsdp2(job: ScriptJob, own: dict[str, Any]) -> None:
         )
 
 
-def _batches(trainer: Any) -> Iterator[Any]:
-    """As `training_step` would get them."""
+def _as_in_the_step(trainer: Any, batch: Any) -> Any:
     overrides = import_module("fitprof.loops.lightning.description").overrides
     model, hook = trainer.lightning_module, "on_before_batch_transfer"
     owner = model if overrides(model, hook) else trainer.datamodule or model
-    for batch in (
-        trainer.train_dataloader if isinstance(trainer.train_dataloader, DataLoader) else ()
-    ):
-        yield trainer.strategy.batch_to_device(getattr(owner, hook)(batch, 0))
+    return trainer.strategy.batch_to_device(getattr(owner, hook)(batch, 0))
 
 
 def _samples(trainer: Any, given: dict[str, Any], devices: int) -> float | None:

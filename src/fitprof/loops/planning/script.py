@@ -35,13 +35,20 @@ def attach() -> None:
             del os.environ[name]
         elif name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS", "SLURM_NNODES"):
             os.environ[name] = "1"
+    os.environ["USE_HUB_KERNELS"] = "0"  # they are built for a real device
     sys.excepthook = _raised
     weightless.attach(trial.config.keeps_weights)
     after_import("torch", lambda torch: updates.watch(torch, _CANNOT_FOLLOW))
     for package in ("lightning.pytorch", "pytorch_lightning"):
         after_import(package, _later("lightning", "attach"))
+    after_import("transformers.utils", _without_triton)
     after_import("transformers.training_args", _later("hugging_face", "attach_to_arguments"))
     after_import(TRAINER_MODULE, _later("hugging_face", "attach"))
+
+
+def _without_triton(utils: Any) -> None:
+    """Its kernels cannot run on shapes. TRL then does the same work with torch's operators."""
+    utils.is_triton_available = lambda *_, **__: False
 
 
 def _raised(kind: Any, error: BaseException, frames: Any) -> None:

@@ -90,6 +90,7 @@ def _from_config(kind: Any, name: Any, arguments: Any, options: dict[str, Any]) 
         config, _ = kind.config_class.from_pretrained(
             config or name, return_unused_kwargs=True, **options
         )
+    config.name_or_path = name
     stored = vars(config).pop("quantization_config", None)
     if dtype == "auto":
         dtype = vars(config).get("dtype") or vars(config).get("torch_dtype") or torch.float32

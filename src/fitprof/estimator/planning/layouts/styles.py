@@ -25,7 +25,7 @@ _STYLES = {
     ROWS: f"RowwiseParallel(output_layouts=Shard(1), {_KEPT})",
     "head": f"ColwiseParallel(input_layouts=Shard(1), {_KEPT})",
 }
-_BY_HAND = [
+BY_HAND = [
     "# This model needs changes for that: each split layer must be an nn.Linear after a norm of",
     "# its own, queries, keys and values need a layer each, and no weight may stay whole.",
 ]
@@ -51,7 +51,7 @@ def lines(model: nn.Module, tape: Tape, splits: Splits) -> list[str]:
     is_usual = named["embedding"] and not named["whole"] and not splits.fuses_heads
     is_usual = is_usual and norms <= named["norm"] and len(norms) == len(named[ROWS])
     is_usual = is_usual and all(type(modules.get(name)) is nn.Linear for name in layers)
-    found = [] if is_usual else list(_BY_HAND)
+    found = [] if is_usual else list(BY_HAND)
     ties = [
         sorted(names, key=named["head"].__contains__)
         for n, names in used.items()

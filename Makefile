@@ -11,7 +11,7 @@ run: .venv/.base
 	$(BIN)/fitprof-train $(ARGS)
 
 # These start many processes, and take two thirds of the time.
-SLOW = app session tracking tune/test_trials.py tune/test_other_loops.py test_docs.py test_drygpu.py test_examples.py
+SLOW = app cli/test_plan.py session tracking tune/test_trials.py tune/test_other_loops.py test_docs.py test_drygpu.py test_examples.py
 
 test: .venv/.test
 	$(BIN)/pytest -n 2 --dist worksteal -q $(SLOW:%=--ignore=tests/%) $(ARGS)

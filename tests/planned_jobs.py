@@ -219,7 +219,9 @@ def _wrapped(model, job, dtype, mixed):
         os.environ["DRYGPU_COPIES"] = "1"  # DDP sends its buckets' layout through the device
         model = nn.parallel.DistributedDataParallel(model, device_ids=[0], init_sync=False)
         # The fake group fails DDP's check of the ranks' models, and gives no result of a reduction.
-        _sync_module_states(model.module, model.process_group, model.broadcast_bucket_size, 0, ())
+        with torch.cuda.stream(torch.cuda.Stream()):
+            group, size = model.process_group, model.broadcast_bucket_size
+            _sync_module_states(model.module, group, size, 0, ())
         model.register_comm_hook(None, noop_hook)
     return model
 

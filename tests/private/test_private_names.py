@@ -27,6 +27,7 @@ from fitprof.private import (
     profiler_api,
     python_api,
     torch_api,
+    transformers_api,
 )
 from fitprof.tracking import mlflow_internals
 from tests.training import At, Tiny, loader, python, trainer
@@ -305,3 +306,24 @@ assert (list(batches), len(list(data))) == ([1, 2, 3], 20)
 print("done")
 """
     assert python("-c", script).stdout == "done\n"
+
+
+def test_a_view_is_told_from_a_tensor_with_memory_of_its_own():
+    base = torch.ones(2, 3)
+    assert autograd_api.is_view(base.t()) and not autograd_api.is_view(base.t().clone())
+
+
+def test_accelerate_keeps_the_forward_that_it_wraps_and_a_config_names_its_attention():
+    import accelerate.state
+    import transformers
+
+    model = nn.Linear(2, 2)
+    patched = model.forward = partial(nn.Linear.forward, model)
+    try:
+        accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert model.forward is not patched
+    assert transformers_api.forward_without_autocast(model) is patched
+    config = transformers.GPT2Config(attn_implementation="eager")
+    assert getattr(config, transformers_api.ATTENTION_SETTING) == "eager"

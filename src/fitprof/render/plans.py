@@ -122,6 +122,8 @@ def why(plan: PlanTable) -> str:
                 if option.checkpointing and not best.checkpointing
                 else "it dequantizes the weights in every pass"
                 if option.quantize and not best.quantize
+                else "its slowest stage has a larger share of the work"
+                if option.pipeline_parallel > best.pipeline_parallel and not split
                 else f"its passes are slower{', with smaller matmuls' * split}"
             )
         doubt = " That gap is within the expected error." * (gap < (best.expected_error or 0))

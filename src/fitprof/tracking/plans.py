@@ -10,15 +10,11 @@ from fitprof.render import markdown, plans
 from fitprof.tracking.store import Metric, Store, now_ms
 from fitprof.tracking.writer import DESCRIPTION
 
-_SETTINGS: tuple[str, ...] = (
-    "gpu",
-    "devices",
-    "strategy",
-    "precision",
-    "checkpointing",
-    "accumulation",
+_SETTINGS = (
+    *("gpu", "devices", "strategy", "precision", "checkpointing", "accumulation"),
+    *("tensor_parallel", "pipeline_parallel", "master_weights", "quantize", "offload"),
+    *("one_unit", "by_deepspeed"),
 )
-_SETTINGS += ("tensor_parallel", "pipeline_parallel", "master_weights", "quantize", "offload")
 
 
 def log_plan(plan: PlanTable, files: list[Path], uri: str, experiment: str, name: str) -> Tracking:
@@ -26,7 +22,7 @@ def log_plan(plan: PlanTable, files: list[Path], uri: str, experiment: str, name
     store, now = Store(uri), now_ms()
     run = store.create_run(store.open_experiment(experiment).experiment_id, name, now, {})
     figures = asdict(plan.recommended or plan.options[0])
-    params = {f"plan.{key}": str(figures.pop(key)) for key in (*_SETTINGS, "one_unit")}
+    params = {f"plan.{key}": str(figures.pop(key)) for key in _SETTINGS}
     numbers = {key: value for key, value in figures.items() if isinstance(value, int | float)}
     metrics = [Metric(f"plan/{key}", float(value), now, 0) for key, value in numbers.items()]
     description = f"{markdown.text(plans.recommendation(plan))}\n\nThe plan is `plan/plan.html`."

@@ -82,7 +82,7 @@ def test_the_plan_of_a_model_that_this_machine_could_not_hold(runs):
         "        self.net = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), *layers)\n"
         "        self.net[1].register_forward_hook(lambda _, x, y: y[:, :1].repeat(1, 1 << 15))\n"
     )
-    job = ("trainer.devices=8", "trainer.num_nodes=2", "trainer.strategy=fsdp")
+    job = ("trainer.devices=8", "trainer.num_nodes=2", "plan.strategy=fsdp")
     plan = ("plan.gpu=[T4,H100-SXM-80GB]", "plan.price_per_hour=2", "trainer.precision=16-mixed")
     out = run("fitprof-train", "task=plan", "model._target_=mine.Huge", *job, *plan).stdout
     (only,) = runs()
@@ -103,7 +103,8 @@ def test_the_plan_of_a_model_that_this_machine_could_not_hold(runs):
         ("trainer.strategy=ddp_spawn", 1, "ddp"),
         ("trainer.strategy={_target_:a.FSDPStrategy,sharding_strategy:SHARD_GRAD_OP}", 1, "zero2"),
         ("trainer.devices=auto", None, "a number of devices"),
-        ("trainer.strategy=deepspeed", None, "unknown strategy 'deepspeed'.*fsdp2"),
+        ("trainer.strategy=deepspeed", 1, "zero2"),
+        ("trainer.strategy=xla", None, "unknown strategy 'xla'.*fsdp2"),
     ],
 )
 def test_a_plan_reads_the_trainers_settings_as_lightning_does(override, devices, strategy):
@@ -115,6 +116,13 @@ def test_a_plan_reads_the_trainers_settings_as_lightning_does(override, devices,
             request_of(config)
     else:
         assert request_of(config).choices[0][1:3] == (devices, strategy)
+
+
+def test_a_trainers_bare_fsdp_is_planned_as_one_unit():
+    schema.register()
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        (choice,) = request_of(compose("config", ["trainer.strategy=fsdp"])).choices
+    assert not choice.own_sharding.in_blocks
 
 
 def test_the_benchmark_of_resnet18_on_a_folder_of_images(runs):

@@ -319,10 +319,12 @@ def test_accelerate_keeps_the_forward_that_it_wraps_and_a_config_names_its_atten
 
     model = nn.Linear(2, 2)
     patched = model.forward = partial(nn.Linear.forward, model)
+    reset = partial(accelerate.state.AcceleratorState._reset_state, reset_partial_state=True)
+    reset()
     try:
         accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(model)
     finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        reset()
     assert model.forward is not patched
     assert transformers_api.forward_without_autocast(model) is patched
     config = transformers.GPT2Config(attn_implementation="eager")

@@ -105,11 +105,11 @@ def test_the_models_state_is_as_in_the_zero_paper(options, bytes_a_weight):
 
 
 def test_offloading_everything_costs_time_and_leaves_no_state():
-    options = plan(llama(16), devices=4, strategy="zero3", offload=[None, "all"]).options
-    kept, offloaded = sorted(options, key=lambda option: bool(option.offload))
+    made = plan(llama(16), devices=4, strategy="zero3", offload=[None, "all"])
+    kept, offloaded = sorted(made.options, key=lambda option: bool(option.offload))
     over_pcie_ms = 1000 * 3 * 2 * WEIGHTS / 4 / 32e9  # its shard for two passes, and its gradient
     assert offloaded.step_ms > kept.step_ms + over_pcie_ms
-    assert offloaded.expected_error > kept.expected_error
+    assert "offloading (option 2)" in " ".join(made.notes)  # among what was not checked
     assert not {"parameters", "optimizer state"} & {k for k, v in offloaded.peak_parts.items() if v}
 
 

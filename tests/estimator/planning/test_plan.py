@@ -117,7 +117,8 @@ def test_accumulation_shares_the_update_and_ddps_reduction_among_its_batches():
     settings = {"optimizer": torch.optim.AdamW, "devices": 8, "accumulation": [1, 4]}
     four, one = fitprof.plan(*stack(), **settings).options
     assert four.optimizer_ms == pytest.approx(one.optimizer_ms / 4, rel=0.02)
-    assert four.communication_ms == pytest.approx(one.communication_ms / 4, rel=0.1)
+    # A backward pass that also adds gradients up is longer, and hides a little more.
+    assert 0.8 < four.communication_ms / (one.communication_ms / 4) <= 1
 
 
 def test_when_nothing_fits_it_says_what_to_try():

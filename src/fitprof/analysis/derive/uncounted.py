@@ -23,7 +23,8 @@ def why_too_much_is_uncounted(record: Record, counted: list[CountedStep]) -> str
     def name_of(part: Part) -> str | None:
         if (name := part.operator.replace("::", ".")) in names:
             return name
-        if not by_trace or part.counted or "::" in part.operator:
+        # On the host, time outside an operator may be plain Python, as under checkpointing.
+        if not by_trace or part.counted or "::" in part.operator or not part.device_us:
             return None
         if name.startswith("triton_"):
             return "Triton's matmuls" if name.startswith(_TEMPLATES) else None

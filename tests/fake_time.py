@@ -21,6 +21,9 @@ class Clock(threading.Event):
     def perf_counter_ns(self):
         return self.ns
 
+    def monotonic(self):
+        return self.ns / 1e9
+
     def spend(self, ms):
         self.ns += round(ms * 1e6)
 

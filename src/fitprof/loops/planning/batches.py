@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sized
 from itertools import islice
 from math import prod
+from random import Random
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from torch.utils.data import IterableDataset
 from fitprof.analysis.units import share
 from fitprof.estimator.shapes.inputs import tensors_in
 
-_MOST_BATCHES, _ALIKE, _READING_S = 64, 8, 10.0
+_MOST_BATCHES, _MOST_SAMPLES, _ALIKE, _READING_S = 64, 1_000_000, 8, 10.0
+_DRAWN = " among {:,} drawn from all {:,}; others may need more memory"
 _SIZES_VARY = (
     "Batches differ in size, and the plan is for {}. A usual batch has {} of its size, to which "
     "the job's hours and cost are scaled."
@@ -42,12 +44,14 @@ def largest(first: Any, loader: Any, prepare: Callable[[Any], Any]) -> Largest:
     data = loader.dataset
     size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
     if size and isinstance(data, Sized) and not isinstance(data, IterableDataset):
-        lengths = list(_for_a_while(_length(loader.dataset[n]) for n in range(len(data))))
-        longest = heapq.nlargest(size, range(len(lengths)), key=lengths.__getitem__)
+        # At random, since a data set may be sorted by length or by source.
+        drawn = Random(0).sample(range(len(data)), min(len(data), _MOST_SAMPLES))
+        lengths = dict(_for_a_while((n, _length(loader.dataset[n])) for n in drawn))
+        longest = heapq.nlargest(size, lengths, key=lengths.__getitem__)
         worst = prepare(loader.collate_fn([loader.dataset[n] for n in longest]))
         batch, which = max(batch, worst, key=_elements), "the longest samples"
         if len(lengths) < len(data):
-            which += f" among the first {len(lengths):,}; later ones may need more memory"
+            which += _DRAWN.format(len(lengths), len(data))
     mean_share = fmean(sizes) / _elements(batch)
     return Largest(batch, mean_share, [_SIZES_VARY.format(which, share(mean_share))])
 

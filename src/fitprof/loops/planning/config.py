@@ -21,6 +21,7 @@ from fitprof.estimator.shapes import quantized
 from fitprof.record.redact import describe
 
 _SEQUENCE = 2048  # or the model's longest, if that is shorter
+_ADAPTERS = ", with LoRA adapters of rank {} on each linear layer of the blocks"
 _USE_A_SCRIPT = "Plan a script that trains it: fitprof plan -- python train.py"
 
 
@@ -70,9 +71,7 @@ def plan_config(
         made = make_plan(Planner(step, may_copy=True), request)
     except Obstacle as obstacle:
         raise ValueError(f"there is no plan: {obstacle}") from None
-    adapters = f", with LoRA adapters of rank {lora} on each linear layer of the blocks" * bool(
-        lora
-    )
+    adapters = _ADAPTERS.format(lora) if lora else ""
     made.notes.insert(0, f"The step is that of Hugging Face's Trainer with {optimizer}{adapters}.")
     return made
 

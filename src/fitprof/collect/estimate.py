@@ -30,7 +30,13 @@ from fitprof.estimator.planning.recording import PlannedStep
 from fitprof.estimator.planning.remedies import Remedies
 from fitprof.estimator.planning.timing import NoRate
 from fitprof.estimator.result import Estimate
-from fitprof.estimator.routes import DEPENDS_ON_VALUES, MADE_UP, MODELS_ERRORS, EstimateJob
+from fitprof.estimator.routes import (
+    DEPENDS_ON_VALUES,
+    MADE_UP,
+    MODELS_ERRORS,
+    EstimateJob,
+    StepFailed,
+)
 from fitprof.estimator.tape import GRADIENT_BUCKETS, PARAMETERS
 from fitprof.private import torch_api
 from fitprof.record.parts import WARMUP_STEPS, PredictedStep, StepCost
@@ -63,6 +69,8 @@ def estimate_step(
         cost = job.estimate()
     except OutOfTime:
         return f"it passed its time limit, estimate_timeout_s={timeout_s:g}"
+    except StepFailed as failure:
+        return f"{failure}. The training is not affected"
     except (Obstacle, NoChild, ChildFailed) as obstacle:
         return str(obstacle)
     rank = PlannedRank(Recordings(job), setting) if job.tape else None

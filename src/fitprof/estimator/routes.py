@@ -192,7 +192,7 @@ class EstimateJob:
                 return _Attempt(reads, None, Obstacle.__name__, "the step ran out of memory")
             cause = (
                 "your step does not run on fake tensors, which have shapes but no values "
-                f"({describe(error)}). The training is not affected"
+                f"({describe(error)})"
             )
             if (where := vars(error).pop(FAILED_IN, None)) and isinstance(error, MODELS_ERRORS):
                 error.args = (f"{error}\nIn module {where}",)

@@ -1,5 +1,6 @@
 """A fault in any function that runs during the steps leaves the training as it would have been."""
 
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -51,7 +52,7 @@ class Manual(Tiny):
 
 def is_entry(frame):
     code = frame.f_code
-    return code.co_name in ENTRIES.get(Path(code.co_filename).name, set())
+    return code.co_name in ENTRIES.get(os.path.basename(code.co_filename), ())
 
 
 class Watching(lightning.Callback):

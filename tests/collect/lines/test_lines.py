@@ -27,6 +27,12 @@ BARE = {"trace": False, "estimate": False, "modules": False}
 WEIGHTS = torch.ones(700, 700)
 
 
+@pytest.fixture(autouse=True)
+def _steady_machine(monkeypatch):
+    """If it gets busy in mid-run, the finding of a slowdown takes over the planted line."""
+    monkeypatch.setattr("fitprof.analysis.findings.growth_rules._slowing", lambda *_: None)
+
+
 def place(function, offset=1):
     return f"{__file__}:{inspect.getsourcelines(function)[1] + offset}"
 

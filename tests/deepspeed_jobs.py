@@ -67,6 +67,10 @@ if __name__ == "__main__":
         from deepspeed.runtime.zero import partitioned_param_coordinator
 
         partitioned_param_coordinator.assert_ints_same_as_other_ranks = lambda _: None
+    else:
+        from deepspeed.comm import torch as backend
+
+        backend.build_shm_op = lambda: None  # it compiles for minutes, and one rank never uses it
     for loop in map(globals().get, sys.argv[1:]):
         for stage in (1, 2, 3):
             weights, callback = trained(loop, stage, True)

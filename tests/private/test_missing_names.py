@@ -143,8 +143,9 @@ def test_each_name_exists_and_costs_only_its_features(path, replace):
     model = fitprof.profile_modules(skip_first=False)(type("Timed", (nn.Linear,), {}))(2, 2)
     model(torch.ones(2)).sum().backward()
     assert ("cannot time modules" in repr(model)) == ("modules" in absent)
+    batch = torch.empty(2, 1 << 24, 8, device="meta")  # so that the largest one is soon found
     try:
-        (option,) = fitprof.plan(nn.Linear(8, 8), torch.ones(2, 8), gpu="L4").options
+        (option,) = fitprof.plan(nn.Linear(8, 8), batch, gpu="L4").options
     except ValueError as error:
         assert name in str(error)
     else:

@@ -2,10 +2,13 @@
 
 import ctypes
 import errno
+import hashlib
+import os
+import platform
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -15,6 +18,14 @@ from fitprof import cgroups
 _MOST_OF_FREE_DISK = 0.05
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _peaks_around_own_use = (0, 0)
+
+
+def process_space() -> str:
+    """A name for where process ids mean the same. Hosts and containers may share a folder."""
+    space = ""
+    with suppress(OSError):
+        space = os.readlink("/proc/self/ns/pid")
+    return hashlib.sha256(f"{platform.node()} {space}".encode()).hexdigest()[:8]
 
 
 def total_memory_bytes() -> int:

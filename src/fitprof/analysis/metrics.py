@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from msgspec.structs import asdict
 
 from fitprof.analysis.ranks import straggler
+from fitprof.analysis.restarts import restarts
 from fitprof.record.parts import PHASES, Point, Rank, Record, Steps, Trace
 
 _MAX_KEY = 250
@@ -44,6 +45,8 @@ def summary(record: Record) -> dict[str, float]:
         "benchmark": asdict(record.benchmark) if record.benchmark else {},
         "trace": trace.figures if trace else {},
         "ranks": _ranks(record),
+        "job": _job(record),
+        "device": _device(record),
     }
     longest = sorted(record.sections.items(), key=lambda item: -item[1].total_ms)
     for name, section in longest[:_MAX_SECTION_METRICS]:
@@ -202,6 +205,27 @@ def _estimate(record: Record) -> Figures:
         alike = record.memory.comparable and not record.setup.compiled
         if alike and record.steps and (compute_ms := _compute_ms(record.steps)):
             figures["step_error"] = predicted.step_ms / compute_ms - 1
+    return figures
+
+
+def _job(record: Record) -> Figures:
+    found = restarts(record.attempts)
+    return {k: v for k, v in found._asdict().items() if k != "repeated_s"} if found else {}
+
+
+def _device(record: Record) -> Figures:
+    """Means over the job's GPUs, and the sum of their energy. Ranks may share one."""
+    uses = (
+        [record.machine]
+        if record.setup.world_size == 1
+        else [r.machine for r in _all_ranks(record)]
+    )
+    known = [use.gpu for use in uses if use and use.gpu]
+    gpus = list({gpu.uuid: gpu for gpu in known}.values()) if len(known) == len(uses) else []
+    figures = {}
+    for name in ("utilization", "power_w", "energy_j", "throttled_share"):
+        if (values := [getattr(gpu, name) for gpu in gpus]) and None not in values:
+            figures[name] = sum(values) / (1 if name == "energy_j" else len(values))
     return figures
 
 

@@ -7,6 +7,8 @@ def ms(value: float | None) -> str:
     if value is None:
         return ABSENT
     size, value = abs(value), value + 0.0  # which makes -0.0 plain
+    if size >= 7_200_000:
+        return f"{value / 3_600_000:,.1f} h"
     if size >= 120_000:
         return f"{value / 60_000:,.1f} min"
     if size >= 999.5:
@@ -70,6 +72,10 @@ def by_name(name: str, value: float) -> str:
     for ending, formatter in (("_ms", ms), ("_us", us), ("_s", seconds), ("_bytes", size)):
         if name.endswith(ending):
             return formatter(value)
-    if name.endswith(("share", "overhead", "error", "mfu", "hfu", "imbalance")):
+    if name.endswith(
+        ("share", "overhead", "error", "mfu", "hfu", "imbalance", "utilization", "goodput")
+    ):
         return share(value)
+    if name.endswith(("power_w", "energy_j")):
+        return count(value, name[-1].upper())
     return f"{value:,.0f}"

@@ -51,7 +51,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="fitprof")
 def main() -> None:
-    """Reads fitprof's results, plans a job, and tunes a script.
+    """Reads fitprof's results, follows a running job, plans a job, and tunes a script.
 
     A SOURCE is a run's folder, a profile.json or an MLflow run id.
 
@@ -68,6 +68,37 @@ def show(source: str, as_json: bool, tracking_uri: str | None) -> None:
     from fitprof.cli import runs
 
     runs.show(source, as_json, tracking_uri)
+
+
+@main.command()
+@click.argument("source")
+@click.option("--once", is_flag=True, help="Print it once, and exit.")
+@_json
+@_uri
+def watch(source: str, once: bool, as_json: bool, tracking_uri: str | None) -> None:
+    """Follow a running job: its last minute, its time left, and whether it hangs or has died."""
+    from fitprof.cli import watching
+
+    watching.run(source, once, as_json, tracking_uri)
+
+
+@main.command()
+@click.argument("source")
+@click.option(
+    "--steps",
+    type=click.IntRange(1, 10**6),
+    help="How many to trace [default: the job's `active`].",
+)
+@click.option("--stacks", is_flag=True, help="Print the stacks of all ranks and loader workers.")
+@_uri
+def capture(source: str, steps: int | None, stacks: bool, tracking_uri: str | None) -> None:
+    """Have a running job sample and trace its next steps, and print the findings.
+
+    You must be able to write to the run's folder.
+    """
+    from fitprof.cli import capturing
+
+    capturing.run(source, steps, stacks, tracking_uri)
 
 
 @main.command()

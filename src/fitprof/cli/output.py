@@ -12,8 +12,8 @@ import msgspec
 from fitprof.render import terminal
 
 
-def print_json(value: object) -> None:
-    print(json.dumps(msgspec.to_builtins(value), indent=2))
+def print_json(value: object, one_line: bool = False) -> None:
+    print(json.dumps(msgspec.to_builtins(value), indent=None if one_line else 2), flush=True)
 
 
 @contextmanager

@@ -4,22 +4,36 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from fitprof.analysis.findings import verdict
+from fitprof.analysis.units import seconds
 from fitprof.cli.output import print_json, progress_bar
 from fitprof.record import storage
+from fitprof.record.live import read_live
+from fitprof.record.parts import Record
 from fitprof.record.storage import InputError
-from fitprof.render import terminal
+from fitprof.render import terminal, watching
 from fitprof.render.folder import REPORT_FILE, write_report
+from fitprof.render.verdict import ending
+from fitprof.session.restarts.dead import mark_dead
 from fitprof.tracking import lookup
 from fitprof.tracking import upload as uploading
 
 
 def show(source: str, as_json: bool, tracking_uri: str | None) -> None:
     profile = lookup.load(source, tracking_uri)
+    runs = profile.status == "running"
+    age_s = max(0.0, time.time() - profile.started_at - profile.totals.wall_s) if runs else None
     if as_json:
-        head = {"name": profile.name, "status": profile.status, "verdict": verdict(profile)}
+        head = {
+            "name": profile.name,
+            "status": profile.status,
+            "age_s": age_s,
+            "verdict": verdict(profile),
+        }
         body = {
             "findings": profile.findings(),
             "metrics": profile.metrics(),
@@ -27,9 +41,25 @@ def show(source: str, as_json: bool, tracking_uri: str | None) -> None:
         }
         print_json(head | body)
         return
-    terminal.emit("\n\n".join(map(terminal.summary, [profile, *profile.stages.values()])))
+    state = None if age_s is None else _state(profile, source, tracking_uri, age_s)
+    stages = map(terminal.summary, profile.stages.values())
+    terminal.emit("\n\n".join([terminal.summary(profile, state), *stages]))
     if profile.tracking and profile.tracking.experiment_id:
         terminal.emit(f"\n{terminal.location(profile.tracking)}")
+
+
+def _state(profile: Record, source: str, tracking_uri: str | None, age_s: float) -> str:
+    """For a run that had not ended when it was saved."""
+    from fitprof.cli.watching import current
+
+    status = current(source, tracking_uri)
+    known = status.process and status.name == profile.name
+    state = (
+        f"{watching.state(status)} {watching.lately(status)}"
+        if known
+        else profile.hang or ending(profile)
+    )
+    return f"{state} The figures here are {seconds(age_s)} old."
 
 
 def _recover(path: Path) -> None:
@@ -72,6 +102,10 @@ def _page_path(output: Path) -> Path:
 
 def upload(folder: Path, tracking_uri: str | None, experiment: str | None) -> None:
     _recover(folder)
+    own = storage.run_folder(folder) if folder.is_dir() else folder
+    if (live := read_live(own)) and live.ranks[0].process.runs() is False:
+        with suppress(OSError):  # a read-only folder is sent as it is
+            mark_dead(own)
     with progress_bar("uploading", sys.stderr.isatty()) as update:
         run = uploading.upload(
             folder, tracking_uri, experiment, lambda sent, total, _: update(sent, total)
@@ -89,6 +123,6 @@ def tensorboard(source: str, options: tuple[str, ...], tracking_uri: str | None)
             raise InputError(f"{source} has no traces")
         command = ["-m", "tensorboard.main", "--logdir", str(folder), *options]
         with subprocess.Popen([sys.executable, *command]) as server:
-            for ending in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(ending, lambda *_: server.terminate())
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: server.terminate())
             return 0 if server.wait() <= 0 else 2

@@ -30,6 +30,11 @@ def read_all(path: Path, bars: int = 0) -> list[Trace]:
     files = _candidates(path) if path.is_dir() else [path]
     if not files:
         raise InputError(f"{path} holds no traces")
+    return read_files(files, path, bars)
+
+
+def read_files(files: list[Path], path: Path, bars: int = 0) -> list[Trace]:
+    """They lie at `path`, or below it."""
     sizes = [file.stat().st_size if file.is_file() else 0 for file in files]
     # A log gets a bar too, but only for a wait long enough to wonder about.
     packed = files[0].suffix == ".gz"

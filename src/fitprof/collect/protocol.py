@@ -9,6 +9,7 @@ from fitprof.collect.run import RunInfo
 from fitprof.collect.steps.clock import DeviceClock
 from fitprof.collect.steps.step import Step
 from fitprof.collect.traces.schedule import TraceSchedule
+from fitprof.collect.workers.link import WorkerLink
 from fitprof.guard import Guard
 from fitprof.notifier import Notifier
 from fitprof.record.notes import NoteKind
@@ -38,7 +39,7 @@ class Scheduling(Protocol):
     def request(self, owner: object, request: Request) -> None: ...
 
     def request_traces(self, owner: object) -> None:
-        """Grants it the steps of this rank's trace windows."""
+        """Grants it the steps of this rank's trace windows. Every rank has those of a capture."""
 
     def request_larger_batches(self, owner: object) -> None:
         """It hears of a step that `outgrows` the others at its batch. That is not clean."""
@@ -71,6 +72,7 @@ class Context(NamedTuple):
     slot: Callable[[], str]  # that the timer is in
     save_soon: Callable[[], None]  # for a result that should not wait for the next save
     last_step: Callable[[], Step | None]  # that has begun
+    workers: WorkerLink
 
 
 class Collector:
@@ -111,6 +113,17 @@ class Collector:
 
     def steps_timed(self, steps: list[Step]) -> None:
         """Has each complete step once its times are known, about ten times a second."""
+
+    def steps_change(self) -> None:
+        """The time of a step has moved to another level, and has stayed there."""
+
+    def capture_begins(self, traced_step: int) -> None:
+        """Someone has asked what the job does now. The steps before that one are not traced."""
+
+    @property
+    def at_work(self) -> bool:
+        """Whether results for either of those are still to come."""
+        return False
 
     def between_steps(self, stretch: str, hook: str) -> None:
         """What the loop does now, with the name of the hook that runs, if one does.

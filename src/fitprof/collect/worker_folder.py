@@ -7,7 +7,6 @@ wrote.
 import hashlib
 import multiprocessing
 import os
-import platform
 import shutil
 import tempfile
 import uuid
@@ -16,25 +15,19 @@ from pathlib import Path
 
 import psutil
 
+from fitprof.host import process_space
+
 
 def root_of(parent_pid: int) -> Path:
     """Workers inherit the key however they are started, and no other process knows it."""
     secret = bytes(multiprocessing.current_process().authkey) + str(parent_pid).encode()
     key = hashlib.sha256(secret).hexdigest()[:20]
-    return Path(tempfile.gettempdir(), f"fitprof-sections-{_process_space()}-{parent_pid}-{key}")
-
-
-def _process_space() -> str:
-    """A name for where process ids mean the same. Hosts and containers may share a folder."""
-    space = ""
-    with suppress(OSError):
-        space = os.readlink("/proc/self/ns/pid")
-    return hashlib.sha256(f"{platform.node()} {space}".encode()).hexdigest()[:8]
+    return Path(tempfile.gettempdir(), f"fitprof-sections-{process_space()}-{parent_pid}-{key}")
 
 
 def remove_abandoned_folders() -> None:
     """Those of runs that were killed."""
-    for folder in Path(tempfile.gettempdir()).glob(f"fitprof-sections-{_process_space()}-*-*"):
+    for folder in Path(tempfile.gettempdir()).glob(f"fitprof-sections-{process_space()}-*-*"):
         pid = folder.name.split("-")[3]
         if pid.isdecimal() and not psutil.pid_exists(int(pid)):
             shutil.rmtree(folder, ignore_errors=True)

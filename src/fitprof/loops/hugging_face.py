@@ -7,6 +7,7 @@ of a run, a few of its methods have wrappers. They miss an exception from anothe
 
 import atexit
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -117,6 +118,17 @@ def _calling_trainer() -> Any:
     raise RuntimeError("HuggingFaceCallback was called by no transformers.Trainer")
 
 
+def _resumed_from() -> str | None:
+    """The Trainer keeps it only in the argument of `train`, where it replaces True by a path."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if "resume_from_checkpoint" in frame.f_code.co_varnames:
+            path = frame.f_locals.get("resume_from_checkpoint")
+            return os.fspath(path) if isinstance(path, str | os.PathLike) else None
+        frame = frame.f_back
+    return None
+
+
 def checkpointing_option(args: Any) -> str | None:
     """The argument that turns it on. transformers 5 renamed it."""
     names = ("activation_checkpointing", "gradient_checkpointing")
@@ -175,7 +187,8 @@ class _Training:
         self._wrap(trainer, "training_step", self._step)
         self._wrap(trainer, "evaluate", self._between(events.validation_begins, self._validated))
         timing_saves = Guard("timing checkpoints", self._session.notifier)
-        timing_saves(self._wrap, trainer, transformers_api.SAVE, self._phase(CHECKPOINT))
+        timing_saves(self._wrap, trainer, transformers_api.SAVE, self._saves)
+        self._session.undo.callback(wrap_method(trainer, "get_eval_dataloader", self._eval_loader))
         self._wrap(trainer, "log", self._phase(LOGGING))
         self._wrap(trainer.accelerator, "backward", self._backward)
         self._wrap(trainer.accelerator, "clip_grad_norm_", self._phase(OPTIMIZER))
@@ -191,6 +204,20 @@ class _Training:
         state, batches = trainer.state, trainer.args.gradient_accumulation_steps
         left = (state.max_steps - state.global_step) * batches
         self._session.loop_starts(left, state.num_train_epochs - int(state.epoch or 0))
+        self._session.resumes(_resumed_from(), lambda: trainer.state.global_step)
+
+    def _saves(self, *_: Any, **__: Any) -> Any:
+        self._guard(self._note_checkpoint)
+        return self._phase(CHECKPOINT)()
+
+    def _note_checkpoint(self) -> None:
+        name = f"checkpoint-{self._trainer.state.global_step}"
+        self._session.saves_checkpoint(os.path.join(self._trainer.args.output_dir, name))
+
+    def _eval_loader(self, make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        loader = make(*args, **kwargs)
+        self._guard(lambda: self._events.validation_loader_ready([wrappers.inner_loader(loader)]))
+        return loader
 
     def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         self._session.undo.callback(wrap_method(owner, name, partial(_inside, around)))

@@ -167,6 +167,7 @@ class _Loop:
         self._fabric_precision = lightning_api.fabric_precision(model)
         self._graphs = torch_api.compiled_graphs()
         self._events = session.begin(run)
+        session.resumes(None, None)
         self._hooks = PhaseHooks(model, optimizers, self._events, session, run.setup)
         Guard("finding the phases of a step", session.notifier)(self._hooks.attach)
         if not self._hooks.attached:
@@ -214,6 +215,7 @@ class _Loop:
             hooks.reset()
             hooks.saw_gradients, ours.interrupts = False, self._events.slot
             self._events.validation_begins(in_step=True)
+            self._events.validation_loader_ready([wrappers.inner_loader(ours.loader)])
         else:
             self._epoch_begins(ours)
 

@@ -15,6 +15,7 @@ NoteKind = Literal[
     "traces",
     "benchmark",
 ]
+NOT_ENDED = "The run had not ended when this was saved."
 # The first release stored no kinds. Its wording is fixed, so it can tell them.
 _FIRST_WORDING: dict[NoteKind, str] = {
     "steps": "clean step",

@@ -7,10 +7,13 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from fitprof.record.attempts import Attempt
 from fitprof.record.conditions import Conditions
 from fitprof.record.graph import StepGraph
 from fitprof.record.job import Collective, Job, RankTimes, Straggling
+from fitprof.record.machine import MachineUse
 from fitprof.record.memory import Holder, MemoryUse
+from fitprof.record.stretches import Stretch
 
 FORMAT_VERSION = 1
 WARMUP_STEPS = 2  # the first of a run, which are never clean
@@ -345,7 +348,7 @@ class Trace(Struct, kw_only=True):
 
     file: str
     rank: int = 0
-    reason: str = "schedule"  # schedule, slowdown or request
+    reason: str = "schedule"  # schedule, slowdown, request or capture
     first_step: int | None = None
     device: str | None = None
     has_tensor_cores: bool | None = None
@@ -414,6 +417,15 @@ class Stack(Struct, array_like=True):
     ms: float
 
 
+class StretchLines(Struct):
+    """The lines of the stretch that begins at `step`, from its latest samples."""
+
+    step: int
+    sampled_from: int  # a step
+    lines: list[Line]
+    stacks: list[Stack]
+
+
 class Garbage(Struct, kw_only=True):
     """The garbage collector's pauses in clean steps. The first two are for one step."""
 
@@ -465,6 +477,7 @@ class Rank(Struct, kw_only=True):
     errors_ms: dict[str, float] | None = None  # the standard error of each phase's mean
     peak_bytes: int | None = None
     reserved_bytes: int | None = None
+    machine: MachineUse | None = None
 
 
 class Tracking(Struct, kw_only=True):
@@ -495,6 +508,10 @@ class Record(Struct, kw_only=True):
     totals: Totals = field(default_factory=Totals)
     steps: Steps | None = None
     series: list[Point] = []
+    stretches: list[Stretch] = []
+    stretch_lines: list[StretchLines] = []  # of the usual one and the last
+    machine: MachineUse | None = None
+    attempts: list[Attempt] = []  # of a job that was resumed; this run is the last
     memory: Memory = field(default_factory=Memory)
     estimate: StepCost | None = None
     prediction: PredictedStep | None = None

@@ -16,6 +16,7 @@ from fitprof.record.parts import FORMAT_VERSION, PHASES, Record
 
 PROFILE_FILE = "profile.json"
 STAGES = ("validate", "test", "predict")
+DEATH = "SIGKILL, a crash or the loss of its host"  # the error of a run that could store none
 MAX_PROFILE_BYTES = 256 << 20
 _QUIET_S = 2.0
 
@@ -148,5 +149,6 @@ def _is_consistent(record: Record) -> bool:
     return (
         all(s.total_ms > 0 and s.count > 0 and record.totals.steps > 0 for s in steps if s)
         and all(p.total_ms and len(p.phases_ms) in widths for p in record.series if p.clean)
+        and all(s.total_ms > 0 and s.steps > 0 for s in record.stretches)
         and record.setup.world_size > 0
     )

@@ -14,7 +14,7 @@ from fitprof.analysis.findings.tunable import tune_command
 from fitprof.analysis.metrics import summary
 from fitprof.analysis.units import count, ms, plural, seconds, share, size
 from fitprof.record.parts import Record
-from fitprof.render import verdict
+from fitprof.render import restarts, verdict
 from fitprof.render.grid import display_width
 from fitprof.render.terminal import NO_BREAK, inert
 
@@ -111,6 +111,7 @@ def _figures(record: Record) -> list[str]:
     return [
         *_row("Step", _step(record), 2),
         *_row("Run", _run(record), 2),
+        *_row("Job", restarts.summary(record) or "", 2),
         *_row("Speed", _speed(record), 1),
         *_row("Memory", _memory(record), 1),
     ]

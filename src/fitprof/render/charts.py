@@ -40,6 +40,7 @@ class Plot(NamedTuple):
     breaks: list[int]  # the marks before which the line has a gap
     bands: list[tuple[float, float, str]]  # from, to, and the class that colours it
     span: float
+    levels: list[tuple[int, int, float]] = []  # from, to and the mean, of each steady stretch
 
     @property
     def highest(self) -> str:
@@ -99,12 +100,18 @@ def over_the_run(record: Record) -> list[Plot]:
     traced = [(p.step - 0.5, p.step + p.steps - 0.5, "traced") for p in series if p.traced]
     timed = [(n, point) for n, point in enumerate(series) if point.clean and point.total_ms]
     breaks = [k for k in range(1, len(timed)) if timed[k][0] > timed[k - 1][0] + 1]
-    plots = [Plot("Step time", "ms", "step", [_timed(p) for _, p in timed], breaks, traced, span)]
+    marks = [_timed(point) for _, point in timed]
+    plots = [Plot("Step time", "ms", "step", marks, breaks, traced, span, _levels(record))]
     for title, field in (("Device memory", "device_bytes"), ("Process memory", "process_bytes")):
         sampled = [(p.step + p.steps - 1, value) for p in series if (value := getattr(p, field))]
         marks = [ChartPoint(step, value, f"step {step:,}") for step, value in sampled]
         plots.append(Plot(title, "bytes", "step", marks, [], traced, span))
     return [plot for plot in plots if len(plot.marks) > 1 and min(m.y for m in plot.marks) >= 0]
+
+
+def _levels(record: Record) -> list[tuple[int, int, float]]:
+    stretches = record.stretches if len(record.stretches) > 1 else []
+    return [(each.step, each.end, each.total_ms) for each in stretches]
 
 
 def _timed(point: Point) -> ChartPoint:

@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from fitprof.analysis import blocks, roofline, run_time, units
 from fitprof.analysis.findings import Finding, findings, job_findings, trace_findings, verdict
+from fitprof.analysis.findings.changes import sentences
 from fitprof.analysis.metrics import main_trace
 from fitprof.analysis.params import params
 from fitprof.analysis.ranking import ComparisonResult
@@ -21,7 +22,18 @@ from fitprof.record.notes import NoteKind
 from fitprof.record.parts import Limits, Record, StepCost, Trace
 from fitprof.record.plan import PlanTable
 from fitprof.record.tuning import Tuning
-from fitprof.render import charts, compute, frames, jobs, lanes, links, memory, plans, views
+from fitprof.render import (
+    charts,
+    compute,
+    frames,
+    jobs,
+    lanes,
+    links,
+    memory,
+    plans,
+    restarts,
+    views,
+)
 from fitprof.render import comparison as comparisons
 from fitprof.render import traces as trace_views
 from fitprof.render import tuning as tunings
@@ -49,7 +61,7 @@ def _templates() -> jinja2.Environment:
         compute=compute, lane_charts=lanes, roofline=roofline, run_time=run_time
     )
     environment.globals.update(verdicts=verdicts, trace_views=trace_views, comparisons=comparisons)
-    environment.globals.update(jobs=jobs, memory_views=memory)
+    environment.globals.update(jobs=jobs, memory_views=memory, restarts=restarts)
     environment.filters["prose"] = _prose
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
@@ -96,6 +108,7 @@ def report(
             found=findings(record),
             started=f"{started:%Y-%m-%d %H:%M} UTC",
             why=why,
+            changes=sentences(record.stretches, record.setup.world_size),
             stages=stages or {},
             in_mlflow=in_mlflow,
             href=href,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TextIO
 
 from fitprof.analysis import roofline
-from fitprof.analysis.findings import Finding, findings, trace_findings
+from fitprof.analysis.findings import Finding, changes, findings, trace_findings
 from fitprof.analysis.findings.tunable import tune_command
 from fitprof.analysis.ranking import ComparisonResult
 from fitprof.analysis.units import ms, plural, seconds, size
@@ -18,7 +18,19 @@ from fitprof.record.parts import Benchmark, Limits, PredictedStep, Record, StepC
 from fitprof.record.plan import PlanTable
 from fitprof.record.tuning import Tuning
 from fitprof.render import comparison as comparisons
-from fitprof.render import compute, frames, grid, jobs, links, memory, plans, traces, verdict, views
+from fitprof.render import (
+    compute,
+    frames,
+    grid,
+    jobs,
+    links,
+    memory,
+    plans,
+    restarts,
+    traces,
+    verdict,
+    views,
+)
 from fitprof.render import tuning as tunings
 from fitprof.render.views import Table
 
@@ -26,6 +38,7 @@ NO_BREAK = "\N{NO-BREAK SPACE}"
 _CONTROLS = ("C", "Zl", "Zp")  # Unicode's categories, with its line and paragraph separators
 _BAR, _MAX_BATCH = 12, 64  # characters
 _MAX_UNCOUNTED = 2  # operators that the estimate's line names
+_MOST_CHANGES = 10
 _ENDS = ((-1, min), (1, max))
 
 
@@ -53,7 +66,7 @@ def _width() -> int:
     return max(60, shutil.get_terminal_size((120, 24)).columns)
 
 
-def _line(text: str, indent: str = "", hanging: str = "  ") -> str:
+def wrapped(text: str, indent: str = "", hanging: str = "  ") -> str:
     return textwrap.fill(
         inert(text),
         min(_width(), 100),
@@ -64,8 +77,8 @@ def _line(text: str, indent: str = "", hanging: str = "  ") -> str:
     ).replace(NO_BREAK, " ")
 
 
-def _blocks(*blocks: str | Iterable[str]) -> str:
-    texts = (block if isinstance(block, str) else "\n".join(block) for block in blocks)
+def blocks(*parts: str | Iterable[str]) -> str:
+    texts = (block if isinstance(block, str) else "\n".join(block) for block in parts)
     return "\n\n".join(filter(None, texts))
 
 
@@ -75,17 +88,17 @@ def table(content: Table, whole_rows: bool = False) -> str:
         return ""
     cells = [list(map(inert, row)) for row in (content.headers, *content.rows)]
     lines = grid.lines(cells, content.text_columns, sys.maxsize if whole_rows else _width() - 2)
-    return "\n".join([_line(content.title), *(f"  {line}".rstrip() for line in lines)])
+    return "\n".join([wrapped(content.title), *(f"  {line}".rstrip() for line in lines)])
 
 
-def _findings(found: list[Finding], record: Record | None = None) -> Iterable[str]:
+def listed(found: list[Finding], record: Record | None = None) -> Iterable[str]:
     for number, finding in enumerate(found, 1):
         title = verdict.title(finding)
         yield f"  {number}. {title[0].upper()}{title[1:]}"
         if saving := verdict.saving(finding, record):
             yield f"     {saving}"
-        yield _line(finding.evidence, indent="     ", hanging="")
-        yield _line(finding.advice, indent="     ", hanging="")
+        yield wrapped(finding.evidence, indent="     ", hanging="")
+        yield wrapped(finding.advice, indent="     ", hanging="")
         if finding.where:
             yield f"     {inert(finding.where)}"
 
@@ -96,7 +109,7 @@ def _pairs(figures: Mapping[str, str]) -> str:
 
 
 def notes(texts: list[str]) -> str:
-    return "\n".join(["Notes", *(_line(f"- {text}", "  ") for text in texts)]) if texts else ""
+    return "\n".join(["Notes", *(wrapped(f"- {text}", "  ") for text in texts)]) if texts else ""
 
 
 def _offer(record: Record, found: list[Finding]) -> str:
@@ -104,35 +117,41 @@ def _offer(record: Record, found: list[Finding]) -> str:
     return f"To try the fixes and measure their speed-up:\n  {command}" if command else ""
 
 
-def summary(record: Record) -> str:
-    """Everything about a run, as `fitprof show` prints it."""
+def summary(record: Record, state: str | None = None) -> str:
+    """Everything about a run, as `fitprof show` prints it. `state` is for one that goes on."""
     found, setup, totals = findings(record), record.setup, record.totals
     ending = "" if record.status == "finished" else f", {record.status}"
     run = (
         f"{record.stage} of {setup.model} on {setup.device}: "
         f"{plural(totals.steps, 'step')} in {seconds(totals.wall_s)}{ending}"
     )
-    figures = [_line(run)]
-    hang = [_line(text, "  ", "") for text in (record.hang or verdict.ending(record),) if text]
+    figures = [wrapped(run)]
+    hang = [
+        wrapped(text, "  ", "")
+        for text in (state or record.hang or verdict.ending(record),)
+        if text
+    ]
     if shown := views.key_figures(record):
-        figures.append(_line(_pairs(shown)))
+        figures.append(wrapped(_pairs(shown)))
     split = views.run_split(record)
-    whole = [_line(f"The run's {seconds(totals.wall_s)}: {_pairs(split)}", "  ")] * bool(split)
+    whole = [wrapped(f"The run's {seconds(totals.wall_s)}: {_pairs(split)}", "  ")] * bool(split)
     if record.estimate:
         source = "counted in a trace" if record.estimate.route == "trace" else "estimated"
-        figures.append(_line(f"{source}: {views.estimate_line(record.estimate)}"))
-    return _blocks(
-        [_line(f"fitprof verdict: {verdict.headline(record, found)}"), *hang, *whole],
-        _findings(found, record),
+        figures.append(wrapped(f"{source}: {views.estimate_line(record.estimate)}"))
+    return blocks(
+        [wrapped(f"fitprof verdict: {verdict.headline(record, found)}"), *hang, *whole],
+        listed(found, record),
         _offer(record, found),
         figures,
+        _changes(record),
+        _job(record),
         table(views.phases(record.steps)) if record.steps else "",
         table(memory.holders(use, 8)) if (use := record.memory.use) and use.shortage else "",
         table(views.between_steps(record)),
         table(views.lines(record.lines, 6, 0.03 * record.steps.total_ms if record.steps else 0)),
         table(compute.by_line(record, 6)),
         table(views.ranks(record.ranks, limit=16)),
-        *(_job_tables(record.traced_job) if record.traced_job else ()),
+        *(job_tables(record.traced_job) if record.traced_job else ()),
         table(views.modules(record.modules, limit=12, least_share=0.03)),
         table(compute.layer_types(record, 5)),
         table(views.sections(record.sections, limit=15)),
@@ -140,6 +159,17 @@ def summary(record: Record) -> str:
         [inert(f"trace {traces.title(trace)}") for trace in record.traces[:20]],
         notes(record.notes),
     )
+
+
+def _changes(record: Record) -> list[str]:
+    told = changes.sentences(record.stretches, record.setup.world_size)[-_MOST_CHANGES:]
+    return ["Changes", *(wrapped(f"- {text}", "  ") for text in told)] if told else []
+
+
+def _job(record: Record) -> list[str]:
+    if (job := restarts.summary(record)) is None:
+        return []
+    return [wrapped(f"The job: {job}. {restarts.advice(record)}"), table(restarts.table(record))]
 
 
 def location(run: Tracking, page: str = "report.html") -> str:
@@ -160,29 +190,29 @@ def estimate_line(cost: StepCost, predicted: PredictedStep | None = None) -> str
     uncounted += f" and {more} more" if more else ""
     batch = textwrap.shorten(cost.batch_in_words, _MAX_BATCH, placeholder=" ...")
     lead = f"fitprof estimate for {batch}{route}"
-    return _line(f"{lead}: {views.estimate_line(cost)}{time}{uncounted}")
+    return wrapped(f"{lead}: {views.estimate_line(cost)}{time}{uncounted}")
 
 
 def no_estimate(obstacle: str | None, traced: bool) -> str:
     later = " FLOPs will be counted from a trace of real steps." if traced else ""
-    return _line(f"fitprof has no estimate before the first step: {obstacle}.{later}")
+    return wrapped(f"fitprof has no estimate before the first step: {obstacle}.{later}")
 
 
 def estimate(cost: StepCost) -> str:
-    return _blocks(
+    return blocks(
         table(views.estimate(cost)), *map(table, views.costs(cost, limit=25)), notes(cost.notes)
     )
 
 
 def plan(content: PlanTable) -> str:
-    lead = _line(f"fitprof plan: {plans.recommendation(content)}")
+    lead = wrapped(f"fitprof plan: {plans.recommendation(content)}")
     setup = [
-        [_line(title), "", *map(inert, code.split("\n"))]  # not indented, to be pasted
+        [wrapped(title), "", *map(inert, code.split("\n"))]  # not indented, to be pasted
         for title, code in plans.setups(content)[: bool(content.recommended)]
     ]
-    return _blocks(
+    return blocks(
         lead,
-        _line(f"{plans.why(content)} {plans.job(content)}".strip(), hanging=""),
+        wrapped(f"{plans.why(content)} {plans.job(content)}".strip(), hanging=""),
         *map(table, plans.tables(content)),
         *setup,
         notes(content.notes),
@@ -191,12 +221,12 @@ def plan(content: PlanTable) -> str:
 
 def tuning(content: Tuning) -> str:
     command = [inert(f"  Run: {content.tuned_command}")] * bool(content.tuned_command)
-    steps = command + [_line(step, "  ") for step in tunings.steps_to_take(content)]
-    return _blocks(
-        [_line(f"fitprof tune: {tunings.headline(content)}")],
-        _line(f"{tunings.basis(content)} {tunings.spent(content)}".strip(), hanging=""),
+    steps = command + [wrapped(step, "  ") for step in tunings.steps_to_take(content)]
+    return blocks(
+        [wrapped(f"fitprof tune: {tunings.headline(content)}")],
+        wrapped(f"{tunings.basis(content)} {tunings.spent(content)}".strip(), hanging=""),
         ["To get it" if content.changes else "To try it", *steps] if steps else "",
-        [_line(f"Warning: {warning}") for warning in content.warnings],
+        [wrapped(f"Warning: {warning}") for warning in content.warnings],
         table(tunings.parts(content)),
         table(tunings.losers(content)),
         notes(tunings.notes(content)),
@@ -204,22 +234,22 @@ def tuning(content: Tuning) -> str:
 
 
 def benchmark(result: Benchmark) -> str:
-    return _blocks(table(views.benchmark(result)), notes(result.notes))
+    return blocks(table(views.benchmark(result)), notes(result.notes))
 
 
 def trace(content: Trace, sort_by: str | None, rows: int, limits: Limits | None) -> str:
     found = trace_findings(content)
     peak = roofline.peak_for(content.rates[0].kind, limits) if content.rates else None
-    return _blocks(
+    return blocks(
         [
             inert(traces.title(content)),
             f"verdict: {verdict.of_trace(found, content)}",
-            *_findings(found),
+            *listed(found),
         ],
         table(traces.figures(content)),
         table(traces.operators(frames.top_operators(content, sort_by, rows))),
         table(compute.operators(content, limits, rows)),
-        _line(compute.limits_line(limits, peak, "this machine's CPU")) if content.rates else "",
+        wrapped(compute.limits_line(limits, peak, "this machine's CPU")) if content.rates else "",
         table(traces.kernels(content)),
         table(jobs.collectives(content.collectives, content.steps)),
         notes(traces.notes(content)),
@@ -228,18 +258,18 @@ def trace(content: Trace, sort_by: str | None, rows: int, limits: Limits | None)
 
 def memory_use(use: MemoryUse, found: list[Finding]) -> str:
     kinds = _pairs({kind: size(count) for kind, count in memory.parts(use).items()})
-    return _blocks(
-        [_line(f"{memory.headline(use)}."), *_findings(found)],
-        _line(f"{memory.title(use)}: {kinds}"),
+    return blocks(
+        [wrapped(f"{memory.headline(use)}."), *listed(found)],
+        wrapped(f"{memory.title(use)}: {kinds}"),
         table(memory.holders(use, 15)),
         memory.chart(use),
         notes(use.notes),
     )
 
 
-def _job_tables(content: Job) -> list[str]:
+def job_tables(content: Job) -> list[str]:
     return [
-        _line(jobs.replay(content), hanging=""),
+        wrapped(jobs.replay(content), hanging=""),
         table(jobs.collectives(content.collectives, content.steps)),
         table(jobs.ranks(content, limit=16)),
     ]
@@ -247,7 +277,7 @@ def _job_tables(content: Job) -> list[str]:
 
 def job(content: Job, found: list[Finding]) -> str:
     head = [f"The job: {jobs.title(content)}", f"verdict: {verdict.of_job(found, content)}"]
-    return _blocks([*head, *_findings(found)], *_job_tables(content), notes(content.notes))
+    return blocks([*head, *listed(found)], *job_tables(content), notes(content.notes))
 
 
 def _with_bars(chart: comparisons.BarTable, signed: bool) -> Table:
@@ -283,15 +313,15 @@ def comparison(result: ComparisonResult, ui_command: str | None = None) -> str:
         tables = [comparisons.settings(result), *tables, comparisons.figures(result)]
     link = [f"In MLflow: {result.mlflow_link}"] * bool(result.mlflow_link)
     link += [f"  serve it with: {ui_command}"] * bool(link and ui_command)
-    return _blocks(
-        [inert(comparisons.headline(result)), _line(comparisons.basis(result))],
-        [_line(f"WARNING: {alert}") for alert in comparisons.alerts(result)],
+    return blocks(
+        [inert(comparisons.headline(result)), wrapped(comparisons.basis(result))],
+        [wrapped(f"WARNING: {alert}") for alert in comparisons.alerts(result)],
         [
-            _line(text, "  " * bool(n), "")
+            wrapped(text, "  " * bool(n), "")
             for n, text in enumerate(comparisons.slower_verdict(result))
         ],
         *map(table, tables),
         notes(comparisons.warnings(result)),
         map(inert, link),
-        map(_line, comparisons.gate(result)),
+        map(wrapped, comparisons.gate(result)),
     )

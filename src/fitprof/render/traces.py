@@ -41,6 +41,7 @@ def _calls(number: float) -> str:
 
 def title(trace: Trace) -> str:
     why = {"slowdown": ", started by a slowdown", "request": ", started by trace_next"}
+    why["capture"] = ", started by fitprof capture"
     start = "" if trace.first_step is None else f" from step {trace.first_step:,}"
     steps = plural(trace.figures["steps"], "step") if trace.figures else "not analysed"
     return f"{trace.file}: {steps}{start}{why.get(trace.reason, '')}"

@@ -6,6 +6,7 @@ from fitprof.analysis.findings.finding import TIP
 from fitprof.analysis.units import count, ms, share
 from fitprof.record.job import Job
 from fitprof.record.parts import Record, Trace
+from fitprof.record.storage import DEATH
 from fitprof.render import memory
 
 _WORTH_TELLING = 0.1
@@ -34,6 +35,9 @@ TITLES = {
     "slow_hooks": "a hook or logging is slow",
     "validation_heavy": "validation takes much of the run",
     "checkpoint_heavy": "checkpoints take much of the run",
+    "checkpoint_interval": "checkpoints are too rare or too frequent for this job's failures",
+    "gpu_throttled": "the GPU is throttled",
+    "storage_saturated": "training waits for a saturated disk",
     "recompilation": "torch.compile keeps recompiling",
     "slowdown": "steps get slower over the run",
     "stalls": "some steps stall",
@@ -74,6 +78,8 @@ def ending(record: Record) -> str | None:
     """A sentence for a run that neither finished nor failed."""
     if record.status == "running":
         return "The run had not ended when this was saved: it is still running, or was killed."
+    if record.error == DEATH:
+        return f"The run died before its end, by {DEATH}."
     cause = f", by {record.error}" if record.error else ""
     return f"The run was killed before its end{cause}." if record.status == "killed" else None
 
@@ -126,6 +132,6 @@ def saving(finding: Finding, record: Record | None = None) -> str:
         return ""
     known = finding.expected_ms is not None
     gain_ms = finding.saving_ms if finding.expected_ms is None else finding.expected_ms
-    part = run_time.share_of_run(record, gain_ms) if record else None
+    part = run_time.share_of_run(record, gain_ms) if record and finding.id != "slowdown" else None
     of_run = f", {share(part)} of the run" * bool(part)
     return f"A fix {'should save' if known else 'saves at most'} {ms(gain_ms)} per step{of_run}."

@@ -10,6 +10,7 @@ from fitprof.analysis.derive.measurements import Measurements, with_measured, wi
 from fitprof.analysis.derive.memory import with_memory
 from fitprof.analysis.derive.modules import with_modules
 from fitprof.analysis.derive.steps import with_steps
+from fitprof.analysis.derive.stretches import with_changes
 from fitprof.analysis.derive.throughput import with_throughput
 from fitprof.analysis.derive.traces import with_traces
 from fitprof.analysis.derive.work import with_work
@@ -31,6 +32,7 @@ _DERIVATIONS: list[tuple[str, NoteKind, Derivation]] = [
     ("measuring FLOP/s", "throughput", with_throughput),
     ("finding the modules' shares", "modules", with_modules),
     ("finding the lines' times", "lines", with_lines),
+    ("explaining changes", "steps", with_changes),
 ]
 
 
@@ -48,12 +50,13 @@ class Assembly:
         head: R,
         times: Times,
         results: list[tuple[NoteKind, Measurements]],
-        why_absent: dict[str, str],
+        known: Measurements,
         others: ranks.Gathered | None = None,
     ) -> R:
-        """`others` are the other ranks' results, for rank 0 at the end."""
-        fields: dict[str, Any] = {"workload": times.workload, "why_absent": why_absent}
+        """`known` is from no collector. `others` are the other ranks', for rank 0 at the end."""
+        fields: dict[str, Any] = known.fields_set() | {"workload": times.workload}
         record: Record = replace(head, totals=times.totals, steps=times.steps, series=times.series)
+        record.stretches = times.stretches
         for _, result in results:
             fields |= result.fields_set()
         measured = Measurements(**fields)

@@ -65,6 +65,10 @@ class Collectors:
         if isinstance(owner, Collector):
             owner.guard(event, owner)
 
+    @property
+    def at_work(self) -> bool:
+        return any(each.guard.on and each.at_work for each in self._all)
+
     def refresh(self, only: object = None) -> None:
         """Asks for new results. It is for the training thread alone."""
         for each in self._all:

@@ -4,10 +4,11 @@ from typing import Any
 
 from fitprof.collect.protocol import Context
 from fitprof.collect.steps import slots
-from fitprof.collect.steps.batches import BatchReaders
+from fitprof.collect.steps.batches import BatchReaders, flatten_loaders
 from fitprof.collect.steps.clock import short_waits
 from fitprof.collect.steps.slots import IDLE, LOADER, PROFILER, STARTUP, VALIDATION
 from fitprof.collect.steps.step import Step
+from fitprof.collect.workers import registry
 from fitprof.guard import Guard
 from fitprof.session.collectors import Collectors
 from fitprof.session.recorder import StepRecorder
@@ -32,6 +33,8 @@ class LoopEvents:
             run.model, run.loaders, run.stage == "fit", context.settings.count_samples
         )
         self._counting = Guard("counting samples", self._notifier)
+        self._reaching = Guard("reaching the loader's workers", self._notifier)
+        self._workers, self._loaders = context.workers, run.loaders
         self._between_epochs = slots.EPOCH_HOOK + run.between_epochs
         self._in_epoch = self._in_validation = False
         self._fresh = True  # the loader has yet to give its first batch
@@ -54,8 +57,12 @@ class LoopEvents:
         self._readers.clear()
         self._scheduler.loader_ready()
         self._between_steps(STARTUP)
+        self._reaching(self._workers.attach, flatten_loaders(self._loaders()))
         self._fresh = True
         self._timer.switch(STARTUP)
+
+    def validation_loader_ready(self, loaders: list[Any]) -> None:
+        self._reaching(self._workers.attach, loaders, registry.VALIDATION)
 
     def epoch_begins(self) -> None:
         self._in_epoch = self._fresh = True

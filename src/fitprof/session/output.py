@@ -26,12 +26,13 @@ from fitprof.session import sweep
 from fitprof.session.launch import HydraJob, Launch
 from fitprof.session.outcome import Outcome
 from fitprof.settings import Settings
+from fitprof.tracking import system_metrics
 from fitprof.tracking.destination import Destination, configured_run
 from fitprof.tracking.sender import Sender
 
 T = TypeVar("T")
 _EXCHANGE_EVERY_S, _SYNC_EVERY_S = 0.5, 300.0
-_MOST_PENDING = 100
+_MOST_PENDING, _BUSY_S = 100, 5.0
 _DERIVED_SIZE = 3  # the report and the tables, in profiles
 
 
@@ -56,7 +57,7 @@ class Output:
         self._loggers: list[tuple[Guard, Any]] = []
         self._warned_of_disk = self._warned_of_mlflow = False
         self._synced_at = self._saved_at = self._exchanged_at = time.monotonic()
-        self._save_interval_s, self._traces_saved = 1.0, 0
+        self._save_interval_s, self._traces_saved, self._system_steps = 1.0, 0, count()
 
     @property
     def run_id(self) -> str | None:
@@ -139,14 +140,23 @@ class Output:
         destination = destination or configured
         below = fit.artifact_path if fit and fit.run_id == destination.run_id else None
         if destination.named or self._head.stage == "fit":
-            self._sender = Sender(destination, self._head, below)
+            self._start_sender(destination, below)
         else:
             self._pending = (destination, deque(maxlen=_MOST_PENDING))
+
+    def _start_sender(self, destination: Destination, below: str | None) -> None:
+        self._sender = Sender(destination, self._head, below)
+        if self.folder is not None:
+            self._sender.follow(self.folder)
+
+    @property
+    def destination(self) -> Destination | None:
+        return self._sender.destination if self._sender else None
 
     def _start_pending_run(self, wanted: bool) -> None:
         if wanted and self._pending is not None:
             (destination, points), self._pending = self._pending, None
-            self._sender = self._mlflow(Sender, destination, self._head, None)
+            self._mlflow(self._start_sender, destination, None)
             for point in points:
                 self._send(point)
 
@@ -165,6 +175,18 @@ class Output:
     def _send(self, point: Point) -> None:
         if self._sender is not None:
             self._mlflow(self._sender.log, live_metrics(self._head, point), point.global_step)
+
+    def log_system(self, gauges: dict[str, float], at: float) -> None:
+        """For any thread. It also sends them, if the training is busy between its steps."""
+        sender, unwanted = self._sender, system_metrics.are_logged() or system_metrics.are_refused()
+        if sender is None or sender.destination.monitored or unwanted:
+            return
+        self._mlflow(sender.log, system_metrics.named(gauges), next(self._system_steps), at)
+        if time.monotonic() > self._exchanged_at + _BUSY_S and self.lock.acquire(blocking=False):
+            try:
+                self._mlflow(sender.exchange)
+            finally:
+                self.lock.release()
 
     def log_summary(self, record: Record) -> None:
         if self._loggers:

@@ -19,10 +19,10 @@ _TIMEOUT_S = 5.0
 class RankStore:
     """This run's keys in that store. Without other ranks, it is empty and nothing is asked."""
 
-    def __init__(self, store: Any = None, prefix: str = "", for_watchdog: bool = False) -> None:
+    def __init__(self, store: Any = None, prefix: str = "", for_thread: bool = False) -> None:
         self.answers = store is not None  # its last question
-        self._store, self._prefix, self._for_watchdog = store, prefix, for_watchdog
-        self._cloned = not (for_watchdog and hasattr(store, "clone"))
+        self._store, self._prefix, self._for_thread = store, prefix, for_thread
+        self._cloned = not (for_thread and hasattr(store, "clone"))
         self._call: threading.Thread | None = None
         self._folder: Path | None = None
         self.moved_at = 0.0  # when a value last came or went
@@ -37,9 +37,9 @@ class RankStore:
         joined.set(f"joined/{rank}", b"")
         return joined
 
-    def for_watchdog(self) -> "RankStore":
+    def for_thread(self) -> "RankStore":
         """With a connection of its own, since the training thread may be waiting on this one."""
-        return RankStore(self._store, self._prefix, for_watchdog=True)
+        return RankStore(self._store, self._prefix, for_thread=True)
 
     def ask(self, question: Callable[[], T], timeout_s: float = _TIMEOUT_S) -> T | None:
         """Runs that on a thread, and gives up once no value has come or gone for `timeout_s`.
@@ -55,7 +55,7 @@ class RankStore:
                     self._store, self._cloned = self._store.clone(), True
                 answers.append(question())
 
-        still_waits = self._for_watchdog and self._call and self._call.is_alive()
+        still_waits = self._for_thread and self._call and self._call.is_alive()
         if self._store is not None and not still_waits:
             self.moved_at = time.monotonic()
             self._call = threading.Thread(target=call, name="fitprof-ranks", daemon=True)

@@ -16,12 +16,14 @@ from fitprof.analysis.job.straggling import in_clean_steps
 from fitprof.analysis.job.traced import traced_job
 from fitprof.analysis.metrics import main_trace
 from fitprof.analysis.ranks import standard_errors
+from fitprof.collect.steps.step import CAPTURE
 from fitprof.estimator.devices.limits import links_of
 from fitprof.record.job import RankStep
 from fitprof.record.memory import MemoryUse
 from fitprof.record.notes import RoutineNote
 from fitprof.record.parts import Rank, Record, Trace
 from fitprof.record.storage import encode, write_atomically
+from fitprof.record.stretches import Change
 from fitprof.session.rank_store import RankStore
 
 TIMEOUT_S = 30.0
@@ -42,6 +44,7 @@ class RankResult(msgspec.Struct):
     chunks: dict[str, int] = {}  # of each trace that could not be written to rank 0's folder
     recent: list[RankStep] = []
     shortage: MemoryUse | None = None  # when it was out of memory
+    changes: list[Change] = []
 
 
 class Gathered(NamedTuple):
@@ -92,6 +95,7 @@ class RankLink:
         result = RankResult(_figures(record, self._rank), traces, notes, recent=recent)
         result.error = record.error if record.status == "failed" else None
         result.shortage = use if (use := record.memory.use) and use.shortage else None
+        result.changes = [each.change for each in record.stretches if each.change]
         files = sorted(self._own_folder.glob("*.gz")) if self._own_folder else []
 
         def send() -> None:
@@ -148,6 +152,7 @@ def _figures(record: Record, rank: int) -> Rank:
         errors_ms=standard_errors(record.series),
         peak_bytes=memory.peak_bytes,
         reserved_bytes=memory.reserved_bytes,
+        machine=record.machine,
     )
 
 
@@ -162,6 +167,7 @@ def compare(record: Record, gathered: Gathered) -> None:
         record.straggling = in_clean_steps(recent)
     own = main_trace(record)
     traces = [t for t in record.traces if t.rank_times and own and (t.rank != own.rank or t is own)]
+    traces = [t for t in traces if own and (t.reason == CAPTURE) == (own.reason == CAPTURE)]
     if len(traces) > 1:
         record.traced_job = traced_job(traces, links_of(traces[0].device))
 
@@ -188,7 +194,11 @@ def merge(record: Record, results: list[RankResult]) -> list[str]:
             traces.append(trace)
     record.traces = traces
     notes = [f"Rank {r.figures.rank}: {note}" for r in results for note in r.notes][:_MOST_NOTES]
-    if record.setup.sharded and results and len({trace.rank for trace in traces}) < 2:
+    if (
+        record.setup.sharded
+        and results
+        and len({t.rank for t in traces if t.reason != CAPTURE}) < 2
+    ):
         notes.append(
             RoutineNote(
                 "The ranks of a sharded model wait for each other inside forward and backward, so "

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from fitprof.analysis.derive.measurements import Workload
+from fitprof.collect.machine.means import Integrals
 from fitprof.collect.run import RunInfo
 from fitprof.collect.steps import slots
 from fitprof.collect.steps.clock import DeviceClock
@@ -15,10 +16,12 @@ from fitprof.guard import Guard
 from fitprof.notifier import Notifier
 from fitprof.private import torch_api
 from fitprof.record.parts import LOGGING, WARMUP_STEPS, Point, Steps, Totals
+from fitprof.record.stretches import Stretch
 from fitprof.session.collectors import Collectors
 from fitprof.session.scheduler import Scheduler
 from fitprof.session.timing.recent import RecentSteps
 from fitprof.session.timing.statistics import StepStatistics
+from fitprof.session.timing.stretches import Stretches
 from fitprof.session.timing.timer import SlotTimer
 from fitprof.session.timing.totals import RunTotals
 
@@ -43,6 +46,7 @@ class Times(NamedTuple):
     steps: Steps | None
     series: list[Point]
     workload: Workload | None
+    stretches: list[Stretch]
 
 
 class StepRecorder:
@@ -58,6 +62,7 @@ class StepRecorder:
         notifier: Notifier,
         log: Callable[[Point], None],
         upkeep: Callable[[], None],
+        machine: Callable[[], Integrals | None],
     ) -> None:
         self._reading_clock = Guard("the device's clock", notifier)
         self._summing = Guard("step timing", notifier, kind="steps")
@@ -71,6 +76,9 @@ class StepRecorder:
         self._log, self._upkeep, self._book_at, setup = log, upkeep, 0, run.setup
         self._on_device, accumulates = clock is not None, (setup.accumulate_grad_batches or 1) > 1
         self._statistics = StepStatistics(setup.log_every_n_steps or 0, accumulates)
+        self.stretches, self._machine = Stretches(self._on_device), machine
+        self._cutting = Guard("finding changes", notifier, kind="steps")
+        self._of_clean_steps = False
         self._lock = threading.RLock()  # of the statistics, which the watchdog's thread reads
         self._graphs = torch_api.compiled_graphs()
 
@@ -156,6 +164,8 @@ class StepRecorder:
                 self._scheduler.set_aside(step)
         self._collectors.tell(lambda each: each.steps_timed(steps))
         self._summing(self._add, self._statistics, steps)
+        if steps and self._summing.on:
+            self._cutting(self._mark, steps[-1])
         self.recent.extend(steps)
 
     def _add(self, statistics: StepStatistics, steps: list[Step]) -> None:
@@ -164,6 +174,20 @@ class StepRecorder:
             points = list(filter(None, map(statistics.add, steps)))
         for point in points:  # outside the lock, since a user's logger may hang
             self._log(point)
+
+    def _mark(self, last: Step) -> None:
+        with self._lock:
+            if self._statistics.has_clean_steps and not self._of_clean_steps:  # others stood in
+                self._of_clean_steps, self.stretches = True, Stretches(self._on_device)
+            changes = self.stretches.changes
+            self.stretches.add(self._statistics.mark(last, self._machine()))
+        if self.stretches.changes > changes:
+            self._collectors.tell(lambda each: each.steps_change())
+
+    def recent_steps(self) -> Stretch | None:
+        """For any thread."""
+        with self._lock:
+            return self._cutting(self.stretches.recent)
 
     def stop(self) -> None:
         """Ends a step that an exception cut short. It counts only if its hooks had run."""
@@ -187,13 +211,14 @@ class StepRecorder:
     def times(self) -> Times:
         """For any thread."""
         totals = self.totals.until_now()
-        return self._summing(self._times, totals) or Times(totals, None, [], None)
+        return self._summing(self._times, totals) or Times(totals, None, [], None, [])
 
     def _times(self, totals: Totals) -> Times:
         with self._lock:
             sums = self._statistics
             steps, series, workload = sums.result(self._on_device), sums.series(), sums.workload()
+            stretches = self._cutting(self.stretches.result) or []
         if steps is not None:  # a mean is known only if every batch's count is
             samples, tokens = totals.samples and steps.samples, totals.tokens and steps.tokens
             steps = replace(steps, samples=samples, tokens=tokens)
-        return Times(totals, steps, series, workload)
+        return Times(totals, steps, series, workload, stretches)

@@ -15,7 +15,7 @@ from torch import nn
 
 from fitprof.collect.protocol import Request
 from fitprof.collect.run import RunInfo
-from fitprof.collect.steps.step import WATCHED_STEPS, Step, StepKind, TraceWindow
+from fitprof.collect.steps.step import CAPTURE, WATCHED_STEPS, Step, StepKind, TraceWindow
 from fitprof.collect.traces.schedule import TraceSchedule
 from fitprof.notifier import Notifier
 from fitprof.record.parts import WARMUP_STEPS
@@ -64,7 +64,7 @@ class Scheduler:
         self, settings: Settings, run: RunInfo, notifier: Notifier, ranks: OtherRanks
     ) -> None:
         self._settings, self._run, self._notifier, self._ranks = settings, run, notifier, ranks
-        self._alone = run.setup.world_size == 1
+        self._alone, self._traces_here = run.setup.world_size == 1, settings.traces_rank(run.rank)
         traced = any(map(settings.traces_rank, range(run.setup.world_size)))
         self.traces = TraceSchedule(settings, on=settings.trace and traced and not run.dry_run)
         self._active = True  # False while there is nothing to grant
@@ -99,11 +99,21 @@ class Scheduler:
             step.outgrows = self._unplanned = True
 
     def trace_next(self, steps: int, reason: str = "request") -> None:
-        if self.tracer is not None:
+        if self.tracer is not None and self._traces_here:
             del self._extra_windows[self._settings.max_traces :]
             steps = min(steps, self._settings.max_trace_steps)
             self._extra_windows.append(TraceWindow(reason, steps))
             self._active = True
+
+    def capture(self, first_step: int, steps: int) -> None:
+        """Every rank is asked for the same steps, so theirs can be matched."""
+        if self.tracer is not None:
+            self._extra_windows.append(TraceWindow(CAPTURE, steps, first_step=first_step))
+            self._active = True
+
+    @property
+    def captures(self) -> bool:
+        return any(each.reason == CAPTURE and each.is_open for each in self._extra_windows)
 
     def release(self, owner: object) -> None:
         if owner is self.tracer:
@@ -129,7 +139,14 @@ class Scheduler:
     def loop_starts(self, steps: float, epochs: float) -> None:
         """The most steps and epochs that will run."""
         self._run_steps, short = steps, self.traces.shortfall(steps, epochs)
-        if short and steps and self._run.stage == "fit" and self.tracer and self.traces.on:
+        if (
+            short
+            and steps
+            and self._run.stage == "fit"
+            and self.tracer
+            and self._traces_here
+            and self.traces.on
+        ):
             self._notifier.warn(f"fitprof will record {short[0]}: {short[1]}.")
 
     def loader_ready(self) -> None:
@@ -157,7 +174,7 @@ class Scheduler:
         traces = self.traces
         traces.advance(step.index, step.epoch)
         self._extra_windows = [window for window in self._extra_windows if window.is_open]
-        extra = next(iter(self._extra_windows), None)
+        extra = next((w for w in self._extra_windows if w.first_step <= step.index), None)
         self._unplanned = bool(extra or self._busy_beside or self.wants_batch)
         taken = self._reserved() or (self._alone and self._unplanned)
         self._served = None if taken else self._next_served(step.index)
@@ -165,7 +182,8 @@ class Scheduler:
         self._planned = bool(
             self._reserved() or traces.warming_up or self._served or not step.index
         )
-        own = traces.window if self.tracer and traces.window and traces.window.is_open else None
+        scheduled = traces.window if self.tracer and self._traces_here else None
+        own = scheduled if scheduled and scheduled.is_open else None
         # An extra window that has begun goes on. One that has not waits for the scheduled one.
         step.window = extra if extra and (extra.begun or own is None) else own
         step.owner = self.tracer if step.window else self._served

@@ -1,6 +1,7 @@
 """One profiled stage, from its set-up to its ending."""
 
 import math
+import os
 import time
 import uuid
 from collections.abc import Callable
@@ -11,15 +12,17 @@ from typing import cast
 from msgspec.structs import replace
 
 from fitprof import processes
+from fitprof.analysis.derive.measurements import Measurements
 from fitprof.analysis.findings import too_short
 from fitprof.collect.protocol import Context
 from fitprof.collect.run import RunInfo
 from fitprof.collect.steps.clock import DeviceClock, clock_for, short_waits
 from fitprof.collect.steps.slots import PROFILER, SETUP
+from fitprof.collect.workers.link import WorkerLink
 from fitprof.guard import Guard
 from fitprof.notifier import Notifier
 from fitprof.profile import Profile
-from fitprof.record.notes import Note, NoteKind, RoutineNote
+from fitprof.record.notes import NOT_ENDED, Note, NoteKind, RoutineNote
 from fitprof.record.parts import Point, Totals
 from fitprof.record.redact import describe, hide_keys, redact_text
 from fitprof.render.brief import brief, one_line
@@ -31,16 +34,22 @@ from fitprof.session.events import LoopEvents
 from fitprof.session.hangs.reporter import PART, HangReporter
 from fitprof.session.hangs.watchdog import Watchdog
 from fitprof.session.launch import Launch, own_command
+from fitprof.session.live import heartbeat
+from fitprof.session.live.captures import Captures
+from fitprof.session.live.change_log import ChangeLog
+from fitprof.session.live.heartbeat import Heartbeat, Sources
+from fitprof.session.live.machine_log import MachineLog
 from fitprof.session.outcome import Mailbox, Outcome
 from fitprof.session.output import Output
 from fitprof.session.recorder import StepRecorder, Times
+from fitprof.session.restarts.attempts import Attempts
 from fitprof.session.scheduler import Scheduler
 from fitprof.session.timing.timer import now_ns
 from fitprof.settings import Settings
 from fitprof.tracking.destination import Destination
 
 _MOST_LOGGED = 200
-_NOT_ENDED = "The run had not ended when this was saved."
+_RANKS_LINES = 3
 
 
 class Session:
@@ -59,8 +68,12 @@ class Session:
         self._settings, self._rank, self._mailbox = settings, rank, mailbox
         self._head = Profile(id=uuid.uuid4().hex, stage=stage)  # what no collector fills
         self._watchdog: Watchdog | None = None
+        self._heartbeat: Heartbeat | None = None
+        self._attempts: Attempts | None = None
+        self._restarts = Guard("linking the job's attempts", self.notifier)
+        self._reporting = Guard(heartbeat.PART, self.notifier)
         self._clock: DeviceClock | None = None
-        self._has_news = False
+        self._has_news, self._changes = False, 0
         self._collectors, self._assembly = Collectors(), Assembly(settings, self.notifier)
         self._began_ns, self._head.started_at = now_ns(), time.time()
         self._link = ranks.RankLink(rank)
@@ -86,14 +99,18 @@ class Session:
         clock = self._clock = clock_for(run.device)
         head.setup.clock = "device" if clock else "host"
         scheduler = self._scheduler = Scheduler(settings, run, notifier, self._link)
-        collectors, outlets = self._collectors, (self._log, self._upkeep)
+        collectors, workers = self._collectors, WorkerLink()
+        machine = self._machine = MachineLog(run, notifier, workers, self._output.log_system)
+        outlets = (self._log, self._upkeep, machine.integrals)
         recorder = self._recorder = StepRecorder(
             run, clock, self._began_ns, scheduler, collectors, notifier, *outlets
         )
         places = (self._folder, self._trace_folder, lambda: recorder.timer.slot, self._save_soon)
         context = Context(
-            settings, run, notifier, scheduler, clock, *places, lambda: recorder.last_step
+            settings, run, notifier, scheduler, clock, *places, lambda: recorder.last_step, workers
         )
+        self._captures = Captures(settings, recorder, scheduler, collectors)
+        self._change_log = ChangeLog(notifier, run.setup.world_size)
         events = self.events = LoopEvents(context, recorder, scheduler, collectors)
         events.switch(PROFILER)
         self._linking(self._link.join, run.setup.world_size)
@@ -104,15 +121,25 @@ class Session:
             self._linking(self._link.publish_folder, self._output.folder)
             self._publish(None)
         self.undo.callback(recorder.timer.release_clock)
+        self.undo.callback(machine.close)
+        self.undo.callback(workers.close)
         self.undo.callback(collectors.detach)
         collectors.start(context)
         Guard(PART, notifier)(self._watch_for_hangs)
+        self._reporting(self._start_heartbeat, workers)
         events.switch(SETUP)
         return events
 
+    def _start_heartbeat(self, workers: WorkerLink) -> None:
+        parts = (self._head, self._recorder, self._captures, self._machine, workers)
+        sources, store = Sources(*parts, lambda: self.guard.on), self._link.store.for_thread()
+        guard = Guard(heartbeat.PART, self.notifier)
+        self._heartbeat = Heartbeat(sources, store, self._rank, self._output.folder, guard)
+        self._heartbeat.start()
+
     def _watch_for_hangs(self) -> None:
         ranks = (self._rank, self._head.setup.world_size)
-        store = self._link.store.for_watchdog()
+        store = self._link.store.for_thread()
         folder = store.folder if self._rank else lambda: self._output.folder
         output = None if self._rank else self._output
         reporter = HangReporter(self._head, self.notifier, folder, output, self._unfinished)
@@ -124,6 +151,21 @@ class Session:
         """The most steps and epochs that will run are known."""
         self._recorder.timer.switch(SETUP)
         self._scheduler.loop_starts(steps, epochs)
+        if self._heartbeat is not None and math.isfinite(steps):
+            self._heartbeat.planned_steps = int(steps)
+
+    def resumes(
+        self, checkpoint: str | os.PathLike[str] | None, global_step: Callable[[], int] | None
+    ) -> None:
+        """A fit starts, from that checkpoint or from none. Only some loops tell of theirs."""
+        if not self._rank and (folder := self._output.folder):
+            attempts = self._attempts = Attempts(self._head, folder, self._recorder, global_step)
+            self._restarts(attempts.link, checkpoint, self.notifier)
+            self._restarts(attempts.finish_earlier, self._output.destination)
+
+    def saves_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        if self._attempts is not None:
+            self._restarts(self._attempts.saves, path)
 
     def trace_next(self, steps: int) -> None:
         self._scheduler.trace_next(steps)
@@ -158,12 +200,42 @@ class Session:
         self._has_news = True
 
     def _upkeep(self) -> None:
-        if not self._rank and self._output.lock.acquire(blocking=False):
+        """Between two steps, about ten times a second."""
+        self._machine.start_if_due(lambda: self._output.folder)
+        self._reporting(self._captures.follow, self._share_news)
+        if self._attempts is not None:
+            self._restarts(self._attempts.step_ended)
+        changes = self._recorder.stretches.changes
+        self._has_news, self._changes = self._has_news or changes > self._changes, changes
+        if self._rank:
+            if self._has_news:
+                self._reporting(self._share_news)
+        elif self._output.lock.acquire(blocking=False):
             try:
+                self._reporting(self._log_changes)
                 if self._output.save_due() or self._has_news:
                     self._saving(self._save_midway)
             finally:
                 self._output.lock.release()
+
+    def _log_changes(self) -> None:
+        if self._change_log.due(self._changes, self._collectors.at_work):
+            self._collectors.refresh()
+            self._output.show_soon |= self._change_log.tell(self._unfinished())
+            self._has_news = True
+
+    def _share_news(self) -> None:
+        """Rank 0 saves them, and another rank has them sent there."""
+        if not self._rank:
+            self.save()
+        elif self._heartbeat is not None:
+            self._has_news = False
+            self._collectors.refresh()
+            record = self._record(self._recorder.times())
+            self._heartbeat.change = next((s.change for s in record.stretches[-1:]), None)
+            self._heartbeat.lines = next(
+                (s.lines[:_RANKS_LINES] for s in record.stretch_lines[-1:]), []
+            )
 
     def save(self) -> None:
         """Now, for a loop whose ending may go unseen."""
@@ -173,9 +245,17 @@ class Session:
 
     def _record(self, times: Times, others: ranks.Gathered | None = None) -> Profile:
         if not self.guard.on:  # the counts stopped short, and must not pass for the run's
-            times = times._replace(totals=Totals(), steps=None)
-        results, why_absent = self._collectors.results(), self._run.why_absent
-        return self._assembly.record(self._head, times, results, why_absent, others)
+            times = times._replace(totals=Totals(), steps=None, stretches=[])
+        known = Measurements(
+            rank=self._rank, why_absent=self._run.why_absent, machine=self._machine.use()
+        )
+        known.others_changes = self._heartbeat.others_changes() if self._heartbeat else []
+        known.others_changes += [
+            c for each in (others.results if others else ()) for c in each.changes
+        ]
+        if self._attempts is not None and self.guard.on:
+            known.attempts = self._restarts(self._attempts.result)
+        return self._assembly.record(self._head, times, self._collectors.results(), known, others)
 
     def _notes(self, record: Profile, *last: str) -> list[Note]:
         derived = (Note(cast(NoteKind, k), t) for k, t in zip(record.note_kinds, record.notes))
@@ -186,7 +266,7 @@ class Session:
         """It reads only plain data, so the watchdog's thread may call it too."""
         record = self._record(self._recorder.times())
         record.traces = ranks.without_times(record.traces)
-        return _with_notes(record, self._notes(record, _NOT_ENDED))
+        return _with_notes(record, self._notes(record, NOT_ENDED))
 
     def _save_midway(self) -> None:
         self._has_news = False
@@ -204,8 +284,17 @@ class Session:
                 with processes.terminating_later(among_ranks), short_waits(clock):
                     finishing(self._finish, error)
         finally:
-            for ending in (self.undo.close, self._output.close, self._link.leave):
+            for ending in (
+                self.undo.close,
+                self._stop_heartbeat,
+                self._output.close,
+                self._link.leave,
+            ):
                 Guard("detaching", self.notifier)(ending)
+
+    def _stop_heartbeat(self) -> None:
+        if self._heartbeat is not None:
+            self._heartbeat.stop()
 
     def _finish(self, error: BaseException | None) -> None:
         timeout_s = ranks.TIMEOUT_S if error is None else ranks.TIMEOUT_AFTER_ERROR_S
@@ -215,9 +304,13 @@ class Session:
             error = None
         if self._watchdog is not None:
             self._watchdog.stop()
+        if self._heartbeat is not None:
+            self._heartbeat.training_ends()
         if error is None:
             self._head.hang = None
         self._recorder.stop()
+        if self._attempts is not None:
+            self._restarts(self._attempts.finish)
         if error is not None:
             self._head.error = describe(error)
             self.notifier.note("run", RoutineNote(f"The run ended early, with {describe(error)}."))
@@ -226,6 +319,7 @@ class Session:
         tracer = self._scheduler.tracer  # an open trace must not record what the others do now
         self._collectors.tell_only(tracer, lambda each: each.finish(error))
         self._collectors.tell(lambda each: each.finish(error), but=tracer)
+        self._machine.finish(self._heartbeat.neighbours() if self._heartbeat else {})
         self._linking(self._recorder.recheck)
         self.undo.close()
         self._recorder.timer.switch(PROFILER)
@@ -241,6 +335,8 @@ class Session:
         else:
             others = self._link.gather(self._output.folder, timeout_s)
             self._deliver(self._record(times, ranks.Gathered(others, recent)))
+            if self._attempts is not None and error is None:
+                self._restarts(self._attempts.wait_for_earlier, self.notifier)
 
     def _deliver(self, record: Profile) -> None:
         self._output.log_summary(record)
@@ -248,6 +344,7 @@ class Session:
         record = _with_notes(record, notes)
         self._publish(record)
         self._output.write_all(record)
+        self._reporting(self._change_log.tell, record)
         explains = record.memory.use and record.memory.use.shortage
         if record.stage != "fit" and too_short(record) and not explains:  # libraries make many
             self.notifier.verbose = False

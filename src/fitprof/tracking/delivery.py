@@ -16,6 +16,7 @@ from fitprof.analysis.units import size
 from fitprof.record.redact import describe
 from fitprof.tracking import messages
 from fitprof.tracking.errors import StoreError
+from fitprof.tracking.following import Follower
 from fitprof.tracking.messages import STALL_S, Open, Request, Status
 from fitprof.tracking.store import Metric, upload_allowance_s
 from fitprof.tracking.writer import MAX_BATCH, RunWriter
@@ -40,6 +41,7 @@ class Delivery:
         self._closing = self._refused = self._input_ended = False
         self._progress_at = time.monotonic()
         self._training = training
+        self._follower: Follower | None = None
 
     def receive(self, requests: Iterable[Request]) -> None:
         """Runs on a thread, so that the training's socket stays empty while a call hangs."""
@@ -64,6 +66,9 @@ class Delivery:
                 # They must not pile up. The first job may have listed its files already.
                 if upload not in list(self._jobs)[1:]:
                     self._jobs.append(upload)
+            case messages.Follow(folder):
+                self._follower = Follower(Path(folder), writer)
+                self._wake.set()
             case messages.Update(record, whole) | messages.Close(record, whole):
                 self._jobs.append(lambda: writer.send_params(record))
                 self._jobs.append(lambda: writer.send_summary(record))
@@ -105,6 +110,8 @@ class Delivery:
             else:
                 if last:
                     break
+                if self._follower is not None and not self._closing:
+                    self._follower.send()
                 pause_s = _FLUSH_S
             if self._wake.wait(pause_s):
                 self._wake.clear()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fitprof.record.parts import Tracking
 from fitprof.record.redact import without_user
-from fitprof.tracking import mlflow_internals
+from fitprof.tracking import mlflow_internals, system_metrics
 
 DEFAULT_EXPERIMENT = "fitprof"
 _SQLITE = "sqlite:///"
@@ -22,6 +22,7 @@ class Destination:
     experiment: str | None = None
     experiment_id: str | None = None
     named: bool = True  # by the user; else both the store and the experiment are defaults
+    monitored: bool = False  # MLflow's own monitor logs its system metrics
 
 
 def first_tracking(destination: Destination) -> Tracking:
@@ -70,7 +71,12 @@ def active_run() -> Destination | None:
     import mlflow
 
     run = mlflow.active_run()
-    return Destination(mlflow.get_tracking_uri(), run.info.run_id) if run else None
+    monitored = system_metrics.are_logged()
+    return (
+        Destination(mlflow.get_tracking_uri(), run.info.run_id, monitored=monitored)
+        if run
+        else None
+    )
 
 
 def configured_run(tracking_uri: str | None, experiment: str | None) -> Destination:

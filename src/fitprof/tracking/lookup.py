@@ -8,15 +8,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from fitprof.profile import Profile
 from fitprof.record import storage
 from fitprof.record.parts import Record, Tracking
 from fitprof.record.redact import without_user
 from fitprof.record.storage import PROFILE_FILE, InputError
+from fitprof.render.status import Status
 from fitprof.tracking.destination import resolve_uri, sqlite_file
 from fitprof.tracking.errors import StoreError
 from fitprof.tracking.store import Store
-from fitprof.tracking.writer import FOLDER_TAG, UPDATE_TAG
+from fitprof.tracking.writer import FOLDER_TAG, LIVE_TAG, UPDATE_TAG
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -42,6 +45,16 @@ def is_run_id(source: str) -> bool:
     if re.fullmatch(r"[0-9a-f]{32}", source):
         return True
     raise InputError(f"{source} is not an existing folder or file, and not an MLflow run id")
+
+
+def live_status(run_id: str, tracking_uri: str | None) -> Status | None:
+    """As the run's job last sent it. None once that has ended by itself."""
+    with _store(tracking_uri) as store:
+        text = store.get_run(run_id).data.tags.get(LIVE_TAG, "")
+    try:
+        return msgspec.json.decode(text, type=Status)
+    except msgspec.DecodeError:
+        return None
 
 
 def experiment_runs(name: str, tracking_uri: str | None) -> list[str]:

@@ -42,6 +42,12 @@ class SendFiles(Struct, tag=True):
     pattern: str
 
 
+class Follow(Struct, tag=True):
+    """Asks for the status in a folder's live file to be sent, until the run is closed."""
+
+    folder: str
+
+
 class Update(Struct, tag=True):
     """Asks for the summary so far and the files to be sent."""
 
@@ -56,7 +62,7 @@ class Close(Struct, tag=True):
     folder: str | None
 
 
-Request = Open | Log | SendParams | SendFiles | Update | Close
+Request = Open | Log | SendParams | SendFiles | Follow | Update | Close
 
 
 class Status(Struct):

@@ -46,9 +46,10 @@ class Sender:
         self._unsent, self._answers, self._first_attempt = messages.line(opening), b"", first
         self.exchange()
 
-    def log(self, values: dict[str, float], step: int) -> None:
+    def log(self, values: dict[str, float], step: int, at: float | None = None) -> None:
         if len(self._waiting) < _MOST_WAITING_LINES:
-            self._waiting.append(messages.line(messages.Log(values, now_ms(), step)))
+            at_ms = now_ms() if at is None else int(1000 * at)
+            self._waiting.append(messages.line(messages.Log(values, at_ms, step)))
 
     def send_params(self, record: Record) -> None:
         self._request(messages.SendParams(record))
@@ -56,6 +57,9 @@ class Sender:
     def send_files(self, folder: Path, pattern: str) -> None:
         if len(self._waiting) < _MOST_WAITING_LINES:
             self._request(messages.SendFiles(str(folder), pattern))
+
+    def follow(self, folder: Path) -> None:
+        self._request(messages.Follow(str(folder)))
 
     def send_update(self, record: Record, folder: Path | None) -> None:
         self._request(messages.Update(record, str(folder) if folder else None))

@@ -135,6 +135,10 @@ class Store:
                 synchronous=True,
             )
 
+    def delete_tag(self, run: "Run", key: str) -> None:
+        with self._calling():
+            self._client.delete_tag(run.info.run_id, key)
+
     def end_run(self, run: "Run", status: str, end_ms: int) -> None:
         with self._calling():
             self._client.set_terminated(run.info.run_id, status, end_ms)

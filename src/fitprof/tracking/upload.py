@@ -14,7 +14,14 @@ from fitprof.tracking.store import Metric, latest_metrics
 from fitprof.tracking.writer import Progress, RunWriter
 
 
-def upload(folder: Path, uri: str | None, experiment: str | None, progress: Progress) -> Tracking:
+def upload(
+    folder: Path,
+    uri: str | None,
+    experiment: str | None,
+    progress: Progress,
+    only_files: bool = False,
+) -> Tracking:
+    """`only_files` is for a run that a later attempt goes on with, and whose figures are its."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a run's folder")
     folder = storage.run_folder(folder)
@@ -25,6 +32,9 @@ def upload(folder: Path, uri: str | None, experiment: str | None, progress: Prog
     destination = Destination(uri, run_id, experiment or known.experiment or DEFAULT_EXPERIMENT)
     try:
         writer = _open(destination, record, known.owned)
+        if only_files:
+            writer.send_files(record, folder, progress)
+            return writer.tracking
         _send(writer, record, folder, progress)
         same_run = Destination(uri, writer.tracking.run_id)
         for file in sorted(folder.glob(f"*/{PROFILE_FILE}"), key=lambda f: (len(str(f)), f)):

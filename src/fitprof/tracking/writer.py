@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from fitprof.record.parts import Record
 from fitprof.record.storage import PROFILE_FILE
 from fitprof.render import markdown
 from fitprof.render.folder import REPORT_FILE
-from fitprof.tracking import mlflow_internals
+from fitprof.tracking import mlflow_internals, system_metrics
 from fitprof.tracking.destination import DEFAULT_EXPERIMENT, Destination, first_tracking
 from fitprof.tracking.errors import StoreError
 from fitprof.tracking.store import Metric, Store, latest_metrics, now_ms
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 FOLDER_TAG = "profile.folder."  # and a record's id: the artifact folder that it has claimed
 UPDATE_TAG = "profile.update."  # and a record's id: the folder of its latest files, if another
+LIVE_TAG = "profile.live"  # the status of a job that runs
+JOB_TAG = "profile.job"  # the id of a resumed job's first attempt
 MAX_BATCH = 1000
 _MAX_PARAMS = 100
 _MAX_VALUE = 6000
@@ -45,6 +48,7 @@ class RunWriter:
         self._overwrites = not destination.uri.startswith("azureml")  # as far as is known
         self._sent_files: dict[Path, tuple[int, int]] = {}
         self._summary: tuple[Record, int] | None = None  # the last one, and its timestamp
+        self._has_status, self._first_system_step = False, 0
 
     def _opened(self) -> tuple[Store, "Run"]:
         assert self._store is not None and self.run is not None
@@ -62,6 +66,11 @@ class RunWriter:
         store.log(run, [], {}, {claim: folder})
         self.tracking.workspace = mlflow_internals.databricks_workspace(self.destination.uri)
         self.tracking.update_path = run.data.tags.get(UPDATE_TAG + self._record.id)
+        self._has_status = LIVE_TAG in run.data.tags
+        logged = (
+            m for m in latest_metrics(run).values() if m.key.startswith(system_metrics.PREFIX)
+        )
+        self._first_system_step = max((metric.step + 1 for metric in logged), default=0)
         self.tracking.artifact_path, self.run = folder, run
 
     def _own_run(self, store: Store) -> "Run":
@@ -102,6 +111,12 @@ class RunWriter:
 
     def send_metrics(self, values: list[Metric]) -> None:
         store, run = self._opened()
+        values = [
+            m._replace(step=m.step + self._first_system_step)
+            if m.key.startswith(system_metrics.PREFIX)
+            else m
+            for m in values
+        ]
         for start in range(0, len(values), MAX_BATCH):
             store.log(run, values[start : start + MAX_BATCH], {}, {})
 
@@ -121,12 +136,23 @@ class RunWriter:
         if any(last.value != means[last.key] for last in series):
             after = max(last.step for last in series) + 1
             self.send_metrics([Metric(last.key, means[last.key], end_ms, after) for last in series])
-        stage = "" if record.stage == "fit" else f"{record.stage}."
-        tags = {f"profile.{stage}verdict": verdict(record)}
+        tags = {JOB_TAG: _plain(record.attempts[0].id)} if record.attempts else {}
+        if record.status != "running" or record.hang or not self._has_status:
+            tags[self._verdict_tag] = verdict(record)
         described = run.data.tags.get(DESCRIPTION, "")
-        if not described or (not stage and described.startswith(markdown.VERDICT)):
+        if not described or (record.stage == "fit" and described.startswith(markdown.VERDICT)):
             tags[DESCRIPTION] = markdown.description(record, self._files_path())
         store.log(run, [], {}, tags)
+
+    @property
+    def _verdict_tag(self) -> str:
+        stage = self._record.stage
+        return "profile.verdict" if stage == "fit" else f"profile.{stage}.verdict"
+
+    def send_status(self, status: str, last_verdict: str) -> None:
+        store, run = self._opened()
+        store.log(run, [], {}, {LIVE_TAG: status, self._verdict_tag: last_verdict})
+        self._has_status = True
 
     def _files_path(self) -> str:
         return self.tracking.update_path or self.tracking.artifact_path or ""
@@ -183,6 +209,9 @@ class RunWriter:
 
     def end(self, record: Record) -> None:
         store, run = self._opened()
+        if self._has_status and record.status != "running":
+            with suppress(StoreError):  # an earlier try has removed it, or this user may not
+                store.delete_tag(run, LIVE_TAG)
         if self.tracking.owned:
             end_ms = int(1000 * (record.started_at + record.totals.wall_s))
             store.end_run(run, _STATUS.get(record.status, "KILLED"), end_ms)

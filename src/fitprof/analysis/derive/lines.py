@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from fitprof.analysis.derive.measurements import Measurements, SampledLines, with_notes
+from fitprof.analysis.derive.measurements import Measurements, Resampling, SampledLines, with_notes
 from fitprof.analysis.findings.finding import matters
-from fitprof.record.parts import BETWEEN_STEPS, PHASES, REST, Line, Record, Steps
+from fitprof.record.parts import BETWEEN_STEPS, PHASES, REST, Line, Record, Stack, Steps
+from fitprof.record.stretches import Stretch
 from fitprof.settings import Settings
 
 _MOST_LINES, _MOST_STACKS = 100, 200
@@ -17,15 +18,35 @@ _NONE = "No lines were sampled: the run was too short, or its steps were too qui
 def with_lines(record: Record, measured: Measurements, settings: Settings) -> Record:
     if measured.step_lines is None:
         return record
-    tables = [*_in_steps(record, measured), *_between_steps(record, measured)]
+    lines, stacks = _slowest([*_in_steps(record, measured), *_between_steps(record, measured)])
+    record = replace(record, lines=lines, stacks=stacks)
+    return with_notes(record, "lines", [] if measured.step_lines else [_NONE])
+
+
+def fitted(
+    record: Record, steps: Steps, tables: dict[str, SampledLines], workers: SampledLines | None
+) -> tuple[list[Line], list[Stack]]:
+    """For some of the run's steps."""
+    return _slowest(list(_scales(record, steps, dict(tables), workers)))
+
+
+def resampling_in(stretch: Stretch, measured: Measurements) -> Resampling | None:
+    """The latest that lies in a stretch, but for a few steps, and has enough samples."""
+    within = (
+        each
+        for each in reversed(measured.resamplings or [])
+        if stretch.step <= each.step and each.end - stretch.end <= 0.2 * (each.end - each.step)
+    )
+    return next((e for e in within if sum(t.ms for t in e.tables.values()) >= _ENOUGH_MS), None)
+
+
+def _slowest(tables: list[tuple[SampledLines, float]]) -> tuple[list[Line], list[Stack]]:
     lines = [_scaled(line, scale) for table, scale in tables for line in table.lines]
     stacks = [replace(s, ms=scale * s.ms) for table, scale in tables for s in table.stacks]
-    record = replace(
-        record,
-        lines=sorted(lines, key=lambda line: -line.ms)[:_MOST_LINES],
-        stacks=sorted(stacks, key=lambda stack: -stack.ms)[:_MOST_STACKS],
+    return (
+        sorted(lines, key=lambda line: -line.ms)[:_MOST_LINES],
+        sorted(stacks, key=lambda stack: -stack.ms)[:_MOST_STACKS],
     )
-    return with_notes(record, "lines", [] if measured.step_lines else [_NONE])
 
 
 def _scaled(line: Line, scale: float) -> Line:
@@ -40,13 +61,27 @@ def _scaled(line: Line, scale: float) -> Line:
 
 
 def _in_steps(record: Record, measured: Measurements) -> Iterator[tuple[SampledLines, float]]:
-    """Sampled steps may be slower than clean ones. If they were faster, the rest has no line."""
     tables, steps = dict(measured.step_lines or {}), record.steps
     if steps is None:
         yield from ((table, 1 / table.steps) for table in tables.values())
         return
     tables = _with_later(tables, measured.later_lines or {}, steps)
-    wait_ms, workers = _host_ms(steps, "loader"), measured.worker_lines
+    yield from _scales(record, steps, tables, _of_workers(record, measured))
+
+
+def _of_workers(record: Record, measured: Measurements) -> SampledLines | None:
+    """Those of the stretch in which the run has waited longest for them."""
+    waits = ((each.phases_ms.get("loader", 0.0) * each.steps, each) for each in record.stretches)
+    _, longest = max(waits, key=lambda pair: pair[0], default=(0.0, None))
+    later = resampling_in(longest, measured) if longest and longest.step else None
+    return later.workers if later and later.workers.ms else measured.worker_lines
+
+
+def _scales(
+    record: Record, steps: Steps, tables: dict[str, SampledLines], workers: SampledLines | None
+) -> Iterator[tuple[SampledLines, float]]:
+    """Sampled steps may be slower than clean ones. If they were faster, the rest has no line."""
+    wait_ms = _host_ms(steps, "loader")
     if workers and workers.ms and wait_ms and matters(wait_ms, steps.total_ms):
         tables.pop("loader", None)
         yield workers, wait_ms / workers.ms

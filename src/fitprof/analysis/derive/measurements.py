@@ -7,10 +7,13 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from fitprof.record import parts
+from fitprof.record.attempts import Attempt
 from fitprof.record.conditions import Conditions
+from fitprof.record.machine import MachineUse
 from fitprof.record.memory import Holder, MemoryUse
 from fitprof.record.notes import NoteKind
 from fitprof.record.parts import Line, Record, Stack, StepCost, StepWork
+from fitprof.record.stretches import Change
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -94,7 +97,16 @@ class SampledLines(NamedTuple):
     lines: list[Line]
     stacks: list[Stack]
     ms: float  # of them all
-    steps: int = 1
+    steps: float = 1
+
+
+class Resampling(NamedTuple):
+    """The lines that were sampled from one step until another, in the course of a run."""
+
+    step: int
+    end: int
+    tables: dict[str, SampledLines]  # by phase or hook
+    workers: SampledLines
 
 
 class AroundTrace(NamedTuple):
@@ -113,6 +125,8 @@ class Measurements(Struct, kw_only=True):
     debug_modes: list[str] | None = None
     garbage: parts.Garbage | None = None
     limits: parts.Limits | None = None
+    machine: MachineUse | None = None
+    attempts: list[Attempt] | None = None
     modules: dict[str, parts.Module] | None = None  # shares are of the model's time
     padding: float | None = None
     needless_padding: float | None = None
@@ -123,6 +137,8 @@ class Measurements(Struct, kw_only=True):
     # The functions in this folder derive the rest from these.
     workload: Workload | None = None
     why_absent: dict[str, str] | None = None  # the note for each phase that the loop may not show
+    rank: int | None = None
+    others_changes: list[Change] | None = None  # as the other ranks explain them
     first_step: FirstStep | None = None
     traced_steps: list[CountedStep] | None = None
     traced_peak_bytes: int | None = None
@@ -138,6 +154,7 @@ class Measurements(Struct, kw_only=True):
     later_lines: dict[str, SampledLines] | None = None  # the same, once steps stalled or slowed
     hook_lines: dict[str, SampledLines] | None = None  # of the hooks between the steps
     worker_lines: SampledLines | None = None
+    resamplings: list[Resampling] | None = None  # the earliest first
     notes: list[str] = []  # why the collector's part lacks what it lacks
 
     def fields_set(self) -> dict[str, object]:

@@ -12,6 +12,7 @@ from fitprof.analysis.findings import (
     host_rules,
     line_rules,
     loader_rules,
+    machine_rules,
     memory_rules,
     place_rules,
     rank_rules,
@@ -70,7 +71,7 @@ def findings(record: Record) -> list[Finding]:
 
 def _in_steps(record: Record, steps: Steps, step: TracedStep | None) -> Iterator[Finding | None]:
     yield loader_rules.loader_bound(record, steps)
-    yield from (rule(record, steps) for rule in host_rules.RULES)
+    yield from (rule(record, steps) for rule in (*host_rules.RULES, *machine_rules.RULES))
     if record.setup.splits_time:
         yield rank_rules.straggler(record, steps)
         yield from (rule(record, steps) for rule in step_rules.RULES)

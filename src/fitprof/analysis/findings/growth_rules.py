@@ -4,14 +4,23 @@ from collections.abc import Iterator
 from itertools import groupby, pairwise
 from statistics import median
 
-from fitprof.analysis.findings.finding import TIP, Finding, matters
+from fitprof.analysis.findings import changes
+from fitprof.analysis.findings.finding import FAULT, TIP, Finding, Kind, matters
 from fitprof.analysis.findings.line_rules import with_added_line
+from fitprof.analysis.findings.machine_rules import LESS_STORAGE
 from fitprof.analysis.findings.memory_rules import place
 from fitprof.analysis.units import ms, size
 from fitprof.record.parts import Point, Record, Steps
+from fitprof.record.stretches import BATCHES, CORES, STORAGE, THROTTLING, Change, Stretch
 
 _LEAST_GROWTH_BYTES = 32 << 20
-_MOST_DRIFT, _LONGEST_DRIFT_S = 1.75, 30  # of a core's speed, when other machines share it
+_ADVICE: dict[str | None, str] = {
+    STORAGE: LESS_STORAGE,
+    THROTTLING: "Have that GPU's cooling and power checked, or move the job to another node.",
+    CORES: "Find what else runs on its cores with top, and stop it or move the job.",
+    BATCHES: "If the larger batches are meant, nothing is wrong.",
+}
+_SLIGHT = 1.3  # a shared machine moves by less than this for minutes
 _KEPT = "Look for tensors kept across steps; store loss.detach() or a number instead."
 Series = list[tuple[int, float]]  # steps, and the figure at each
 
@@ -51,6 +60,69 @@ def slowdown(record: Record, steps: Steps) -> Finding | None:
         )
         cost_ms = max(0.0, steps.total_ms - before_ms)
         return with_added_line(Finding("slowdown", evidence, advice, cost_ms), record, cost_ms)
+    sudden, gradual = lasting_slowdown(record) or _past_slowdown(record), _gradual(record, steps)
+    explained = sudden and (sudden.saving_ms or 0.0) >= 0.7 * (
+        (gradual and gradual.saving_ms) or 0.0
+    )
+    recovered = len(record.stretches) > 1 and record.stretches[-1].total_ms < steps.total_ms
+    return sudden if explained or recovered else gradual
+
+
+def _baseline(stretches: list[Stretch]) -> Stretch:
+    """The fastest of those that are no mere moments of the run."""
+    least = changes.usual(stretches).steps / 100
+    return min((each for each in stretches if each.steps >= least), key=lambda each: each.total_ms)
+
+
+def lasting_slowdown(record: Record) -> Finding | None:
+    """A change to slower steps that has not been undone."""
+    if len(stretches := record.stretches) < 2:
+        return None
+    fast, now = _baseline(stretches[:-1]), stretches[-1]
+    if now.total_ms < fast.total_ms or not changes.differ(fast.total_ms, now.total_ms):
+        return None
+    since = stretches[stretches.index(fast) :]
+    last_fast = max(
+        n for n, each in enumerate(since[:-1]) if not changes.differ(each.total_ms, fast.total_ms)
+    )
+    before, after = max(pairwise(since[last_fast:]), key=lambda p: p[1].total_ms - p[0].total_ms)
+    evidence = changes.sentence(before, after, record.setup.world_size)
+    evidence += f" From step {now.step:,} it takes {ms(now.total_ms)}." * (after is not now)
+    return _of_change(before, after, evidence, now.total_ms - fast.total_ms)
+
+
+def _past_slowdown(record: Record) -> Finding | None:
+    """Slow stretches that are over, if they have cost much of the run. A slow start is none."""
+    stretches = record.stretches
+    slow = [(a, b) for a, b in pairwise(stretches[:-1]) if b.total_ms > a.total_ms]
+    if not slow:
+        return None
+    usual_ms = _baseline(stretches).total_ms
+    lost = [(b.total_ms - max(a.total_ms, usual_ms)) * b.steps for a, b in slow]
+    cost_ms = sum(lost) / stretches[-1].end
+    if not matters(cost_ms, usual_ms):
+        return None
+    before, after = slow[lost.index(max(lost))]
+    evidence = changes.sentence(before, after, record.setup.world_size, lasts=False)
+    evidence += f" Steps slowed down {len(slow)} times in all." * (len(slow) > 1)
+    return _of_change(before, after, evidence, cost_ms)
+
+
+def _of_change(before: Stretch, after: Stretch, evidence: str, cost_ms: float) -> Finding:
+    change = after.change or Change(step=after.step, part=None, added_ms=0.0)
+    advice = "Look for a throttled device or another job. `fitprof capture` traces a running one."
+    if change.part == "loader":
+        advice = "Look for storage that has become slow, or for other samples from that step on."
+    elif change.where:
+        advice = "Look for what that line does differently from that step on."
+    unknown = not (change.part or change.cause) and after.total_ms < _SLIGHT * before.total_ms
+    kind: Kind = TIP if unknown or change.cause == BATCHES else FAULT
+    return Finding(
+        "slowdown", evidence, _ADVICE.get(change.cause, advice), cost_ms, change.where, kind
+    )
+
+
+def _gradual(record: Record, steps: Steps) -> Finding | None:
     series = _series(record.series, "total_ms")
     if (times := _slowing(series, 5)) is None:
         return None
@@ -73,7 +145,7 @@ def _is_drift(series: list[Point], ratio: float) -> bool:
     points = [point for point in series if point.total_ms and point.phases_ms]
     quarter = len(points) // 4
     late_s = sum(point.steps * sum(point.phases_ms) for point in points[-quarter:]) / 1000
-    if not quarter or ratio > _MOST_DRIFT or late_s > _LONGEST_DRIFT_S:
+    if not quarter or ratio > changes.MOST_DRIFT or late_s > changes.LONGEST_DRIFT_S:
         return False
     early, late = (
         [median(times) for times in zip(*(point.phases_ms for point in part))]

@@ -4,8 +4,10 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+from fitprof.analysis import machine
 from fitprof.analysis.findings.finding import Finding, matters
 from fitprof.analysis.findings.line_rules import with_lines
+from fitprof.analysis.findings.machine_rules import LESS_STORAGE
 from fitprof.analysis.findings.options import option
 from fitprof.analysis.findings.step_rules import one_collection_ms, takes
 from fitprof.analysis.roofline import passes_ms
@@ -54,8 +56,11 @@ def loader_bound(record: Record, steps: Steps) -> Finding | None:
         and not (lines or best.evidence)
     ):
         advice += " transforms=True shows which transform is slow."
+    more = best.evidence
+    if waits := machine.storage_wait(record.machine):
+        more, advice = f"{more} {waits}", f"{advice} Or {LESS_STORAGE[0].lower()}{LESS_STORAGE[1:]}"
     finding = Finding("loader_bound", f"{evidence}.", advice, wait_ms, expected_ms=best.gain_ms)
-    return with_lines(finding, lines, "its workers' time" if workers else "that", best.evidence)
+    return with_lines(finding, lines, "its workers' time" if workers else "that", more)
 
 
 def _slowest_transform(record: Record, lines: list[Line], wait_ms: float) -> str:

@@ -74,6 +74,11 @@ _OPTIONS = {
         "(eval_steps) or on a smaller eval_dataset",
         "or on fewer batches",
     ),
+    "save every": (
+        "ModelCheckpoint(every_n_train_steps={})",
+        "save_steps={}",
+        "every {} updates",
+    ),
     "save less": (
         "ModelCheckpoint's train_time_interval",
         "save_steps",

@@ -15,7 +15,10 @@ _PLACED_TIPS = (
     "math_attention",
     "host_sync",
     "padding",
+    "checkpoint_interval",
 )
+# One delay may be several findings. Which rank or GPU it is says more, and when it began less.
+_WEIGHTS = {"straggler": 1.25, "gpu_throttled": 1.25, "slowdown": 0.75}
 _COMPILER = ("graph_breaks", "eager_fallback")
 _WAITS = ("host_sync", "host_tensors", "empty_cache", "cudnn_benchmark")
 # A finding is left out if one of these causes explains half of its cost.
@@ -27,7 +30,10 @@ _CAUSES = {
         "slow_hooks",
         "slowdown",
         "straggler",
+        "storage_saturated",
     ),
+    "loader_bound": ("storage_saturated",),
+    "straggler": ("gpu_throttled",),
     "device_idle": (*_ON_HOST, *_WAITS, *_COMPILER, *_OF_PHASES, "slow_operator", "straggler"),
     "host_sync": ("debug_mode", "straggler", "host_tensors", *_WAITS[2:]),
     "slow_optimizer": ("slow_line", "dense_embedding", "operator_loop"),
@@ -75,8 +81,7 @@ def ranked(found: list[Finding | None], function: Callable[[str], object]) -> li
         return known and 2 * (cause.saving_ms or 0.0) >= (finding.saving_ms or 0.0)
 
     def rank(finding: Finding) -> tuple[bool, bool, float]:
-        # A straggler's delay is also its slow phase's finding; which rank it is says more.
-        gain_ms = _gain_ms(finding) * (1.25 if finding.id == "straggler" else 1)
+        gain_ms = _gain_ms(finding) * _WEIGHTS.get(finding.id, 1.0)
         return finding.kind == TIP, finding.kind == TIP and finding.id not in _PLACED_TIPS, -gain_ms
 
     kept = (f for f in real if not any(explains(other, f) for other in real if other is not f))

@@ -16,7 +16,9 @@ from fitprof.analysis.findings.line_rules import (
     with_lines,
 )
 from fitprof.analysis.findings.options import mixed_precision, option
+from fitprof.analysis.findings.restart_rules import checkpoints_against_failures
 from fitprof.analysis.findings.setup_rules import RECOMPILE_LESS, compiled_at
+from fitprof.analysis.restarts import checkpoint_interval
 from fitprof.analysis.units import plural, seconds, share, size
 from fitprof.record.parts import (
     BETWEEN_STEPS,
@@ -152,6 +154,8 @@ def checkpoint_heavy(record: Record, steps: Steps) -> Finding | None:
     cost = _spread(record, steps, record.totals.checkpoint_s, 0.1)
     if cost is None or record.totals.checkpoints < 2:  # one save is the least that keeps the work
         return None
+    if (interval := checkpoint_interval(record.attempts)) and interval.best_s <= interval.now_s:
+        return None  # this job would lose more to its failures
     evidence = f"Saving {plural(record.totals.checkpoints, 'checkpoint')} took {cost[1]}."
     advice = f"Save less often ({option(record.setup, 'save less')}), or to a faster disk."
     return Finding("checkpoint_heavy", evidence, advice, cost[0])
@@ -208,6 +212,6 @@ def _less_memory(record: Record, on_device: bool) -> str:
 
 TIME_RULES = (
     *(loader_startup, validation_startup, validation_heavy),
-    *(checkpoint_heavy, recompilation, slowdown),
+    *(checkpoint_heavy, checkpoints_against_failures, recompilation, slowdown),
 )
 MEMORY_RULES = (memory_near_limit, memory_growth)

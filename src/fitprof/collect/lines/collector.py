@@ -1,20 +1,18 @@
 """The collector of lines: from a few steps, from what runs between steps, and from a worker."""
 
 from collections import Counter
-from contextlib import suppress
 
-from fitprof.analysis.derive.measurements import Measurements, SampledLines
+from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.lines.later import ChangeOfPace
+from fitprof.collect.lines.resampling import CHANGE, PACE, Resampler
 from fitprof.collect.lines.sampler import Sample, Sampler, restore_switch_interval
-from fitprof.collect.lines.table import LineTable
+from fitprof.collect.lines.table import LineTable, table_of, worker_lines
 from fitprof.collect.lines.tracer import obstacle
-from fitprof.collect.lines.workers import WorkerSamples
 from fitprof.collect.protocol import Collector, Context, Request
 from fitprof.collect.steps import slots
-from fitprof.collect.steps.batches import flatten_loaders
-from fitprof.collect.steps.slots import APART, BACKWARD, GRADIENT_WAIT, LOADER, OTHER, STARTUP
-from fitprof.collect.steps.step import Step
-from fitprof.record.parts import BETWEEN_STEPS, EPOCH_HOOKS, PHASES, REST, VALIDATING
+from fitprof.collect.steps.slots import APART, LOADER, STARTUP
+from fitprof.collect.steps.step import CAPTURE, Step
+from fitprof.record.parts import BETWEEN_STEPS, EPOCH_HOOKS, REST, VALIDATING
 
 _REQUEST = Request(
     most_steps=10, least_steps=2, after_clean_steps=3, latest_start=15, takes_trace_warmup=True
@@ -23,12 +21,11 @@ _ENOUGH_NS, _SAMPLED_EPOCHS = 1e9, 3
 _MOSTLY_HELD, _LEAST_HELD_NS = 0.2, 4e6  # of a step, in which native code kept the sampler out
 _BETWEEN_INTERVAL_S, _SLOW_NS = 0.004, 50e6
 _MOST_SLOW, _MOST_STRETCHES = 3, 100  # of each kind; after that, only every so many is sampled
-_LATER_INTERVAL_S, _LATER_S = 0.01, 10.0  # which costs so little that those steps stay clean
 _TRAINING = (STARTUP, LOADER, slots.TRANSFER, slots.FORWARD)
 
 
 class LineCollector(Collector):
-    """Samples on rank 0."""
+    """Samples on rank 0, and on every rank after a change or for a capture."""
 
     part, kind = "sampling lines", "lines"
 
@@ -41,22 +38,20 @@ class LineCollector(Collector):
         self._exact = False  # a tracer runs beside the sampler
         self._between = Sampler(context.slot, _BETWEEN_INTERVAL_S)
         self._between_tables: dict[str, LineTable] = {}  # by hook, or by part of validation
-        self._pace, self._later = (
-            ChangeOfPace(),
-            Sampler(context.slot, _LATER_INTERVAL_S, on_device),
-        )
-        self._later_tables: dict[str, LineTable] = {}
+        self._pace, self._later = ChangeOfPace(), Resampler(context, self._add_between)
+        self._changed = False  # and its lines are still to be sampled
         self._stretch, self._in_sampled_step = "", False
         self._stretches, self._slow_stretches = Counter[str](), Counter[str]()
-        self._workers, self._samples_workers = WorkerSamples(), True
-        self.guard.on = self.settings.lines and not self.run.rank
+        self._workers, self._leads = context.workers, not self.run.rank
+        self._workers.samples_first = self.settings.lines and self._leads
+        self.guard.on = self.settings.lines
         if self.settings.lines:
             self.scheduler.request(self, _REQUEST)
 
     def step_begins(self, step: Step) -> None:
-        if step.owner is self:
+        if step.owner is self and self._leads:
             self._stretch_ends()
-            self._later.stop()
+            self._later.end()
             self._in_sampled_step = True
             self._sampler.start()
 
@@ -65,7 +60,7 @@ class LineCollector(Collector):
             self._sampler.tracer.start()
 
     def step_ends(self, step: Step) -> None:
-        if step.owner is not self:
+        if not self._in_sampled_step:
             return
         self._in_sampled_step = False
         self._sampler.stop()
@@ -81,37 +76,43 @@ class LineCollector(Collector):
             self.scheduler.release(self)
 
     def steps_timed(self, steps: list[Step]) -> None:
-        if self._samples_workers and steps and steps[-1].epoch + 1 >= _SAMPLED_EPOCHS:
-            self._samples_workers = False
-            self._workers.detach()
-        if self._pace.times_left and not self._later.running:
-            self._take_later()
-            if self._pace.shows_in([sum(step.spent.values()) for step in steps if step.clean]):
-                self._stretch_ends()
-                self._later.start(longest_s=_LATER_S)
+        if self._workers.samples_first and steps and steps[-1].epoch + 1 >= _SAMPLED_EPOCHS:
+            self._workers.stop_sampling_first()
+        later = self._later
+        later.end_if_due()
+        if self._changed:
+            self.steps_change()
+        follows = self._leads and self._pace.times_left and not later.running
+        if follows and self._pace.shows_in([sum(s.spent.values()) for s in steps if s.clean]):
+            self._sample_again(PACE)
 
-    def _take_later(self) -> None:
-        self._later.stop()
-        samples = self._later.take()
-        for sample, ns in samples.items():
-            if sample.slot.startswith(slots.APART_MARK):
-                self._add_between(sample, ns)
-            else:
-                _table_of(sample, self._later_tables).add(sample, ns)
+    def _sample_again(self, reason: str, until_step: int = 0) -> None:
+        self._stretch_ends()
+        self._later.start(reason, until_step)
+
+    def steps_change(self) -> None:
+        """Past the budget, it samples as soon as there is room again."""
+        self._changed = self._later.reason is CAPTURE or not self._later.may_follow_change()
+        if not self._changed:
+            self._sample_again(CHANGE)
+
+    def capture_begins(self, traced_step: int) -> None:
+        self._sample_again(CAPTURE, traced_step)
+
+    @property
+    def at_work(self) -> bool:
+        return self._later.reason in (CHANGE, CAPTURE)
 
     def _add(self, samples: Counter[Sample], step: Step) -> None:
         for sample, ns in samples.items():
             if sample.slot not in APART and not (sample.slot is LOADER and step.at_loader_boundary):
-                _table_of(sample, self._tables).add(sample, ns, self._steps)
+                table_of(sample, self._tables).add(sample, ns, self._steps)
         self._steps, self._fetches = self._steps + 1, self._fetches + (not step.at_loader_boundary)
 
     def between_steps(self, stretch: str, hook: str) -> None:
         if stretch is STARTUP:
             self._stretch_ends()
-            if self._samples_workers:
-                with suppress(OSError):  # no temporary folder; the other lines need none
-                    self._workers.attach(flatten_loaders(self.run.loaders()))
-        elif (hook or stretch is not slots.IDLE) and not self._in_sampled_step:
+        elif (hook or stretch is not slots.IDLE) and self._leads and not self._in_sampled_step:
             kind = slots.EPOCH_HOOK if stretch is slots.IDLE else stretch
             if not (self._between.running and kind == self._stretch):
                 self._stretch_ends()
@@ -147,37 +148,23 @@ class LineCollector(Collector):
             self._between_tables[name].add(sample, ns)
 
     def finish(self, error: BaseException | None) -> None:
-        self._take_later()
+        self._later.end()
         self._stretch_ends()
 
     def detach(self) -> None:
-        try:
-            self._sampler.stop()
-            self._between.stop()
-            self._later.stop()
-            restore_switch_interval()
-        finally:
-            self._workers.close()
+        self._sampler.stop()
+        self._between.stop()
+        self._later.stop()
+        restore_switch_interval()
 
     def result(self) -> Measurements:
+        if not self._leads:
+            return Measurements(resamplings=self._later.results)
         steps = {slot: self._fetches if slot is LOADER else self._steps for slot in self._tables}
         return Measurements(
             step_lines={slot: self._tables[slot].result(n) for slot, n in steps.items() if n},
             hook_lines={name: table.result() for name, table in self._between_tables.items()},
-            later_lines={slot: table.result() for slot, table in self._later_tables.items()},
-            worker_lines=self._worker_lines(),
+            later_lines={slot: table.result() for slot, table in self._later.tables.items()},
+            worker_lines=worker_lines(self._workers.first_samples()),
+            resamplings=self._later.results,
         )
-
-    def _worker_lines(self) -> SampledLines:
-        table = LineTable(LOADER, everything=True)
-        for sample, ns in self._workers.read().items():
-            table.add(sample, ns)
-        return table.result()
-
-
-def _table_of(sample: Sample, tables: dict[str, LineTable]) -> LineTable:
-    slot = BACKWARD if sample.slot is GRADIENT_WAIT else sample.slot
-    if slot not in tables:
-        hook = None if slot in PHASES else slot
-        tables[slot] = LineTable(OTHER if hook else slot, hook, bool(hook) or slot is LOADER)
-    return tables[slot]

@@ -7,7 +7,8 @@ from statistics import median
 from fitprof.analysis.derive.measurements import SampledLines
 from fitprof.collect.lines import booking, ownership
 from fitprof.collect.lines.sampler import Sample, Site
-from fitprof.record.parts import OPERATORS, Line, Stack, StackFrame
+from fitprof.collect.steps.slots import BACKWARD, GRADIENT_WAIT, LOADER, OTHER
+from fitprof.record.parts import OPERATORS, PHASES, Line, Stack, StackFrame
 
 _MOST_STACKS, _MOST_DEPTH = 200, 24
 
@@ -97,6 +98,21 @@ class LineTable:
             Stack([root, *(frame(*each) for each in frames)], ns / 1e6)
             for frames, ns in self._stacks.most_common(_MOST_STACKS)
         ]
+
+
+def table_of(sample: Sample, tables: dict[str, LineTable]) -> LineTable:
+    slot = BACKWARD if sample.slot is GRADIENT_WAIT else sample.slot
+    if slot not in tables:
+        hook = None if slot in PHASES else slot
+        tables[slot] = LineTable(OTHER if hook else slot, hook, bool(hook) or slot is LOADER)
+    return tables[slot]
+
+
+def worker_lines(samples: Counter[Sample]) -> SampledLines:
+    table = LineTable(LOADER, everything=True)
+    for sample, ns in samples.items():
+        table.add(sample, ns)
+    return table.result()
 
 
 def _shown(booked: booking.Booked, sample: Sample) -> tuple[tuple[Site, bool], ...]:

@@ -8,6 +8,7 @@ from fitprof.analysis.derive.measurements import Batch
 from fitprof.record.parts import WARMUP_STEPS
 
 WATCHED_STEPS = WARMUP_STEPS + 2  # collectors hear of at least this many
+CAPTURE = "capture"
 
 
 class StepKind(Enum):
@@ -22,9 +23,10 @@ class StepKind(Enum):
 class TraceWindow:
     """The steps that the scheduler grants to one trace."""
 
-    reason: str  # schedule, slowdown or request
+    reason: str  # schedule, slowdown, request or capture
     steps_left: int
     capped: bool = False  # by `max_trace_steps`
+    first_step: int = 0  # at the earliest
     begun: bool = False
     given_up: bool = False  # by this rank's collector
 

@@ -11,9 +11,9 @@ from fitprof.analysis.units import ms, share
 from fitprof.collect.lines import tracer
 from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.steps.slots import EPOCH_HOOK, VALIDATION
-from fitprof.collect.steps.step import Step, TraceWindow
+from fitprof.collect.steps.step import CAPTURE, Step, TraceWindow
 from fitprof.collect.traces import cupti
-from fitprof.collect.traces.analysis_queue import AnalysisQueue, Exported
+from fitprof.collect.traces.analysis_queue import DELAY_S, AnalysisQueue, Exported
 from fitprof.collect.traces.around import StepsAroundTrace
 from fitprof.collect.traces.recording import Recording, activities, other_profilers
 from fitprof.collect.traces.schedule import WAIT
@@ -42,10 +42,10 @@ class TraceCollector(Collector):
         settings, run = self.settings, self.run
         self._traces: list[Trace] = []
         self._peaks: list[int] = []  # of the tensors in steady steps, on the device that trains
-        self._wanted = self.guard.on = settings.traces_rank(run.rank)
+        self._wanted = settings.traces_rank(run.rank)  # else it records only captures
         self._size = StepSize(run)
         self._queue = AnalysisQueue(only_idle_cores=run.setup.world_size > 1)
-        factor = settings.trace_on_slowdown
+        factor = self._wanted and settings.trace_on_slowdown
         self._slowdown, self._slowdowns = SlowdownWatch(factor) if factor else None, 0
         self._folder, self._save_soon = context.trace_folder, context.save_soon
         self._handler = Guard("on_trace_ready", self.notifier)
@@ -61,8 +61,7 @@ class TraceCollector(Collector):
         self._cupti, self._ending = cupti.Cupti(run.device), False
         self._still_attached: str | None = None  # why CUPTI is
         self._around = StepsAroundTrace()
-        if self._wanted:
-            self.scheduler.request_traces(self)
+        self.scheduler.request_traces(self)
         if self._wanted and settings.trace and run.other_profiler:
             self._block()
 
@@ -71,7 +70,10 @@ class TraceCollector(Collector):
         displaced = window and window.recording and window.recording.displaced()
         if window and (displaced or window.granted is not step.window):
             self._close()
-        if self._blocked:
+        if self._blocked or not (self._wanted or step.window):
+            return
+        if step.window is not None and step.window.reason == CAPTURE and self.run.other_profiler:
+            self._block()
             return
         if schedule.warming_up:
             self._warm_up()
@@ -132,11 +134,16 @@ class TraceCollector(Collector):
             if self._slowdown and step.clean and self._slowdown.add(sum(step.spent.values())):
                 self._slowdowns += 1
                 self.scheduler.trace_next(self.settings.active, "slowdown")
-        if self._clock is not None and not self._around.full:
+        if self._clock is not None and self._wanted and not self._around.full:
             for step in steps:
                 self._around.add(step)
             if self._around.full:
                 self._warn_if_slower()
+
+    @property
+    def at_work(self) -> bool:
+        windows = [self._window, *(window for window, _ in self._exported.values())]
+        return any(window and window.granted.reason == CAPTURE for window in windows)
 
     def between_steps(self, stretch: str, hook: str) -> None:
         if (window := self._window) is None or stretch not in (VALIDATION, EPOCH_HOOK):
@@ -241,7 +248,7 @@ class TraceCollector(Collector):
                 self._block()
             elif recording.state == "stopped" and window.recorded:
                 window.export(recording, self._folder)
-                if handler := self.settings.on_trace_ready:
+                if handler := self.settings.on_trace_ready if self._wanted else None:
                     self._handler(handler, recording.profile)
                 window.add_own_events()
             elif window.recorded and recording.complete and not self._over_budget:
@@ -257,9 +264,8 @@ class TraceCollector(Collector):
         window, self._window = self._window, None
         if window is not None and window.raws:
             target = window.raws[0].with_name(f"{window.stem}.pt.trace.json.gz")
-            self._queue.jobs.append(
-                Exported(window.raws, target, window.no_steps, time.monotonic())
-            )
+            due_at = time.monotonic() + DELAY_S * (window.granted.reason != CAPTURE)
+            self._queue.jobs.append(Exported(window.raws, target, window.no_steps, due_at))
             self._exported[target.name] = (window, window.standing_bytes())
 
     def _take(self, analysed: Iterator[Trace]) -> None:
@@ -278,7 +284,7 @@ class TraceCollector(Collector):
                 self._peaks.append(int(trace.figures["peak_device_bytes"]))
             if standing is not None and "peak_cpu_bytes" in trace.figures:
                 self._peaks.append(standing + int(trace.figures["peak_cpu_bytes"]))
-            if settings.print_table:
+            if settings.print_table and self._wanted:
                 top = frames.top_operators(trace, settings.table_sort_by, settings.table_rows)
                 title = f"Operators in {trace_views.title(trace)}"
                 terminal.emit(terminal.table(trace_views.operators(top)._replace(title=title)))

@@ -14,6 +14,7 @@ from fitprof.loops.lightning.actions import Actions
 from fitprof.loops.lightning.profiler_proxy import ProfilerProxy
 from fitprof.private import lightning_api
 from fitprof.private.lightning_api import before_loader_starts
+from fitprof.private.methods import wrap_method
 from fitprof.session.events import LoopEvents
 from fitprof.session.launch import Launch
 from fitprof.session.session import Session
@@ -94,6 +95,8 @@ class Stage:
     def _validates(self, actions: Actions) -> None:
         loaders = flatten_loaders(self.trainer.val_dataloaders)
         restarted = (each for each in loaders if not getattr(each, "persistent_workers", True))
+        if self.events is not None:
+            self.events.validation_loader_ready(loaders)
         actions.validation_starts_loader(sum(each.num_workers for each in restarted))
 
     def loss_ready(self, loss: Any) -> None:
@@ -122,3 +125,10 @@ class Stage:
             self._session.loop_starts(*length or (math.inf, math.inf))
             if self.name != "fit":
                 self.events.epoch_begins()
+            else:
+                self._session.resumes(self.trainer.ckpt_path, lambda: self.trainer.global_step)
+                self._undo.callback(wrap_method(self.trainer, "save_checkpoint", self._saves))
+
+    def _saves(self, save: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        self.guard(self._session.saves_checkpoint, args[0] if args else kwargs.get("filepath"))
+        return save(*args, **kwargs)

@@ -6,12 +6,26 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from fitprof.analysis.units import seconds
+from fitprof.collect.steps import slots
 
 _MOST_NAMED = 3
 _ORDER = [
     *("steps", "validation", "checkpoint", "work", "loader's start", "loader", "transfer"),
     *("batch_start", "forward", "zero_grad", "before_backward", "backward", "_step", "optimizer"),
 ]
+_PHASES = {
+    slots.GRADIENT_WAIT: "backward",
+    slots.OTHER: "the loop's own code",
+    slots.STARTUP: "the loader's start",
+    slots.VALIDATION: "validation",
+    slots.CHECKPOINT: "a checkpoint",
+    slots.PROFILER: "fitprof's own work",
+    **dict.fromkeys((slots.IDLE, slots.SETUP, slots.EPOCH_HOOK), "code between the steps"),
+}
+
+
+def phase_in_words(slot: str) -> str:
+    return _PHASES.get(slots.stretch_and_name(slot)[0], slot)
 
 
 class Place(Struct, kw_only=True):
@@ -40,7 +54,7 @@ class Place(Struct, kw_only=True):
         return self.step, next(places, len(_ORDER))
 
 
-def _ranks(ranks: Iterable[int], one: str = "", several: str = "") -> str:
+def ranks_in_words(ranks: Iterable[int], one: str = "", several: str = "") -> str:
     listed = sorted(ranks)
     if len(listed) == 1:
         return f"Rank {listed[0]} {one}".strip()
@@ -53,9 +67,10 @@ def message(places: list[Place], world_size: int, store_answers: bool = True) ->
     if world_size == 1:
         return f"The run has made no progress for {quiet}. It is {places[0].words()}."
     if not store_answers:
+        own = f"{ranks_in_words([places[0].rank], 'is')} {places[0].words()}"
         return (
             f"The job has made no progress for {quiet}. The host of the ranks' store, which is "
-            f"mostly rank 0, does not answer. {_ranks([places[0].rank], 'is')} {places[0].words()}."
+            f"mostly rank 0, does not answer. {own}."
         )
     by_words = defaultdict(list)
     for place in places:
@@ -65,18 +80,22 @@ def message(places: list[Place], world_size: int, store_answers: bool = True) ->
     groups = sorted(by_words.values(), key=lambda g: (g[0].in_collective, g[0].progress(), len(g)))
     sentences = [f"The job has made no progress for {quiet}."]
     if silent := set(range(world_size)) - {place.rank for place in places}:
-        sentences.append(f"{_ranks(silent, 'does', 'do')} not answer: ended, frozen or cut off.")
+        sentences.append(
+            f"{ranks_in_words(silent, 'does', 'do')} not answer: ended, frozen or cut off."
+        )
     elif len(groups) == 1:
         return f"{sentences[0]} Every rank is {places[0].words()}."
     else:
         skipped = groups[0][0].in_collective  # as all are, so the one that is ahead skipped one
         first = groups.pop(-skipped)
-        ranks = _ranks((place.rank for place in first), "is", "are")
+        ranks = ranks_in_words((place.rank for place in first), "is", "are")
         why = ", and probably skipped the collective that the others wait in" * skipped
         sentences.append(f"{ranks} {first[0].words()}{why}.")
     for group in groups[:_MOST_NAMED]:
         verbs = ("waits", "wait") if group[0].in_collective else ("is", "are")
-        sentences.append(f"{_ranks((place.rank for place in group), *verbs)} {group[0].words()}.")
+        sentences.append(
+            f"{ranks_in_words((place.rank for place in group), *verbs)} {group[0].words()}."
+        )
     return " ".join(sentences)
 
 

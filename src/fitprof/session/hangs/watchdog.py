@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from fitprof.collect.stacks import Stacks
 from fitprof.collect.steps import slots
 from fitprof.record.parts import WARMUP_STEPS
 from fitprof.record.storage import encode
@@ -16,7 +17,6 @@ from fitprof.session.hangs import places
 from fitprof.session.hangs.pace import Pace
 from fitprof.session.hangs.places import Place
 from fitprof.session.hangs.reporter import HangReporter
-from fitprof.session.hangs.stacks import Stacks
 from fitprof.session.rank_store import RankStore
 from fitprof.session.recorder import Position
 from fitprof.settings import Settings
@@ -24,15 +24,6 @@ from fitprof.settings import Settings
 _LONGEST_TICK_S, _SHORTEST_TICK_S = 1.0, 0.1
 _GRACE_TICKS = 8  # for the other ranks, which stall a moment earlier or later
 _LONG_WORK = (*slots.APART - {slots.STARTUP}, slots.EPOCH_HOOK)
-_PHASES = {
-    slots.GRADIENT_WAIT: "backward",
-    slots.OTHER: "the loop's own code",
-    slots.STARTUP: "the loader's start",
-    slots.VALIDATION: "validation",
-    slots.CHECKPOINT: "a checkpoint",
-    slots.PROFILER: "fitprof's own work",
-    **dict.fromkeys((slots.IDLE, slots.SETUP, slots.EPOCH_HOOK), "code between the steps"),
-}
 
 
 class Watchdog:
@@ -113,7 +104,7 @@ class Watchdog:
             rank=self._rank,
             quiet_s=pace.quiet_s,
             step=step,
-            phase=_PHASES.get(slots.stretch_and_name(slot)[0], slot),
+            phase=places.phase_in_words(slot),
         )
         place.beat_s, place.overdue = self._stepless_s, pace.overdue
         place.in_collective = self._world_size > 1 and stacks is not None and stacks.in_collective()

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from operator import add
 
 from fitprof.analysis.derive.measurements import Batch, Shapes, Workload
+from fitprof.collect.machine.means import Integrals
 from fitprof.collect.steps.slots import BACKWARD, GRADIENT_WAIT, LOADER
 from fitprof.collect.steps.step import Step, StepKind
 from fitprof.record.parts import PHASES, WARMUP_STEPS, Point, Steps
+from fitprof.session.timing.marks import Mark
 
 MAX_POINTS = 512
 _MOST_LAYOUTS = 1024
@@ -34,7 +36,7 @@ class Sums:
         self.phases = list(map(add, self.phases, phases))
 
 
-class Stretch(Sums):
+class PointSums(Sums):
     """Consecutive steps. The sums are over the clean ones."""
 
     __slots__ = ("epoch", "first", "logging_step", "memory", "slowest", "steps", "traced")
@@ -46,7 +48,7 @@ class Stretch(Sums):
         self.slowest = (0.0, 0)  # nanoseconds, and the step
         self.memory: tuple[int | None, int | None] = (None, None)
 
-    def absorb(self, later: "Stretch") -> "Stretch":
+    def absorb(self, later: "PointSums") -> "PointSums":
         self.add(later.phases, later.samples, later.count)
         self.steps, self.epoch = self.steps + later.steps, later.epoch
         self.logging_step, self.traced = later.logging_step, self.traced or later.traced
@@ -125,24 +127,24 @@ class StepStatistics:
         self._clean, self._at_boundaries = _Population(), _Population()
         self._backward_passes: dict[int, None] = {}
         self._sample_shapes: set[Shapes] = set()
-        self._series: list[Stretch] = []
+        self._series: list[PointSums] = []
         self._stride = 1
-        self._stretch, self._live = Stretch(0), Stretch(0)
+        self._point, self._live = PointSums(0), PointSums(0)
 
     def add(self, step: Step) -> Point | None:
         """Returns the live point that this step ends, if it ends one."""
-        key, stretch = (step.updates, step.fetches > 0 or step.at_loader_boundary), self._stretch
+        key, point = (step.updates, step.fetches > 0 or step.at_loader_boundary), self._point
         self._steps[key] += 1
-        stretch.steps += 1
-        stretch.logging_step, stretch.epoch = step.logging_step, step.epoch
-        stretch.traced |= step.window is not None
+        point.steps += 1
+        point.logging_step, point.epoch = step.logging_step, step.epoch
+        point.traced |= step.window is not None
         if step.memory is not None:
-            stretch.memory = self._live.memory = step.memory
+            point.memory = self._live.memory = step.memory
         timed = step.kind is not StepKind.INSTRUMENTED and step.index >= WARMUP_STEPS
         if timed and (total_ns := sum(step.spent.values())):
             self._count(step, key, total_ns)
-        if stretch.steps >= self._stride:
-            self._end_stretch(step)
+        if point.steps >= self._stride:
+            self._end_point(step)
         if self._log_every and (step.logging_step + 1) % self._log_every == 0:
             return self._end_live(step)
         return None
@@ -158,10 +160,10 @@ class StepStatistics:
         group.host_loader_ns += step.host_loader_ns
         population.bins[math.floor(_BINS_PER_E * math.log(total_ns))] += 1
         if population is self._clean:
-            self._stretch.add(phases, samples)
+            self._point.add(phases, samples)
             self._live.add(phases, samples)
-            if total_ns > self._stretch.slowest[0]:
-                self._stretch.slowest = (total_ns, step.index)
+            if total_ns > self._point.slowest[0]:
+                self._point.slowest = (total_ns, step.index)
         if batch is not None:
             self._count_batch(group, batch, total_ns)
         if step.backward_passes and len(self._backward_passes) < 2:
@@ -179,9 +181,9 @@ class StepStatistics:
         if len(self._sample_shapes) < 2:
             self._sample_shapes.add(batch.sample_shapes)
 
-    def _end_stretch(self, last: Step) -> None:
-        self._series.append(self._stretch)
-        self._stretch = Stretch(last.index + 1)
+    def _end_point(self, last: Step) -> None:
+        self._series.append(self._point)
+        self._point = PointSums(last.index + 1)
         if len(self._series) >= MAX_POINTS:
             self._series = [a.absorb(b) for a, b in zip(self._series[::2], self._series[1::2])]
             self._stride *= 2
@@ -189,13 +191,34 @@ class StepStatistics:
     def _end_live(self, last: Step) -> Point | None:
         if (self._accumulates and not last.updates) or last.logging_step == self._logged:
             return None
-        ended, self._live = self._live, Stretch(last.index + 1)
+        ended, self._live = self._live, PointSums(last.index + 1)
         self._logged = ended.logging_step = last.logging_step
         self._live.memory = ended.memory
         return ended.point()
 
+    def mark(self, last: Step, machine: Integrals | None) -> Mark:
+        """Of the sums that are kept anyway, so that a step costs no more for it."""
+        groups, slots = self._population().groups.values(), Counter[str]()
+        for group in groups:
+            slots.update(group.slots)
+        return Mark(
+            step=last.index + 1,
+            global_step=last.logging_step + 1,
+            clean=sum(group.count for group in groups),
+            total_ns=slots.total(),
+            slots_ns=dict(slots),
+            samples=sum(group.samples for group in groups),
+            elements=sum(group.sizes[1] for group in groups),
+            host_loader_ns=sum(group.host_loader_ns for group in groups),
+            machine=machine,
+        )
+
+    @property
+    def has_clean_steps(self) -> bool:
+        return bool(self._clean.groups)
+
     def series(self) -> list[Point]:
-        return [stretch.point() for stretch in (*self._series, self._stretch) if stretch.steps]
+        return [point.point() for point in (*self._series, self._point) if point.steps]
 
     def _population(self) -> _Population:
         """A run of one-step epochs has no clean steps, and its others are the next best."""

@@ -75,11 +75,11 @@ class Stacks:
                 return f"{line.filename}:{line.lineno} in {line.name}{source}"
         return None
 
-    def text(self) -> str:
+    def text(self, does: str = "trains") -> str:
         """As a traceback has it, with the training thread first."""
         blocks = []
         for ident in sorted(self._stacks, key=self._training_thread.__ne__)[:_MOST_THREADS]:
-            role = ", which trains" if ident == self._training_thread else ""
+            role = f", which {does}" if ident == self._training_thread else ""
             lines = [frame.summary for frame in reversed(self._stacks[ident][:_MOST_FRAMES])]
             calls = "".join(map(redact_source, traceback.StackSummary.from_list(lines).format()))
             blocks.append(f"Thread {self._names.get(ident, 'of a library')}{role}:\n{calls}")

@@ -18,7 +18,7 @@ from benchmarks.common import show
 
 ROOT = Path(__file__).parents[1]
 BUDGET_S, LONGEST_CHECK_S = 450, 100
-CHECKS = ("phases_and_weights", "estimate_and_plan", "after_trace", "after_trace_pinned")
+CHECKS = ("phases_and_weights", "estimate_and_plan", "after_trace", "after_trace_pinned", "nvml")
 
 
 def run(arguments, timeout_s):

@@ -3,8 +3,11 @@
 import gc
 import json
 import os
+import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from statistics import fmean, median
 
@@ -18,6 +21,7 @@ import fitprof
 from fitprof.estimator.devices import gpu_table
 from tests.fake_time import InBackward
 from tests.gpu.device import ON_GPU, launch
+from tests.nvml import stand_in
 from tests.training import profiler, trainer
 
 SIMULATED = "DRYGPU" in os.environ
@@ -185,6 +189,41 @@ def after_trace(pin_memory=False):
 
 def after_trace_pinned():
     after_trace(pin_memory=True)
+
+
+def smi(uuid, stop):
+    """The utilization and the watts that nvidia-smi gives, or that the stand-in for NVML does."""
+    query = ["--query-gpu=utilization.gpu,power.draw", "--format=csv,noheader,nounits"]
+    readings = [(90.0, 400.0)] * SIMULATED
+    while not (stop.wait(0.2) or SIMULATED):
+        text = subprocess.check_output(["nvidia-smi", f"--id=GPU-{uuid}", *query], text=True)
+        readings.append(tuple(map(float, text.split(","))))
+    return [fmean(column) for column in zip(*readings)]
+
+
+def nvml():
+    if SIMULATED:
+        stand_in.report(utilization=90, watts=400)
+    x, callback = torch.randn(4096, 4096, device="cuda"), profiler(trace=False, estimate=False)
+    model, stop, watch = Planted(perceptron), threading.Event(), lightning.Callback()
+    with ThreadPoolExecutor() as pool:
+        asked = []
+        uuid = torch.cuda.get_device_properties(0).uuid
+        watch.on_train_batch_end = lambda *_: asked or asked.append(pool.submit(smi, uuid, stop))
+        watch.on_train_end = watch.on_exception = lambda *_: stop.set()
+        seconds = {"seconds": 2 if SIMULATED else 15}
+        trainer(callback, watch, max_time=seconds, **ON_GPU).fit(model, repeated(x, 100_000))
+    (percent, watts), figures = asked[0].result(), callback.profile.metrics()
+    busy, power_w, energy_j = (
+        figures.get(f"profile/device/{n}") for n in ("utilization", "power_w", "energy_j")
+    )
+    peer = "its stand-in" if SIMULATED else "nvidia-smi"
+    compare(f"utilization from NVML against {peer}", busy and 100 * busy, percent, "%", 0.1)
+    compare(f"power from NVML against {peer}", power_w, watts, "W", 0.15)
+    reference_j = watts * (callback.profile.totals.steps_s or 0.0)
+    compare(
+        f"energy from NVML against {peer}", energy_j, reference_j, "J", 0.2, judged=not SIMULATED
+    )
 
 
 if __name__ == "__main__":

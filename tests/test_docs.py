@@ -10,7 +10,9 @@ import pytest
 import fitprof
 from fitprof.analysis.metrics import summary
 from fitprof.analysis.traces.analyse import analyse_with_work
+from fitprof.record.attempts import Attempt
 from fitprof.record.job import Straggling
+from fitprof.record.machine import GpuUse, MachineUse
 from fitprof.record.parts import PredictedStep, Rank, Record
 from fitprof.render.verdict import TITLES
 from fitprof.settings import Settings, help_texts
@@ -94,7 +96,15 @@ def test_the_metrics_table():
     )
     profile.padding = profile.steps.recomputed_macs = profile.estimate.recomputed_macs = 0
     profile.prediction = PredictedStep(1, 0.1, "T4")
-    profile.ranks = [Rank(rank=rank, samples=1, tokens=1, steps=profile.steps) for rank in range(2)]
+    gpu = GpuUse(uuid="", index=0, utilization=1, power_w=1, energy_j=1, throttled_share=0)
+    figures = {
+        "samples": 1,
+        "tokens": 1,
+        "steps": profile.steps,
+        "machine": MachineUse(seconds=1, gpu=gpu),
+    }
+    profile.ranks = [Rank(rank=rank, **figures) for rank in range(2)]
+    profile.attempts = [Attempt(id="", folder="", began_at=0, ended_at=1, kept_steps=0)] * 2
     rows = [(group, names) for (group,), names, *_ in table("mlflow.md", "group")]
     logged = {name for name in summary(profile) if not name.startswith(("trace/", "sections/"))}
     assert {group + name for group, names in rows for name in names} == logged

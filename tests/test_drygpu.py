@@ -36,5 +36,13 @@ def test_the_gpu_check_passes_on_drygpu_without_mlflow_and_hydra():
     assert re.search(r"the GPU tests +\d\d passed(, \d+ warnings?)? +ok", table)
     results = re.findall(r"^ +(\w+) .* (ok|not judged) *$", table, re.MULTILINE)
     judged = [check for check, result in results if result == "ok"]
-    assert judged == ["forward", "backward", "optimizer", *["estimate"] * 3, "the"]
-    assert len(results) == len(judged) + 6  # the weights, three plans, and two traces
+    assert judged == [
+        "forward",
+        "backward",
+        "optimizer",
+        *["estimate"] * 3,
+        "utilization",
+        "power",
+        "the",
+    ]
+    assert len(results) == len(judged) + 7  # the weights, three plans, two traces, and the energy

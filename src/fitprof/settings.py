@@ -84,7 +84,7 @@ class Settings:
     max_trace_steps: int = 100
     """Maximum steps in a trace."""
     max_traces: int = 10
-    """Maximum scheduled traces with `repeat=0`."""
+    """Maximum scheduled traces with `repeat=0`, and maximum traces for `fitprof capture`."""
     max_trace_events: int = 100_000
     """Approximate maximum events in a trace. Each briefly takes 4 KB."""
     estimate: bool = True

@@ -247,7 +247,7 @@ def test_a_signal_during_the_estimate_reaches_its_handler_and_so_does_its_except
     assert model.trainer.global_step == 0
 
 
-def test_the_training_process_has_only_the_watchdogs_thread_and_no_mlflow(store):
+def test_the_training_process_has_only_the_watchdog_and_the_heartbeat_and_no_mlflow(store):
     script = f"""
         import os, sys, threading, lightning, pytorch_lightning
 
@@ -262,4 +262,4 @@ def test_the_training_process_has_only_the_watchdogs_thread_and_no_mlflow(store)
         print([name for name in os.environ.keys() - variables if name[:3] in ('KMP', 'KIN')])
     """
     os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
-    assert python("-c", textwrap.dedent(script)).stdout == "[2] False False\n32 1\n[]\n"
+    assert python("-c", textwrap.dedent(script)).stdout == "[3] False False\n32 1\n[]\n"

@@ -18,6 +18,7 @@ EVENTS = [
     name
     for name in vars(Collector)
     if not name.startswith("_") and callable(getattr(Collector, name))
+    if name not in ("steps_change", "capture_begins")  # which need a long run
 ]
 
 

@@ -29,7 +29,8 @@ def test_everything_lands_in_a_run_of_our_own(uri):
     callback = fit(data=loader(40), tracking_uri=uri, wait=1, options={"log_every_n_steps": 10})
     client = MlflowClient(uri)
     run = client.get_run(callback.run_id)
-    summary = {key: value for key, value in run.data.metrics.items() if "/live/" not in key}
+    series = ("profile/live/", "system/")
+    summary = {key: v for key, v in run.data.metrics.items() if not key.startswith(series)}
     assert summary == callback.profile.metrics() == fitprof.load(callback.run_id, uri).metrics()
     assert [
         m.step for m in client.get_metric_history(callback.run_id, "profile/live/total_ms")

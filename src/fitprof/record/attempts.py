@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from fitprof.record.process import Process
 
-TRAIL_FILE = ".attempt.json"
+TRAIL_FILE = "attempt.json"
 DIED = "died"
 
 

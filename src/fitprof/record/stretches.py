@@ -16,6 +16,7 @@ class Change(Struct, kw_only=True, omit_defaults=True):
     step: int  # the first, as that rank found it
     part: str | None  # the phase or the hook that changed most; None if all changed alike
     added_ms: float  # to that part, or else to the step
+    own: bool = False  # it is known to be no wait for another rank
     where: str | None = None  # "file:line" in the user's code
     line: str | None = None  # the same in words, with its source
     cause: str | None = None

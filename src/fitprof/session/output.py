@@ -1,5 +1,6 @@
 """Where rank 0 puts a run's results: its folder, its MLflow run and the loop's loggers."""
 
+import math
 import os
 import tempfile
 import threading
@@ -56,7 +57,8 @@ class Output:
         self._files = Guard("writing the report", notifier)
         self._loggers: list[tuple[Guard, Any]] = []
         self._warned_of_disk = self._warned_of_mlflow = False
-        self._synced_at = self._saved_at = self._exchanged_at = time.monotonic()
+        self._saved_at = self._exchanged_at = time.monotonic()
+        self._sync_at = self._saved_at + _SYNC_EVERY_S
         self._save_interval_s, self._traces_saved, self._system_steps = 1.0, 0, count()
 
     @property
@@ -140,14 +142,9 @@ class Output:
         destination = destination or configured
         below = fit.artifact_path if fit and fit.run_id == destination.run_id else None
         if destination.named or self._head.stage == "fit":
-            self._start_sender(destination, below)
+            self._sender = Sender(destination, self._head, below, self.folder)
         else:
             self._pending = (destination, deque(maxlen=_MOST_PENDING))
-
-    def _start_sender(self, destination: Destination, below: str | None) -> None:
-        self._sender = Sender(destination, self._head, below)
-        if self.folder is not None:
-            self._sender.follow(self.folder)
 
     @property
     def destination(self) -> Destination | None:
@@ -156,7 +153,7 @@ class Output:
     def _start_pending_run(self, wanted: bool) -> None:
         if wanted and self._pending is not None:
             (destination, points), self._pending = self._pending, None
-            self._mlflow(self._start_sender, destination, None)
+            self._sender = self._mlflow(Sender, destination, self._head, None, self.folder)
             for point in points:
                 self._send(point)
 
@@ -230,8 +227,8 @@ class Output:
         if self.show_soon:
             self.show_soon = False
             self.show_now(record)
-        elif self.folder is not None and time.monotonic() - self._synced_at > _SYNC_EVERY_S:
-            self._synced_at = time.monotonic()
+        elif self.folder is not None and time.monotonic() > self._sync_at:
+            self._sync_at = time.monotonic() + _SYNC_EVERY_S
             self.write_all(record)
             if self._sender is not None:
                 self._mlflow(self._sender.send_files, self.folder, "*")
@@ -243,6 +240,10 @@ class Output:
         # Often at first, since a job that dies mostly dies early.
         self._save_interval_s = min(2 * self._save_interval_s, self._settings.save_every_s)
         self._saved_at, self._traces_saved = time.monotonic(), len(record.traces)
+
+    def sync_soon(self) -> None:
+        """The next save also writes the report, and sends the files."""
+        self._sync_at = -math.inf
 
     def show_now(self, record: Record) -> None:
         """Brings the report and the MLflow run up to date, for a run that may never end."""

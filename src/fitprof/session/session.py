@@ -221,7 +221,8 @@ class Session:
     def _log_changes(self) -> None:
         if self._change_log.due(self._changes, self._collectors.at_work):
             self._collectors.refresh()
-            self._output.show_soon |= self._change_log.tell(self._unfinished())
+            if self._change_log.tell(self._unfinished()):
+                self._output.sync_soon()
             self._has_news = True
 
     def _share_news(self) -> None:

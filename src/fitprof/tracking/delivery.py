@@ -1,5 +1,6 @@
 """Delivers one run in the helper process: it takes requests, and answers with its status."""
 
+import os
 import threading
 import time
 from collections import deque
@@ -41,7 +42,8 @@ class Delivery:
         self._closing = self._refused = self._input_ended = False
         self._progress_at = time.monotonic()
         self._training = training
-        self._follower: Follower | None = None
+        folder = opening.run_folder
+        self._follower = Follower(Path(os.fsdecode(folder)), self._writer) if folder else None
 
     def receive(self, requests: Iterable[Request]) -> None:
         """Runs on a thread, so that the training's socket stays empty while a call hangs."""
@@ -66,9 +68,6 @@ class Delivery:
                 # They must not pile up. The first job may have listed its files already.
                 if upload not in list(self._jobs)[1:]:
                     self._jobs.append(upload)
-            case messages.Follow(folder):
-                self._follower = Follower(Path(folder), writer)
-                self._wake.set()
             case messages.Update(record, whole) | messages.Close(record, whole):
                 self._jobs.append(lambda: writer.send_params(record))
                 self._jobs.append(lambda: writer.send_summary(record))

@@ -19,6 +19,7 @@ class Open(Struct, tag=True):
     variables: list[tuple[bytes, bytes]]
     folder: bytes  # the working folder
     low_priority: bool  # for importing MLflow and creating a store
+    run_folder: bytes | None = None  # whose live file it follows until the run is closed
 
 
 class Log(Struct, tag=True):
@@ -42,12 +43,6 @@ class SendFiles(Struct, tag=True):
     pattern: str
 
 
-class Follow(Struct, tag=True):
-    """Asks for the status in a folder's live file to be sent, until the run is closed."""
-
-    folder: str
-
-
 class Update(Struct, tag=True):
     """Asks for the summary so far and the files to be sent."""
 
@@ -62,7 +57,7 @@ class Close(Struct, tag=True):
     folder: str | None
 
 
-Request = Open | Log | SendParams | SendFiles | Follow | Update | Close
+Request = Open | Log | SendParams | SendFiles | Update | Close
 
 
 class Status(Struct):

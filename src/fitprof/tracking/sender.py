@@ -30,9 +30,16 @@ _SAY_EVERY_S = 3.0
 class Sender:
     """Sends one run's requests to the helper, and keeps its last status."""
 
-    def __init__(self, destination: Destination, record: Record, below: str | None) -> None:
+    def __init__(
+        self,
+        destination: Destination,
+        record: Record,
+        below: str | None,
+        folder: Path | None = None,
+    ) -> None:
         self.destination, self.status = destination, Status(first_tracking(destination))
         self._record, self._below = record, below
+        self._folder = os.fsencode(folder) if folder else None
         self._waiting: deque[bytes] = deque()
         self._closing, self._began = False, time.monotonic()
         self._connect(first=True)
@@ -41,7 +48,13 @@ class Sender:
         self._connection = connection = Connection(self.destination.uri)
         variables = [(os.fsencode(k), os.fsencode(v)) for k, v in connection.variables.items()]
         opening = messages.Open(
-            self.destination, self._record, self._below, variables, connection.folder, first
+            self.destination,
+            self._record,
+            self._below,
+            variables,
+            connection.folder,
+            first,
+            self._folder,
         )
         self._unsent, self._answers, self._first_attempt = messages.line(opening), b"", first
         self.exchange()
@@ -57,9 +70,6 @@ class Sender:
     def send_files(self, folder: Path, pattern: str) -> None:
         if len(self._waiting) < _MOST_WAITING_LINES:
             self._request(messages.SendFiles(str(folder), pattern))
-
-    def follow(self, folder: Path) -> None:
-        self._request(messages.Follow(str(folder)))
 
     def send_update(self, record: Record, folder: Path | None) -> None:
         self._request(messages.Update(record, str(folder) if folder else None))

@@ -7,7 +7,16 @@ from fitprof.analysis import machine
 from fitprof.analysis.findings.finding import matters
 from fitprof.analysis.findings.line_rules import described, where
 from fitprof.analysis.units import ms, share
-from fitprof.record.parts import OPERATORS, PHASES, Line
+from fitprof.record.parts import (
+    COMMUNICATES,
+    LOGGING,
+    LOGS,
+    OPERATORS,
+    PHASES,
+    REDUCING,
+    SYNC,
+    Line,
+)
 from fitprof.record.stretches import (
     BATCHES,
     CORES,
@@ -21,6 +30,7 @@ from fitprof.record.stretches import (
 MOST_DRIFT, LONGEST_DRIFT_S = 1.75, 30  # of a core's speed, when other machines share it
 _MUCH = 0.3  # of a change, that a line or a cause must account for
 _PASSES = ("forward", "backward")
+_MAY_WAIT = (None, *_PASSES, "optimizer", "other", WAITING, LOGGING, REDUCING)  # for other ranks
 _NAMES = {
     "loader": "the data loader",
     "transfer": "moving the batch to the device",
@@ -66,10 +76,16 @@ def explain(
     change = Change(rank=rank, step=after.step, part=part, added_ms=added[part])
     if _alike(before, after) or added[part] / (step_ms or 1.0) < 0.5:
         change.part, change.added_ms = None, step_ms
+    change.own = change.part not in _MAY_WAIT
     if step_ms > 0:
         change.cause, change.evidence = _cause(change, before, after)
         if change.part and (line := _line(change, earlier.get(part, 0.0), *lines)):
             change.where, change.line = where(line), described(line)
+            change.own = (
+                line.activity not in (COMMUNICATES, SYNC, LOGS, OPERATORS)
+                or change.part == "loader"
+            )
+        change.own |= change.cause is not None
     return change
 
 
@@ -117,11 +133,7 @@ def _cause(change: Change, before: Stretch, after: Stretch) -> tuple[str | None,
 
 
 def _guilt(change: Change) -> float:
-    """A rank also waits for the others inside its passes."""
-    if change.part == WAITING:
-        return 0.0
-    own = change.cause or change.where or change.part not in (None, *_PASSES)
-    return change.added_ms * (1.0 if own else 0.25)
+    return change.added_ms * (1.0 if change.own else 0.0 if change.part == WAITING else 0.25)
 
 
 def among_ranks(stretches: list[Stretch], others: Iterable[Change]) -> None:
@@ -146,10 +158,7 @@ def sentence(before: Stretch, after: Stretch, ranks: int, lasts: bool = True) ->
     when += f" (global step {after.global_step:,})" * (abs(after.global_step - after.step) > 1)
     when += "" if lasts else f" to {after.end - 1:,}"
     what = _NAMES.get(change.part or "", change.part) or "a step"
-    own = (
-        change.rank or change.cause or change.where or change.part not in (None, WAITING, *_PASSES)
-    )
-    what += f" on rank {change.rank}" * bool(ranks > 1 and own)
+    what += f" on rank {change.rank}" * (ranks > 1 and change.own)
     more = f"{ms(abs(change.added_ms))} {'more' if after.total_ms > before.total_ms else 'less'}"
     text = f"{when} {what} {'takes' if lasts else 'took'} {more}"
     text += f", in {change.line}." if change.line else "."

@@ -22,7 +22,7 @@ from fitprof.helpers import Helper
 from fitprof.private import profiler_api
 from fitprof.record.parts import Trace
 
-DELAY_S = 5.0
+_DELAY_S = 5.0
 _NICENESS, _NICEST = 10, 19
 _LEAST_WAIT_S = 60
 _SLOWEST_BYTES_PER_S = 1e6
@@ -35,7 +35,7 @@ class Exported(NamedTuple):
     raws: list[Path]
     target: Path
     no_steps: list[str]
-    due_at: float
+    exported_at: float  # 0 if someone waits for it
 
 
 class _Running(NamedTuple):
@@ -65,7 +65,7 @@ class AnalysisQueue:
             waits = table.USERS_RULES and profiler_api.profiler_recording()
             if not (waits or self._running.process.running()):
                 yield self._collect(self._running)
-        elif self.jobs and time.monotonic() > min(job.due_at for job in self.jobs):
+        elif self.jobs and time.monotonic() > min(j.exported_at for j in self.jobs) + _DELAY_S:
             niceness = _NICEST if self.only_idle_cores else _NICENESS
             processes.give_way(self._start().process.pid, niceness)
 

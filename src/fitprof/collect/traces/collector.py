@@ -13,7 +13,7 @@ from fitprof.collect.protocol import Collector, Context
 from fitprof.collect.steps.slots import EPOCH_HOOK, VALIDATION
 from fitprof.collect.steps.step import CAPTURE, Step, TraceWindow
 from fitprof.collect.traces import cupti
-from fitprof.collect.traces.analysis_queue import DELAY_S, AnalysisQueue, Exported
+from fitprof.collect.traces.analysis_queue import AnalysisQueue, Exported
 from fitprof.collect.traces.around import StepsAroundTrace
 from fitprof.collect.traces.recording import Recording, activities, other_profilers
 from fitprof.collect.traces.schedule import WAIT
@@ -264,8 +264,8 @@ class TraceCollector(Collector):
         window, self._window = self._window, None
         if window is not None and window.raws:
             target = window.raws[0].with_name(f"{window.stem}.pt.trace.json.gz")
-            due_at = time.monotonic() + DELAY_S * (window.granted.reason != CAPTURE)
-            self._queue.jobs.append(Exported(window.raws, target, window.no_steps, due_at))
+            exported_at = time.monotonic() * (window.granted.reason != CAPTURE)
+            self._queue.jobs.append(Exported(window.raws, target, window.no_steps, exported_at))
             self._exported[target.name] = (window, window.standing_bytes())
 
     def _take(self, analysed: Iterator[Trace]) -> None:

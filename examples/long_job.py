@@ -1,6 +1,6 @@
 """A job whose storage becomes slow in mid-run. It resumes from its last checkpoint.
 
-The storage is simulated: reading a sample takes longer while a file named `slow_storage` exists.
+The storage is simulated: reading a sample is slow while a file named `slow_storage` exists.
 """
 
 import os
@@ -20,7 +20,8 @@ class Samples(Dataset):
         return 1_000_000
 
     def __getitem__(self, index):
-        time.sleep(0.009 if os.path.exists("slow_storage") else 0.0002)
+        if os.path.exists("slow_storage"):
+            time.sleep(0.006)
         return torch.randn(1024), index % 10
 
 
@@ -47,4 +48,4 @@ if __name__ == "__main__":
         enable_progress_bar=False,
         callbacks=[ProfilingCallback(), checkpoints],
     )
-    trainer.fit(Classifier(), DataLoader(Samples(), 32, num_workers=2), ckpt_path="last")
+    trainer.fit(Classifier(), DataLoader(Samples(), 32, num_workers=1), ckpt_path="last")

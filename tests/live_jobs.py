@@ -44,20 +44,24 @@ def train(workers=0, ranks=1, **settings):
     trainer(profiler(estimate=False, **settings), **options).fit(Steady(), data)
 
 
-def _as_a_job(function, args, options):
+def _as_a_job(variables, function, args, options):
     os.setsid()
-    with Path("log").open("a") as log:
-        os.dup2(log.fileno(), 2)
-        sys.stderr = log
-        faulthandler.register(signal.SIGUSR2, log, chain=False)
-        function(*args, **options)
+    os.environ.clear()
+    os.environ.update(variables)
+    sys.stderr = Path("log").open("a", buffering=1)  # noqa: SIM115  # its last words go there too
+    os.dup2(sys.stderr.fileno(), 2)
+    faulthandler.register(signal.SIGUSR2, chain=False)
+    function(*args, **options)
 
 
 @contextmanager
 def job(function=train, *args, **options):
-    """A fork, which spares a process's imports. It leads a process group, as under a scheduler."""
-    context = multiprocessing.get_context("fork")
-    process = context.Process(target=_as_a_job, args=(function, args, options))
+    """It leads a process group, as under a scheduler. One server does all jobs' imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        [__name__, "tests.restarted_jobs", "torch._dynamo", "fitprof.loops.lightning.callback"]
+    )
+    process = context.Process(target=_as_a_job, args=(dict(os.environ), function, args, options))
     process.start()
     try:
         yield process

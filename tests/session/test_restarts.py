@@ -8,12 +8,9 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from mlflow import MlflowClient
-from transformers import TrainerCallback
 
 import fitprof
 from fitprof.record.attempts import Attempt
@@ -21,50 +18,20 @@ from tests.live_jobs import beat, job, kill, plain, watch
 from tests.loops.test_hugging_face import callback as hugging_face_callback
 from tests.loops.test_hugging_face import gpt2_trainer
 from tests.records import simulated
+from tests.restarted_jobs import (
+    QUICK,
+    STEP_S,
+    NodeFails,
+    attempt,
+    hugging_face_attempt,
+    under_slurm,
+)
 from tests.servers import free_port, wait_for
 from tests.training import Tiny, has_note, loader, profiler, run, trainer
-
-STEP_S, DOWN_S = 0.02, 1.5
-QUICK = {"estimate": False, "trace": False, "modules": False}
 
 
 def job_figures(profile):
     return {k.rpartition("/")[2]: v for k, v in profile.metrics().items() if "/job/" in k}
-
-
-class NodeFails(Exception):
-    pass
-
-
-class Interrupted(lightning.Callback):
-    """At that step it raises, or else says so in a file and waits for its signal."""
-
-    def __init__(self, step, waits):
-        self.step, self.waits = step, waits
-
-    def on_train_batch_start(self, fitter, *_):
-        time.sleep(STEP_S * self.waits)
-        if fitter.global_step == self.step:
-            if not self.waits:
-                raise NodeFails
-            Path("there").touch()
-            wait_for(lambda: fitter.received_sigterm or Path("requeued").exists())
-
-
-def attempt(until=None, resume=None, waits=False, options=None, every=20, **settings):
-    callback, saver = (
-        profiler(**QUICK | settings),
-        ModelCheckpoint("saved", "{step}", None, save_top_k=-1, every_n_train_steps=every),
-    )
-    options = {"enable_checkpointing": True, "max_steps": 60, "max_epochs": None} | (options or {})
-    with suppress(NodeFails):
-        fitter = trainer(callback, saver, Interrupted(until, waits), **options)
-        fitter.fit(
-            Tiny(),
-            loader(10 * options.get("devices", 1)),
-            ckpt_path=resume and f"saved/step={resume}.ckpt",
-        )
-    return callback
 
 
 @pytest.mark.parametrize(
@@ -78,7 +45,7 @@ def test_a_killed_job_is_resumed_and_the_dead_attempt_is_delivered(store, ending
         kill(first, ending)
     killed_at = time.time()
     (folder,) = Path().glob("fitprof_logs/*")
-    time.sleep(DOWN_S)
+    time.sleep(1.5)
     started_at = time.time()
     with job(attempt, None, 20, **given) as second:
         second.join(200)
@@ -106,16 +73,6 @@ def test_a_killed_job_is_resumed_and_the_dead_attempt_is_delivered(store, ending
     assert "profile/report.html" in {
         f.path for f in client.list_artifacts(earlier.info.run_id, "profile")
     }
-
-
-def under_slurm(restarts, ranks, rank, **given):
-    os.environ.update(
-        SLURM_NTASKS=str(ranks), SLURM_JOB_ID="4711", SLURM_RESTART_COUNT=str(restarts)
-    )
-    os.environ.update(SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank), SLURM_NODEID="0")
-    os.environ.update(SLURM_NTASKS_PER_NODE=str(ranks), PATH=f"{os.getcwd()}:{os.environ['PATH']}")
-    options = {"strategy": "ddp", "devices": ranks} if ranks > 1 else {}
-    attempt(None if restarts else 35, waits=True, options=options, **given)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -148,7 +105,7 @@ def test_a_job_that_slurm_requeues_goes_on_in_its_mlflow_run(store, ranks):
     assert logged.data.metrics["profile/run/steps"] == 25
     assert "checkpoint_interval" not in [each.id for each in profile.findings()]
     assert fitprof.load(run_id, store).id == profile.id
-    assert client.list_artifacts(run_id, "profile/tables")  # the first attempt's
+    assert "profile/report.html" in {each.path for each in client.list_artifacts(run_id, "profile")}
     assert logged.info.status == "RUNNING"  # it is the user's
 
 
@@ -246,14 +203,8 @@ def test_a_loop_of_ones_own_has_attempts_and_no_goodput(monkeypatch):
 
 
 def test_hugging_faces_trainer():
-    class Dies(TrainerCallback):
-        def on_step_begin(self, args, state, *_, **__):
-            if state.global_step == 8:
-                Path("there").touch()
-                time.sleep(600)
-
     arguments = {"save_strategy": "steps", "save_steps": 5, "gradient_accumulation_steps": 2}
-    with job(lambda: gpt2_trainer(hugging_face_callback(**QUICK), Dies(), **arguments).train()):
+    with job(hugging_face_attempt, **arguments):
         wait_for(lambda: Path("there").exists() and beat()["totals"]["steps"] >= 15)
         time.sleep(0.5)
     (folder,) = Path().glob("out/fitprof_logs/*")

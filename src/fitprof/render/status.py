@@ -10,7 +10,7 @@ from fitprof.analysis import lately
 from fitprof.analysis.findings import Finding, changes, findings, verdict
 from fitprof.analysis.units import seconds
 from fitprof.record.live import Live, RankState
-from fitprof.record.parts import Record, Totals
+from fitprof.record.parts import REDUCING, Record, Totals
 from fitprof.record.process import Process
 from fitprof.record.storage import DEATH
 from fitprof.render import restarts
@@ -36,9 +36,9 @@ class RankNow(Struct):
     step: int
     doing: str
     age_s: float  # beyond the job's
-    step_ms: float | None
-    loader_ms: float | None
-    waits_ms: float | None  # for the other ranks' gradients
+    step_ms: float | None = None
+    loader_ms: float | None = None
+    waits_ms: float | None = None  # for the other ranks' gradients and logged values
 
 
 class Status(Struct, kw_only=True):
@@ -124,7 +124,7 @@ def _add_live(status: Status, live: Live) -> None:
     if status.world_size > 1:
         ranks = (_rank(each, live.at) for each in live.ranks)
         status.ranks = sorted(
-            ranks, key=lambda each: (each.waits_ms or 0.0, -(each.loader_ms or 0.0))
+            ranks, key=lambda each: (each.waits_ms or 0.0) - (each.loader_ms or 0.0)
         )
 
 
@@ -135,13 +135,12 @@ def _between_steps_s(totals: Totals) -> float:
 
 
 def _rank(state: RankState, at: float) -> RankNow:
-    recent = state.recent
-    figures = (
-        (recent.total_ms, recent.phases_ms.get("loader"), recent.gradient_wait_ms)
-        if recent
-        else (None, None, None)
-    )
-    return RankNow(state.rank, state.step, state.doing, max(0.0, at - state.at), *figures)
+    found = RankNow(state.rank, state.step, state.doing, max(0.0, at - state.at))
+    if recent := state.recent:
+        found.step_ms, found.loader_ms = recent.total_ms, recent.phases_ms.get("loader")
+        waits = [recent.gradient_wait_ms, recent.hooks_ms.get(REDUCING)]
+        found.waits_ms = sum(filter(None, waits)) if waits != [None, None] else None
+    return found
 
 
 def _usual(record: Record) -> Usual | None:

@@ -41,9 +41,9 @@ class Classifier(lightning.LightningModule):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    checkpoints = ModelCheckpoint("checkpoints", every_n_train_steps=500, save_last=True)
+    checkpoints = ModelCheckpoint("checkpoints", every_n_train_steps=400, save_last=True)
     trainer = lightning.Trainer(
-        max_steps=2000,
+        max_steps=1000,
         logger=False,
         enable_progress_bar=False,
         callbacks=[ProfilingCallback(), checkpoints],

@@ -52,6 +52,7 @@ def test_snippets_run(page, store, monkeypatch):
     ("guide", "last_code", "words"),
     [
         ("slow", 0, ["training waits for the data loader", "slow_loader.py:17", "report.html"]),
+        ("running", 0, ["The job is running", "long_job.py:24", "worker 0", "The job: 2 attempts"]),
         ("faster", 0, ["fitprof tune: ", "tune.html"]),
         ("regressions", 1, ["width=3072 ", "Failed: memory/peak_bytes of width=3072"]),
     ],
@@ -60,7 +61,15 @@ def test_a_guides_commands_give_what_it_shows(guide, last_code, words, store, mo
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
     shutil.copytree(ROOT / "examples", "examples")
     # The whole search has a test of its own.
-    commands = "".join(blocks(ROOT / f"docs/guides/{guide}.md", "sh")).replace("10m", "20s")
+    commands = (
+        "".join(blocks(ROOT / f"docs/guides/{guide}.md", "sh"))
+        .replace("10m", "20s")
+        .replace("sleep 20", "sleep 4")
+    )
+    job = Path("examples/long_job.py")
+    job.write_text(
+        job.read_text().replace("=400", "=40").replace("=1000", "=200").replace("2048", "256")
+    )
     out = run("bash", "-ec", commands, code=last_code).stdout
     assert [each for each in words if each not in " ".join(out.split())] == []
 

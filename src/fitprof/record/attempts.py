@@ -16,7 +16,7 @@ class Attempt(Struct, kw_only=True):
 
     id: str  # of its record
     folder: str
-    run_id: str | None = None  # in MLflow
+    run_id: str | None = None  # in MLflow, of an earlier attempt
     status: str = "running"  # as a record's, or died
     began_at: float  # for a later attempt, when its process did
     trained_from: float | None = None  # when its first step began

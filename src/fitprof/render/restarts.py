@@ -35,7 +35,7 @@ def table(record: Record, limit: int = 20) -> Table:
         [
             str(number),
             each.status,
-            each.run_id or each.folder,
+            "this one" if each is attempts[-1] else each.run_id or each.folder,
             f"{each.steps:,}",
             f"{each.steps:,}"
             if each is attempts[-1]

@@ -35,7 +35,7 @@ TITLES = {
     "slow_hooks": "a hook or logging is slow",
     "validation_heavy": "validation takes much of the run",
     "checkpoint_heavy": "checkpoints take much of the run",
-    "checkpoint_interval": "checkpoints are too rare or too frequent for this job's failures",
+    "checkpoint_interval": "another checkpoint interval would lose less",
     "gpu_throttled": "the GPU is throttled",
     "storage_saturated": "training waits for a saturated disk",
     "recompilation": "torch.compile keeps recompiling",

@@ -106,10 +106,9 @@ class Attempts:
         return [*self._earlier, self._now()] if self._earlier else None
 
     def _now(self) -> Attempt:
-        totals, tracking = self._recorder.totals.until_now(), self._head.tracking
+        totals = self._recorder.totals.until_now()
         return replace(
             self._own,
-            run_id=tracking.run_id if tracking else None,
             status=self._head.status,
             ended_at=time.time(),
             steps=totals.steps,

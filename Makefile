@@ -41,8 +41,8 @@ ui: .venv/.base
 	$(BIN)/mlflow ui --backend-store-uri sqlite:///mlflow.db
 
 benchmarks: .venv/.bench
-	for name in whole_run own_work overhead other_loops first_step trace_memory long_run changes estimator_speed \
-		estimator_accuracy estimator_convolutions estimator_coverage plan_speed trace_speed job_speed advice gate ranks tune; do \
+	for name in whole_run own_work overhead other_loops first_step trace_memory long_run changes running_job \
+		estimator_speed estimator_accuracy estimator_convolutions estimator_coverage plan_speed trace_speed job_speed advice gate ranks tune; do \
 		$(BIN)/python -m benchmarks.$$name || exit 1; done
 	$(BIN)/python -m benchmarks.slow_runs.score benchmarks/slow_runs/round3
 	$(BIN)/python -m benchmarks.slow_runs.score benchmarks/slow_runs/sound

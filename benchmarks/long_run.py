@@ -1,4 +1,4 @@
-"""Memory, time a step and the profile's size, from ten thousand steps to a million."""
+"""Memory, time a step and the files' size, from ten thousand steps to a million."""
 
 import sys
 import tempfile
@@ -25,7 +25,8 @@ class Checkpoints(lightning.Callback):
         self.starts[index % WINDOW] = time.thread_time()
         if index + 1 in self.marks:
             step_us = 1e6 * np.percentile(np.diff(self.starts), 10)
-            size = (self.profiler.run_dir / "profile.json").stat().st_size
+            files = (f for f in self.profiler.run_dir.rglob("*") if f.suffix != ".partial")
+            size = sum(file.stat().st_size for file in files if file.suffix == ".json")
             self.rows.append(
                 (index + 1, psutil.Process().memory_info().rss / 2**20, step_us, size / 1024)
             )
@@ -42,10 +43,10 @@ if __name__ == "__main__":
         trainer(scratch, last, [profiler, watch]).fit(Empty(), batches(last))
     show(
         "One fit",
-        ["steps", "process MiB", "CPU µs a step", "profile KiB"],
+        ["steps", "process MiB", "CPU µs a step", "JSON files, KiB"],
         [[f"{v:,.0f}" for v in row] for row in watch.rows],
     )
     memory, speed, size = (b / a for a, b in zip(watch.rows[0][1:], watch.rows[-1][1:]))
     judge(f"memory stays flat ({memory:.3f} times)", memory < 1.02)
     judge(f"the time a step stays flat ({speed:.3f} times)", speed < 1.1)
-    judge(f"the profile stays within its series' factor of two ({size:.2f} times)", size < 2)
+    judge(f"the files stay within their series' factor of two ({size:.2f} times)", size < 2)

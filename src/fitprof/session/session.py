@@ -34,10 +34,7 @@ from fitprof.session.events import LoopEvents
 from fitprof.session.hangs.reporter import PART, HangReporter
 from fitprof.session.hangs.watchdog import Watchdog
 from fitprof.session.launch import Launch, own_command
-from fitprof.session.live import heartbeat
-from fitprof.session.live.captures import Captures
-from fitprof.session.live.change_log import ChangeLog
-from fitprof.session.live.heartbeat import Heartbeat, Sources
+from fitprof.session.live import reporting
 from fitprof.session.live.machine_log import MachineLog
 from fitprof.session.outcome import Mailbox, Outcome
 from fitprof.session.output import Output
@@ -49,7 +46,6 @@ from fitprof.settings import Settings
 from fitprof.tracking.destination import Destination
 
 _MOST_LOGGED = 200
-_RANKS_LINES = 3
 
 
 class Session:
@@ -68,12 +64,12 @@ class Session:
         self._settings, self._rank, self._mailbox = settings, rank, mailbox
         self._head = Profile(id=uuid.uuid4().hex, stage=stage)  # what no collector fills
         self._watchdog: Watchdog | None = None
-        self._heartbeat: Heartbeat | None = None
+        self._live: reporting.Reporting | None = None
         self._attempts: Attempts | None = None
         self._restarts = Guard("linking the job's attempts", self.notifier)
-        self._reporting = Guard(heartbeat.PART, self.notifier)
+        self._reporting = Guard(reporting.PART, self.notifier)
         self._clock: DeviceClock | None = None
-        self._has_news, self._changes = False, 0
+        self._has_news = False
         self._collectors, self._assembly = Collectors(), Assembly(settings, self.notifier)
         self._began_ns, self._head.started_at = now_ns(), time.time()
         self._link = ranks.RankLink(rank)
@@ -109,8 +105,6 @@ class Session:
         context = Context(
             settings, run, notifier, scheduler, clock, *places, lambda: recorder.last_step, workers
         )
-        self._captures = Captures(settings, recorder, scheduler, collectors)
-        self._change_log = ChangeLog(notifier, run.setup.world_size)
         events = self.events = LoopEvents(context, recorder, scheduler, collectors)
         events.switch(PROFILER)
         self._linking(self._link.join, run.setup.world_size)
@@ -126,16 +120,15 @@ class Session:
         self.undo.callback(collectors.detach)
         collectors.start(context)
         Guard(PART, notifier)(self._watch_for_hangs)
-        self._reporting(self._start_heartbeat, workers)
+        self._reporting(self._start_reporting, context)
         events.switch(SETUP)
         return events
 
-    def _start_heartbeat(self, workers: WorkerLink) -> None:
-        parts = (self._head, self._recorder, self._captures, self._machine, workers)
-        sources, store = Sources(*parts, lambda: self.guard.on), self._link.store.for_thread()
-        guard = Guard(heartbeat.PART, self.notifier)
-        self._heartbeat = Heartbeat(sources, store, self._rank, self._output.folder, guard)
-        self._heartbeat.start()
+    def _start_reporting(self, context: Context) -> None:
+        own = (self._head, self._recorder, self._scheduler, self._collectors, self._machine)
+        parts = reporting.Parts(*own, self._output, self._fresh, self.save, lambda: self.guard.on)
+        self._live = reporting.Reporting(context, parts, self._link.store.for_thread())
+        self._live.heartbeat.start()
 
     def _watch_for_hangs(self) -> None:
         ranks = (self._rank, self._head.setup.world_size)
@@ -151,8 +144,8 @@ class Session:
         """The most steps and epochs that will run are known."""
         self._recorder.timer.switch(SETUP)
         self._scheduler.loop_starts(steps, epochs)
-        if self._heartbeat is not None and math.isfinite(steps):
-            self._heartbeat.planned_steps = int(steps)
+        if self._live is not None:
+            self._live.loop_starts(steps)
 
     def resumes(
         self, checkpoint: str | os.PathLike[str] | None, global_step: Callable[[], int] | None
@@ -201,42 +194,19 @@ class Session:
 
     def _upkeep(self) -> None:
         """Between two steps, about ten times a second."""
-        self._machine.start_if_due(lambda: self._output.folder)
-        self._reporting(self._captures.follow, self._share_news)
+        self._machine.start_if_due(self._output.folder)
         if self._attempts is not None:
             self._restarts(self._attempts.step_ended)
-        changes = self._recorder.stretches.changes
-        self._has_news, self._changes = self._has_news or changes > self._changes, changes
-        if self._rank:
-            if self._has_news:
-                self._reporting(self._share_news)
-        elif self._output.lock.acquire(blocking=False):
+        if self._live is not None:
+            self._reporting(self._live.between_steps)
+            if self._rank and self._has_news:
+                self._reporting(self._live.tell_first_rank)
+        if not self._rank and self._output.lock.acquire(blocking=False):
             try:
-                self._reporting(self._log_changes)
                 if self._output.save_due() or self._has_news:
                     self._saving(self._save_midway)
             finally:
                 self._output.lock.release()
-
-    def _log_changes(self) -> None:
-        if self._change_log.due(self._changes, self._collectors.at_work):
-            self._collectors.refresh()
-            if self._change_log.tell(self._unfinished()):
-                self._output.sync_soon()
-            self._has_news = True
-
-    def _share_news(self) -> None:
-        """Rank 0 saves them, and another rank has them sent there."""
-        if not self._rank:
-            self.save()
-        elif self._heartbeat is not None:
-            self._has_news = False
-            self._collectors.refresh()
-            record = self._record(self._recorder.times())
-            self._heartbeat.change = next((s.change for s in record.stretches[-1:]), None)
-            self._heartbeat.lines = next(
-                (s.lines[:_RANKS_LINES] for s in record.stretch_lines[-1:]), []
-            )
 
     def save(self) -> None:
         """Now, for a loop whose ending may go unseen."""
@@ -250,10 +220,10 @@ class Session:
         known = Measurements(
             rank=self._rank, why_absent=self._run.why_absent, machine=self._machine.use()
         )
-        known.others_changes = self._heartbeat.others_changes() if self._heartbeat else []
-        known.others_changes += [
-            c for each in (others.results if others else ()) for c in each.changes
-        ]
+        at_end = [change for each in (others.results if others else ()) for change in each.changes]
+        known.others_changes = (
+            self._live.heartbeat.others_changes() if self._live else []
+        ) + at_end
         if self._attempts is not None and self.guard.on:
             known.attempts = self._restarts(self._attempts.result)
         return self._assembly.record(self._head, times, self._collectors.results(), known, others)
@@ -269,10 +239,13 @@ class Session:
         record.traces = ranks.without_times(record.traces)
         return _with_notes(record, self._notes(record, NOT_ENDED))
 
-    def _save_midway(self) -> None:
+    def _fresh(self) -> Profile:
         self._has_news = False
         self._collectors.refresh()
-        self._output.save_midway(self._unfinished())
+        return self._unfinished()
+
+    def _save_midway(self) -> None:
+        self._output.save_midway(self._fresh())
 
     def finish(self, error: BaseException | None) -> None:
         if error is not None:
@@ -294,8 +267,8 @@ class Session:
                 Guard("detaching", self.notifier)(ending)
 
     def _stop_heartbeat(self) -> None:
-        if self._heartbeat is not None:
-            self._heartbeat.stop()
+        if self._live is not None:
+            self._live.heartbeat.stop()
 
     def _finish(self, error: BaseException | None) -> None:
         timeout_s = ranks.TIMEOUT_S if error is None else ranks.TIMEOUT_AFTER_ERROR_S
@@ -305,8 +278,8 @@ class Session:
             error = None
         if self._watchdog is not None:
             self._watchdog.stop()
-        if self._heartbeat is not None:
-            self._heartbeat.training_ends()
+        if self._live is not None:
+            self._live.heartbeat.training_ends()
         if error is None:
             self._head.hang = None
         self._recorder.stop()
@@ -320,7 +293,7 @@ class Session:
         tracer = self._scheduler.tracer  # an open trace must not record what the others do now
         self._collectors.tell_only(tracer, lambda each: each.finish(error))
         self._collectors.tell(lambda each: each.finish(error), but=tracer)
-        self._machine.finish(self._heartbeat.neighbours() if self._heartbeat else {})
+        self._machine.finish(self._live.heartbeat.neighbours() if self._live else {})
         self._linking(self._recorder.recheck)
         self.undo.close()
         self._recorder.timer.switch(PROFILER)
@@ -345,7 +318,8 @@ class Session:
         record = _with_notes(record, notes)
         self._publish(record)
         self._output.write_all(record)
-        self._reporting(self._change_log.tell, record)
+        if self._live is not None:
+            self._reporting(self._live.log_last_changes, record)
         explains = record.memory.use and record.memory.use.shortage
         if record.stage != "fit" and too_short(record) and not explains:  # libraries make many
             self.notifier.verbose = False

@@ -24,7 +24,7 @@ from tests.live_jobs import monitors
 from tests.nvml import stand_in
 from tests.records import simulated
 from tests.servers import wait_for
-from tests.training import Tiny, dataset, fit, has_note, loader, profiler, trainer
+from tests.training import At, Tiny, dataset, fit, has_note, loader, profiler, trainer
 
 OURS, SPLIT = (f"{digit * 8}-0000-0000-0000-000000000000" for digit in "03")
 QUICK = {"trace": False, "estimate": False, "modules": False}
@@ -131,6 +131,20 @@ def test_a_hot_gpu_is_named_as_the_cause(on_gpu):
     assert "GPU 1 is throttled by heat (88 °C) for 100% of the time" in finding.evidence
     assert "990 of 1,980 MHz" in finding.evidence
     assert profile.metrics()["profile/device/throttled_share"] == 1
+
+
+def test_a_helper_that_dies_leaves_no_partial_figures(on_gpu):
+    callback = profiler(strict=False, **QUICK)
+
+    def crash():
+        wait_for(callback._session._machine.use)
+        (helper,) = monitors(os.getpid())
+        helper.kill()
+        wait_for(lambda: not monitors(os.getpid()))
+
+    with pytest.warns(UserWarning, match="reading the machine failed"):
+        trainer(callback, At(5, crash)).fit(Tiny(), loader())
+    assert (callback.profile.machine, callback.profile.totals.steps) == (None, 20)
 
 
 def read_gpu():

@@ -84,7 +84,7 @@ def test_a_flood_takes_at_most_a_twentieth_of_the_time_and_no_more_traces(fake_s
             traced.append(session._recorder.last_step.window is not None)
             clock.spend(1000 + 2000 * traced[-1])
             (callback.run_dir / CAPTURE_REQUEST).write_text('{"steps": 2}')
-            session._heartbeat._lead()
+            session._live.heartbeat._lead()
             if session._collectors.at_work and not traced[-1]:  # no fake time passes for those
                 wait_for(lambda: not _analysing(session))
             return self.loss(batch)
@@ -110,7 +110,7 @@ def test_a_capture_leaves_the_weights_as_they_would_be(fake_seconds):
             def on_train_batch_end(self, *_):
                 fake_seconds.spend(1000)
                 if asks and self.global_step == 20:
-                    callback._session._captures.order(Request())
+                    callback._session._live._captures.order(Request())
 
         trainer(callback).fit(model := Asked(), loader(40, shuffle=True))
         assert not asks or callback.profile.traces[0].steps == 3

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,10 +25,6 @@ class MachineReader:
         self._helper: helpers.ListeningHelper | None = None
         self._channel: helpers.Channel | None = None
 
-    @property
-    def started(self) -> bool:
-        return self._helper is not None
-
     def start(self, folder: Path | None, workers: Path | None, log_every_s: float) -> None:
         uuid = torch.cuda.get_device_properties(self._device).uuid if self.has_nvml else ""
         process = (os.getpid(), threading.get_native_id())
@@ -42,8 +37,13 @@ class MachineReader:
 
     def poll(self) -> list[Reading]:
         """Those that have come since the last call. It never waits."""
-        if (channel := self._channel) is None or not channel.open:
+        if self._helper is None or self._channel is None or not self._channel.open:
             return []
+        if not self._helper.running():
+            raise OSError("its helper process has ended")
+        return self._received(self._channel)
+
+    def _received(self, channel: helpers.Channel) -> list[Reading]:
         with suppress(BlockingIOError):
             while received := channel.socket.recv(1 << 16):
                 self._unread += received
@@ -54,13 +54,12 @@ class MachineReader:
         return readings
 
     def last_readings(self) -> list[Reading]:
-        if self._helper is None or self._channel is None:
-            return []
-        self._channel.socket.send(b".")
-        give_up_at, readings = time.monotonic() + _LAST_READING_S, self.poll()
-        while not self._helper.wait(0.005) and time.monotonic() < give_up_at:
-            readings += self.poll()
-        return readings + self.poll()
+        readings = self.poll()
+        if self._helper is not None and self._channel is not None and self._channel.open:
+            self._channel.socket.send(b".")
+            self._helper.wait(_LAST_READING_S)
+            readings += self._received(self._channel)
+        return readings
 
     def close(self) -> None:
         if self._helper is not None:

@@ -27,7 +27,6 @@ from fitprof.session.live.stack_dumps import StackDumps
 from fitprof.session.rank_store import RankStore
 from fitprof.session.recorder import StepRecorder
 
-PART = "reporting on the running job"
 # Often at first: the last beat is all that is known of a killed attempt's steps.
 _QUICKEST_S, _SHARE_OF_AGE = 0.1, 1 / 60
 
@@ -90,13 +89,11 @@ class Heartbeat:
         self._remove_file()
 
     def _run(self) -> None:
-        began = time.monotonic()
+        began, quickest_s = time.monotonic(), HEARTBEAT_S / 2 if self._rank else _QUICKEST_S
         try:
             while self._sources.follows_loop():
-                wanted_s = _SHARE_OF_AGE * (time.monotonic() - began)
-                if self._stop.wait(
-                    min(HEARTBEAT_S, max(_QUICKEST_S * (1 + 4 * bool(self._rank)), wanted_s))
-                ):
+                wanted_s = max(quickest_s, _SHARE_OF_AGE * (time.monotonic() - began))
+                if self._stop.wait(min(HEARTBEAT_S, wanted_s)):
                     return
                 with self._beating:
                     if not self._ending:

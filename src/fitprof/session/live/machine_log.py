@@ -37,17 +37,17 @@ class MachineLog:
             self._not_read("fitprof reads only NVIDIA's")
 
     def integrals(self) -> Integrals | None:
-        return self._reader.integrals
+        return self._reader.integrals if self._guard.on else None
 
     def use(self) -> MachineUse | None:
-        return machine_use(None, self._reader.integrals)
+        return machine_use(None, self.integrals())
 
-    def start_if_due(self, folder: Callable[[], Path | None]) -> None:
+    def start_if_due(self, folder: Path | None) -> None:
         """On the training thread: a worker forked during another thread's `Popen` blocks it."""
         if self._wanted and time.monotonic() >= self._start_at:
             self._wanted = False
             self._guard(
-                self._reader.start, folder(), self._workers.folder, system_metrics.interval_s()
+                self._reader.start, folder, self._workers.folder, system_metrics.interval_s()
             )
 
     def poll(self, neighbours: dict[str, float]) -> None:
@@ -56,7 +56,7 @@ class MachineLog:
 
     def finish(self, neighbours: dict[str, float]) -> None:
         self._take(self._guard(self._reader.last_readings) or [], neighbours)
-        if self._reader.has_nvml and self._reader.integrals is None:
+        if self._reader.has_nvml and self._guard.on and self._reader.integrals is None:
             self._not_read("the run ended before the first reading")
         self.close()
 

@@ -1,6 +1,7 @@
 """Completes and delivers the record of a killed attempt. `main` runs in a helper process."""
 
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from fitprof.tracking.destination import absolute
 from fitprof.tracking.upload import upload
 
 URI_VARIABLE = "FITPROF_TRACKING_URI"  # others could read its credentials in an argument
+_SILENT_S = 30.0  # of a job on another host, before its files are touched
 _LAST_SEEN = (
     "The run died. Its totals are those of its last sign of life, and its other figures those of "
     "its last save."
@@ -41,6 +43,10 @@ def mark_dead(folder: Path) -> Record:
 def _finish(folder: Path, uri: str, later_run_id: str) -> None:
     from fitprof.collect.traces.recovery import recover  # no training process needs the analysis
 
+    if (live := read_live(folder)) and live.ranks[0].process.runs() is None:
+        time.sleep(min(_SILENT_S, max(0.0, live.at + _SILENT_S - time.time())))
+        if (again := read_live(folder)) is None or again.at != live.at:
+            return
     saved = (folder / PROFILE_FILE).stat()
 
     def keep_age() -> None:

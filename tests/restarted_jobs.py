@@ -25,6 +25,10 @@ class Interrupted(lightning.Callback):
     def __init__(self, step, waits):
         self.step, self.waits = step, waits
 
+    def on_train_batch_end(self, fitter, *_):
+        if self.step and fitter.is_global_zero:
+            Path("done").write_text(str(fitter.global_step))
+
     def on_train_batch_start(self, fitter, *_):
         time.sleep(STEP_S * self.waits)
         if fitter.global_step == self.step:

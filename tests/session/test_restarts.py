@@ -13,6 +13,7 @@ import torch
 from mlflow import MlflowClient
 
 import fitprof
+from fitprof.helpers import is_alive
 from fitprof.record.attempts import Attempt
 from tests.live_jobs import beat, job, kill, plain, watch
 from tests.loops.test_hugging_face import callback as hugging_face_callback
@@ -35,14 +36,17 @@ def job_figures(profile):
 
 
 @pytest.mark.parametrize(
-    ("ending", "ranks"), [(signal.SIGKILL, 1), (signal.SIGKILL, 2), (signal.SIGTERM, 1)]
+    ("ending", "ranks"),
+    [(signal.SIGKILL, 1), (signal.SIGKILL, 2), (signal.SIGTERM, 1), (signal.SIGTERM, 2)],
 )
 def test_a_killed_job_is_resumed_and_the_dead_attempt_is_delivered(store, ending, ranks):
     options = {"strategy": "ddp_fork", "devices": ranks} if ranks > 1 else {}
     given, began = {"waits": True, "options": options, "tracking_uri": store}, time.time()
     with job(attempt, 35, **given) as first:
         wait_for(lambda: Path("there").exists() and beat()["totals"]["steps"] == 35)
+        pid = beat()["ranks"][0]["process"]["pid"]
         kill(first, ending)
+        wait_for(lambda: not is_alive(pid))  # a launcher does not wait for its ranks
     killed_at = time.time()
     (folder,) = Path().glob("fitprof_logs/*")
     time.sleep(1.5)
@@ -51,7 +55,7 @@ def test_a_killed_job_is_resumed_and_the_dead_attempt_is_delivered(store, ending
         second.join(200)
     wall_s, profile, dead = time.time() - began, fitprof.load("fitprof_logs"), fitprof.load(folder)
 
-    found, done = job_figures(profile), 35 + (ending == signal.SIGTERM)
+    found, done = job_figures(profile), int(Path("done").read_text())
     assert (found["attempts"], found["repeated_steps"], found["steps"]) == (2, done - 20, done + 40)
     assert found["downtime_s"] >= started_at - killed_at - 0.1
     assert found["downtime_s"] + found["restore_s"] < found["wall_s"] < wall_s
@@ -121,6 +125,15 @@ def test_attempts_that_die_before_they_save_and_one_that_goes_further_back():
     ]
     assert job_figures(profile)["repeated_steps"] == 5 + 10 + 7 + 10
     assert job_figures(profile)["steps"] == 60 + 32
+
+
+def test_a_step_that_hangs_until_the_kill_is_no_progress():
+    with job(attempt, 35, waits=True):
+        wait_for(lambda: Path("there").exists() and beat()["ranks"][0]["quiet_s"] > 2)
+        totals, hung_s = beat()["totals"], beat()["ranks"][0]["quiet_s"]
+    for _ in range(2):  # the second time, its record has been finished
+        (first, *_) = attempt(resume=20).profile.attempts
+        assert 35 * STEP_S < first.steps_s < totals["steps_s"] - hung_s + 0.5
 
 
 def test_steps_are_batches_under_accumulation():

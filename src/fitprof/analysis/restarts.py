@@ -69,8 +69,8 @@ def checkpoint_interval(attempts: list[Attempt]) -> Interval | None:
     saves, saving_s = (
         sum(getattr(a, n) for a in attempts) for n in ("checkpoints", "checkpoint_s")
     )
-    running_s = sum(each.ended_at - (each.trained_from or each.ended_at) for each in attempts)
-    if not (failed and saves and saving_s > 0 and running_s > 0):
+    running_s = saving_s + sum(each.steps_s for each in attempts)
+    if not (failed and saves and saving_s > 0):
         return None
     save_s, between_s = saving_s / saves, running_s / len(failed)
     step_s = sum(each.steps_s for each in attempts) / sum(each.steps for each in attempts)

@@ -57,6 +57,7 @@ class Live(Struct, kw_only=True):
 
     id: str
     totals: Totals
+    completed_s: float  # the part of the steps' time that is in finished ones
     global_step: int | None
     planned_steps: int | None
     ranks: list[RankState]  # rank 0, and the others that it has heard from

@@ -16,7 +16,7 @@ from fitprof.record.parts import FORMAT_VERSION, PHASES, Record
 
 PROFILE_FILE = "profile.json"
 STAGES = ("validate", "test", "predict")
-DEATH = "SIGKILL, a crash or the loss of its host"  # the error of a run that could store none
+DEATH = "a kill, a crash or the loss of its host"  # the error of a run that could store none
 MAX_PROFILE_BYTES = 256 << 20
 _QUIET_S = 2.0
 

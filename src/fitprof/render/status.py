@@ -112,7 +112,10 @@ def status_of(record: Record, live: Live | None, folder: Path | None) -> Status:
 
 def _add_live(status: Status, live: Live) -> None:
     own = live.ranks[0]
-    status.status, status.message = HANGS if live.hang else RUNNING, live.hang
+    status.status, status.message = (
+        HANGS if live.hang else RUNNING,
+        live.hang and f"Its report: {live.hang}",
+    )
     status.at, status.process = live.at, own.process
     status.step, status.global_step = live.totals.steps, live.global_step
     status.doing, status.quiet_s = "its ending" if live.ending else own.doing, own.quiet_s
@@ -159,7 +162,7 @@ def aged(status: Status) -> Status:
     runs, silence = process.runs(), f"It has given no sign of life for {seconds(status.age_s)}"
     where = f"process {process.pid} on {process.host}"
     if runs is False:
-        status.status, status.message = DIED, f"Its {where} is gone, as after SIGKILL or a crash."
+        status.status, status.message = DIED, f"Its {where} is gone, as after a kill or a crash."
     elif status.age_s > _SILENT_S and runs:
         status.status = HANGS
         status.message = (

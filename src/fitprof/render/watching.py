@@ -18,6 +18,7 @@ _STATES = {
     statuses.SILENT: "is silent",
     statuses.UNKNOWN: "may be running or dead",
 }
+_CLEAN = "The steps of the last minute, which tracing has not slowed"
 _QUIET_S, _MOST_RANKS, _MOST_FINDINGS = 5.0, 8, 3
 
 
@@ -27,7 +28,7 @@ def state(status: Status) -> str:
     text = f"The job {words}, at step {status.step:,}"
     if status.global_step is not None and abs(status.global_step - status.step) > 1:
         text += f" (global step {status.global_step:,})"
-    if status.status == statuses.RUNNING and (status.quiet_s or 0.0) >= _QUIET_S:
+    if status.status in (statuses.RUNNING, statuses.HANGS) and (status.quiet_s or 0.0) >= _QUIET_S:
         text += f", and has been in {status.doing} for {seconds(status.quiet_s)}"
     text += f". This was {_age(status.age_s)} ago."
     return f"{text} {status.message}" if status.message else text
@@ -126,7 +127,7 @@ def capture(
             wrapped(f"Verdict: {verdict.headline(record, found)}"),
             *terminal.listed(found),
         ],
-        terminal.table(views.phases(record.steps)) if record.steps else "",
+        terminal.table(views.phases(record.steps)._replace(title=_CLEAN)) if record.steps else "",
         terminal.table(views.lines(record.lines, 6, least_ms)),
         terminal.table(
             Table("The other ranks' slowest lines", ["rank", "line", "phase", "time"], rows, 3)

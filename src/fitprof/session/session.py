@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -250,6 +251,7 @@ class Session:
     def finish(self, error: BaseException | None) -> None:
         if error is not None:
             self.notifier.strict = False  # the user's exception must arrive unchanged
+        interrupted = True
         try:
             if self.events is not None:
                 finishing = Guard("finishing the profile", self.notifier, self.undo.close)
@@ -257,18 +259,19 @@ class Session:
                 clock = None if error is None else self._clock
                 with processes.terminating_later(among_ranks), short_waits(clock):
                     finishing(self._finish, error)
+            interrupted = False
         finally:
             for ending in (
                 self.undo.close,
-                self._stop_heartbeat,
+                partial(self._stop_heartbeat, interrupted),
                 self._output.close,
                 self._link.leave,
             ):
                 Guard("detaching", self.notifier)(ending)
 
-    def _stop_heartbeat(self) -> None:
+    def _stop_heartbeat(self, interrupted: bool) -> None:
         if self._live is not None:
-            self._live.heartbeat.stop()
+            self._live.heartbeat.stop(keep_file=interrupted)
 
     def _finish(self, error: BaseException | None) -> None:
         timeout_s = ranks.TIMEOUT_S if error is None else ranks.TIMEOUT_AFTER_ERROR_S

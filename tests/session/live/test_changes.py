@@ -32,6 +32,10 @@ def test_a_change_is_found_at_its_step_with_both_levels(at, factor, step_ms):
     assert (before.total_ms, after.total_ms) == pytest.approx((step_ms, factor * step_ms), rel=0.02)
 
 
+def test_an_early_change_in_a_run_of_slow_steps():
+    assert [each.step for each in cut(np.repeat([200.0, 500], [9, 20])).result()] == [0, 9]
+
+
 def test_a_stall_is_no_change_and_hides_no_later_one():
     times = np.repeat([35.0, 10_000, 35, 70], [500, 1, 1500, 1500])
     assert [each.step for each in cut(times).result()] == [0, pytest.approx(2001, abs=2)]

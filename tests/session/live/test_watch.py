@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from fitprof.record.live import LIVE_FILE
 from fitprof.render.status import Status, aged
 from tests.live_jobs import beat, job, kill, line_of, plain, stop, wait_for_step, watch
 from tests.servers import running, wait_for
-from tests.training import run
+from tests.training import At, Tiny, loader, profiler, run, trainer
 
 
 def test_a_job_whose_storage_degrades_shows_it_everywhere_while_it_runs(store):
@@ -91,6 +92,25 @@ def test_it_tells_a_hang_a_frozen_job_a_silent_one_and_a_dead_one(monkeypatch):
     assert (goes_on.status, frozen.status, silent.status) == ("running", "hangs", "silent")
     assert "still exists" in frozen.message
     assert "The job has died" in dead
+
+
+def test_the_heartbeat_can_come_between_any_two_lines_of_the_timing():
+    callback, beats = profiler(trace=False, estimate=False), []
+
+    def on_line(frame, event, argument):
+        beats.append(callback._session._recorder.totals.until_now().steps)
+        callback._session._live.heartbeat._state()
+        return on_line
+
+    def on_call(frame, *_):
+        return on_line if "fitprof/session/timing" in frame.f_code.co_filename else None
+
+    hooks = [At(3, lambda: sys.settrace(on_call)), At(6, lambda: sys.settrace(None))]
+    try:
+        trainer(callback, *hooks).fit(Tiny(), loader())
+    finally:
+        sys.settrace(None)
+    assert set(beats) == {3, 4, 5, 6}
 
 
 def test_a_run_of_the_first_release_and_bad_input():

@@ -83,10 +83,12 @@ class Heartbeat:
         if self._thread.is_alive():
             self._thread.join(10.0)
 
-    def stop(self) -> None:
+    def stop(self, keep_file: bool) -> None:
+        """A file that stays has the job's next attempt deliver this one's results."""
         atexit.unregister(self._halt)
         self._halt()
-        self._remove_file()
+        if not keep_file:
+            self._remove_file()
 
     def _run(self) -> None:
         began, quickest_s = time.monotonic(), HEARTBEAT_S / 2 if self._rank else _QUICKEST_S
@@ -154,6 +156,7 @@ class Heartbeat:
         state = Live(
             id=head.id,
             totals=recorder.totals.until_now(),
+            completed_s=recorder.totals.completed_s,
             global_step=step.logging_step if (step := recorder.last_step) else None,
             planned_steps=self.planned_steps,
             ranks=[self._state(), *(each for _, each in sorted(self._ranks.others.items()))],

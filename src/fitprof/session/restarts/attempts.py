@@ -98,8 +98,9 @@ class Attempts:
 
     def _save(self, path: str, global_step: int) -> Save:
         totals, step = self._recorder.totals.until_now(), self._recorder.timer.step
-        steps = totals.steps + bool(step and step.updates)  # a step's last hooks may save it
-        return Save(path, global_step, steps, totals.steps_s or 0.0)
+        if step is not None and step.updates:  # a step's last hooks may save it
+            return Save(path, global_step, totals.steps + 1, totals.steps_s or 0.0)
+        return Save(path, global_step, totals.steps, self._recorder.totals.completed_s)
 
     def result(self) -> list[Attempt] | None:
         """For any thread. None for a job that has had no other attempt."""
@@ -112,7 +113,7 @@ class Attempts:
             status=self._head.status,
             ended_at=time.time(),
             steps=totals.steps,
-            steps_s=totals.steps_s or 0.0,
+            steps_s=self._recorder.totals.completed_s,
             checkpoint_s=totals.checkpoint_s,
         )
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fitprof.record import storage
-from fitprof.record.attempts import DIED
+from fitprof.record.attempts import DIED, TRAIL_FILE, read_trail
 from fitprof.record.live import LIVE_FILE, read_live
 from fitprof.record.notes import NOT_ENDED
 from fitprof.record.parts import Record
@@ -35,7 +35,10 @@ def mark_dead(folder: Path) -> Record:
         record.notes = [_LAST_SEEN if note == NOT_ENDED else note for note in record.notes]
         for own in record.attempts[-1:]:
             own.status, own.ended_at = DIED, record.started_at + record.totals.wall_s
-            own.steps, own.steps_s = record.totals.steps, record.totals.steps_s or 0.0
+            own.steps, own.steps_s = record.totals.steps, live.completed_s if live else own.steps_s
+        if live and (trail := read_trail(folder)):  # for when the live file is gone
+            trail.attempts[-1].steps_s = live.completed_s
+            storage.write_atomically(folder / TRAIL_FILE, storage.encode(trail))
         storage.write(record, folder / PROFILE_FILE)
     return record
 

@@ -155,6 +155,7 @@ def _ended(run: _Found) -> Attempt | None:
         return None
     totals, ended_at = record.totals, record.started_at + record.totals.wall_s
     status = DIED if record.status == "running" or record.error == storage.DEATH else record.status
+    steps_s = run.own.steps_s
     if record.status == "running":
         live, runs = read_live(run.folder), run.trail.process.runs()
         if runs is None and live is not None:  # on another host, only its silence tells
@@ -162,7 +163,8 @@ def _ended(run: _Found) -> Attempt | None:
             runs = (again := read_live(run.folder)) is None or again.at != live.at
         if runs is not False:
             return None
-        totals, ended_at = (live.totals, live.at) if live else (totals, ended_at)
+        if live is not None:
+            totals, ended_at, steps_s = live.totals, live.at, live.completed_s
     last_save = run.trail.saves[-1] if run.trail.saves else Save("", 0, 0, 0.0)
     return replace(
         run.own,
@@ -171,6 +173,6 @@ def _ended(run: _Found) -> Attempt | None:
         status=status,
         ended_at=max(ended_at, run.own.ended_at),
         steps=max(totals.steps, last_save.steps),
-        steps_s=max(totals.steps_s or 0.0, last_save.steps_s),
+        steps_s=max(steps_s, last_save.steps_s),
         checkpoint_s=max(totals.checkpoint_s, run.own.checkpoint_s),
     )

@@ -17,7 +17,7 @@ from fitprof.session.timing.marks import Mark, mean_ms
 
 _CHUNKS, _MOST_EARLIER_CHUNKS = 4, 64
 _LENGTHS = (8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # in marks
-_LEAST_STEPS, _LEAST_EARLIER_STEPS = 16, 20
+_LEAST_STEPS, _LEAST_EARLIER_STEPS = 16, 8
 _LEAST_EVIDENCE = 0.4  # seconds, times the squared log of the ratio: 44 s for 10%, 2.4 s for 50%
 _LEAST_STEP_EVIDENCE = 5  # the same in steps: 550 for 10%, and 30 for 50%
 # Standard errors. That is many, since the test is repeated all through the run.

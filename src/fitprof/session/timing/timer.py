@@ -86,8 +86,8 @@ class SlotTimer:
 
     def open(self, step: Step, slot: str) -> None:
         self.switch(slot)
-        self.step, step.began_ns = step, self.since
         step.spent = self._spent = defaultdict(float)
+        step.began_ns, self.step = self.since, step  # last, since other threads read it
         if self._device is not None:
             try:
                 step.visits = self._visits = self._device.begin(step.index, self.since)

@@ -15,15 +15,17 @@ class RunTotals:
     def __init__(self, timer: SlotTimer, began_ns: int) -> None:
         self.counts = Totals(samples=0, tokens=0)
         self._timer, self._began_ns, self._steps_ns = timer, began_ns, 0.0
+        self.completed_s = 0.0  # of the steps that ran to their end, as one that hangs does not
         self._first_epoch_ns: tuple[float, float] | None = None  # of starting, and of rebuilding
         timer.apart[slots.SETUP] += timer.since - began_ns
 
     def add(self, step: Step) -> None:
-        self._steps_ns += sum(step.spent.values())
+        self._steps_ns += (spent_ns := sum(step.spent.values()))
         if step.complete:
+            self.completed_s += spent_ns / 1e9
             counts, (samples, tokens) = self.counts, step.batch[:2] if step.batch else (None, None)
             if not counts.steps:
-                counts.first_step_s = sum(step.spent.values()) / 1e9
+                counts.first_step_s = spent_ns / 1e9
             counts.steps += 1
             counts.samples = _plus(counts.samples, samples)
             counts.tokens = _plus(counts.tokens, tokens)

@@ -56,7 +56,10 @@ def test_a_killed_job_is_resumed_and_the_dead_attempt_is_delivered(store, ending
     wall_s, profile, dead = time.time() - began, fitprof.load("fitprof_logs"), fitprof.load(folder)
 
     found, done = job_figures(profile), int(Path("done").read_text())
-    assert (found["attempts"], found["repeated_steps"], found["steps"]) == (2, done - 20, done + 40)
+    # The end of their launcher interrupts the ranks a second time, at any point.
+    slack = int(ending == signal.SIGTERM and ranks > 1)
+    assert (found["attempts"], found["steps"] - found["repeated_steps"]) == (2, 60)
+    assert found["repeated_steps"] == pytest.approx(done - 20, abs=slack)
     assert found["downtime_s"] >= started_at - killed_at - 0.1
     assert found["downtime_s"] + found["restore_s"] < found["wall_s"] < wall_s
     assert 0 < found["restore_s"] < profile.totals.wall_s + profile.started_at - started_at
@@ -65,14 +68,16 @@ def test_a_killed_job_is_resumed_and_the_dead_attempt_is_delivered(store, ending
         < found["goodput"] * found["wall_s"]
         < profile.totals.steps_s + dead.totals.steps_s
     )
-    assert (dead.status, dead.totals.steps) == ("killed", done)
-    assert watch(folder)["status"] == ("died" if ending == signal.SIGKILL else "killed")
+    assert (dead.status, dead.totals.steps) == ("killed", pytest.approx(done, abs=slack))
+    assert watch(folder)["status"] in ["died"] * (slack or ending == signal.SIGKILL) + [
+        "killed"
+    ] * (ending == signal.SIGTERM)
     client = MlflowClient(store)
     earlier, later = (client.get_run(each.tracking.run_id) for each in (dead, profile))
     assert (earlier.info.status, later.info.status) == ("KILLED", "FINISHED")
     assert "profile.live" not in earlier.data.tags
-    assert earlier.data.metrics["profile/run/steps"] == done
-    assert later.data.metrics["profile/job/repeated_steps"] == done - 20
+    assert earlier.data.metrics["profile/run/steps"] == dead.totals.steps
+    assert later.data.metrics["profile/job/repeated_steps"] == found["repeated_steps"]
     assert later.data.tags["profile.job"] == dead.id
     assert "profile/report.html" in {
         f.path for f in client.list_artifacts(earlier.info.run_id, "profile")

@@ -26,7 +26,7 @@ class Checkpoints(lightning.Callback):
         if index + 1 in self.marks:
             step_us = 1e6 * np.percentile(np.diff(self.starts), 10)
             files = (f for f in self.profiler.run_dir.rglob("*") if f.suffix != ".partial")
-            size = sum(file.stat().st_size for file in files if file.suffix == ".json")
+            size = sum(file.stat().st_size for file in files if file.suffix in (".json", ".state"))
             self.rows.append(
                 (index + 1, psutil.Process().memory_info().rss / 2**20, step_us, size / 1024)
             )

@@ -34,6 +34,7 @@ ENTRIES = {
     "timer.py": {"_in_hook"},
     "hooks.py": {"before", "run", "<lambda>"},
     "lightning_api.py": {"announced"},
+    "stage.py": {"_saves"},
     "methods.py": {"__call__"},
     "guard.py": {"__call__"},
 }

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from fitprof.analysis.traces.analyse import analyse_with_work, is_trace
 from fitprof.cli.output import progress_bar
-from fitprof.record.attempts import TRAIL_FILE
 from fitprof.record.parts import Trace
 from fitprof.record.storage import PROFILE_FILE, InputError
 
@@ -72,10 +71,6 @@ def _candidates(folder: Path) -> list[Path]:
     """Those under a trace's usual name, at any depth; failing that, the JSON in the folder."""
     for patterns in (("**/*.trace.json", "**/*.trace.json.gz"), ("*.json", "*.gz")):
         found = [file for pattern in patterns for file in folder.glob(pattern)]
-        if files := [
-            f
-            for f in found
-            if f.name not in (PROFILE_FILE, TRAIL_FILE) and not f.name.startswith(".")
-        ]:
+        if files := [f for f in found if f.name != PROFILE_FILE and not f.name.startswith(".")]:
             return sorted(files)
     return []

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from fitprof.record.process import Process
 
-TRAIL_FILE = "attempt.json"
+TRAIL_FILE = "attempt.state"  # JSON; scripts that look for a run's .json files must not find it
 DIED = "died"
 
 

@@ -69,7 +69,8 @@ def system_metrics(store, run_id):
 def test_the_series_have_mlflows_names_and_only_this_jobs_gpu(store, on_gpu):
     callback = fit_until_read(tracking_uri=store)
     found, figures = system_metrics(store, callback.run_id), callback.profile.metrics()
-    own = SystemMetricsMonitor(callback.run_id, tracking_uri=store).collect_metrics()
+    mlflow.set_tracking_uri(store)
+    own = SystemMetricsMonitor(callback.run_id).collect_metrics()
     assert own.keys() <= found.keys()
     assert found["system_memory_usage_percentage"] == pytest.approx(
         own["system_memory_usage_percentage"][0], abs=20

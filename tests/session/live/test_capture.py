@@ -24,7 +24,7 @@ def test_it_names_what_is_slow_now_and_shows_a_stuck_worker():
     with job(workers=2, trace=False, hang_after_s=2) as process:
         wait_for_step(60)
         Path("slow").touch()
-        wait_for(lambda: "From step" in Path("log").read_text())
+        wait_for(lambda: "the data loader" in Path("log").read_text())
         found = capture("--steps", "2")
         Path("stuck").touch()
         wait_for(lambda: beat()["hang"])
@@ -48,7 +48,7 @@ def test_two_ranks_trace_the_same_steps_and_the_slow_one_is_named():
     with job(ranks=2, wait=1, warmup=0) as process:
         wait_for_step(120)
         Path("slow1").touch()
-        wait_for(lambda: "From step" in Path("log").read_text())
+        wait_for(lambda: "the data loader" in Path("log").read_text())
         now, found, stacks = watch(), capture(), capture("--stacks")
         stop(process)
     line = line_of("the storage")

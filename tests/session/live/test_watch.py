@@ -28,7 +28,7 @@ def test_a_job_whose_storage_degrades_shows_it_everywhere_while_it_runs(store):
         before = watch()
         slow_from = beat()["totals"]["steps"]
         Path("slow").touch()
-        wait_for(lambda: "From step" in Path("log").read_text())
+        wait_for(lambda: "the data loader" in Path("log").read_text())
         now = watch()
         (tracked,) = wait_for(
             lambda: client.search_runs(["1"], "tags.`profile.verdict` = 'loader_bound'")

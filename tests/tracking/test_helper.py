@@ -191,7 +191,10 @@ def test_one_that_gets_no_core_is_replaced_while_the_training_goes_on(store, mon
     assert MlflowClient(store).get_run(sender.status.tracking.run_id).data.metrics["early"] == 1
 
 
-def test_a_store_may_be_deleted_or_replaced_between_runs(store, empty_store, tmp_path):
+def test_a_store_may_be_deleted_or_replaced_between_runs(store, empty_store, tmp_path, monkeypatch):
+    # On busy cores, a helper that creates a store at its low priority starves, and is replaced.
+    connect = Sender._connect
+    monkeypatch.setattr(Sender, "_connect", lambda sender, first: connect(sender, first=False))
     deliver(store)
     first = helper()
     held = [first.cwd(), *(file.path for file in first.open_files())]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from fitprof.analysis.derive.measurements import Measurements
 from fitprof.collect.run import RunInfo
 from fitprof.collect.steps.clock import DeviceClock
+from fitprof.collect.steps.slots import Sighting
 from fitprof.collect.steps.step import Step
 from fitprof.collect.traces.schedule import TraceSchedule
 from fitprof.collect.workers.link import WorkerLink
@@ -69,7 +70,7 @@ class Context(NamedTuple):
     clock: DeviceClock | None
     folder: Callable[[], Path | None]  # the run's, if this rank can reach it
     trace_folder: Callable[[], Path]
-    slot: Callable[[], str]  # that the timer is in
+    sight: Callable[[], Sighting]  # of the slot that the timer is in
     save_soon: Callable[[], None]  # for a result that should not wait for the next save
     last_step: Callable[[], Step | None]  # that has begun
     workers: WorkerLink
@@ -104,6 +105,9 @@ class Collector:
 
     def slot_begins(self, slot: str) -> None:
         """An instrumented step enters a phase or a hook."""
+
+    def slot_ended(self, at_ns: int) -> None:
+        """An instrumented step's phase turns out to have ended then, by the host's clock."""
 
     def loss_ready(self, loss: Any) -> None:
         """An instrumented step may now run backward from this."""

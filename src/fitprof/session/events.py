@@ -205,6 +205,8 @@ class LoopEvents:
             self._timer.switch(slot)
         else:
             self._timer.relabel(slot, since_ns)
+            if self._timer.observed:
+                self._tell(lambda each: each.slot_ended(self._timer.since))
 
     def heartbeat(self) -> None:
         """The loop still does what it did, as a validation does batch after batch."""

@@ -102,7 +102,7 @@ class Session:
         recorder = self._recorder = StepRecorder(
             run, clock, self._began_ns, scheduler, collectors, notifier, *outlets
         )
-        places = (self._folder, self._trace_folder, lambda: recorder.timer.slot, self._save_soon)
+        places = (self._folder, self._trace_folder, recorder.timer.sight, self._save_soon)
         context = Context(
             settings, run, notifier, scheduler, clock, *places, lambda: recorder.last_step, workers
         )

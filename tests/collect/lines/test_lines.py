@@ -178,6 +178,21 @@ def test_a_plain_loops_own_line():
     assert "time.sleep(0.01)" in finding(held.profile, "slow_line").evidence
 
 
+@pytest.mark.skipif(not hasattr(torch.autograd.graph, "node_creation_hook"), reason="needs 2.14")
+def test_a_plain_loops_line_between_the_loss_and_backward_is_no_part_of_the_model():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 2))
+    settings = BARE | {"modules": True}
+    with fitprof.Profiler(model, mlflow=False, verbose=False, strict=True, **settings) as held:
+        for x, _ in held.steps(loader(25)):
+            loss = model(x).sum()
+            time.sleep(0.05)
+            loss.backward()
+    row = held.profile.lines[0]
+    assert (row.source, row.phase) == ("time.sleep(0.05)", "other")
+    assert row.ms == pytest.approx(50, rel=0.3)
+    assert held.profile.modules[""].forward_ms < 25
+
+
 def test_without_lines_a_run_that_no_rule_explains_is_not_called_healthy():
     profile = fit(Planted(sleeps), loader(8), lines=False, **BARE).profile
     assert (profile.lines, profile.steps.count) == ([], 6)

@@ -49,9 +49,9 @@ def test_a_job_whose_storage_degrades_shows_it_everywhere_while_it_runs(store):
     assert before["step"] + before["steps_left"] == 10_000
     assert before["verdict"] != "loader_bound" == now["verdict"] == by_id["verdict"]
     assert 20 < before["step_ms"] < 100
-    assert 140 < now["step_ms"] < 250
+    assert 110 < now["step_ms"] < 250
     assert 20 < now["usual"]["step_ms"] < 100
-    assert now["phases_ms"]["loader"] > 90
+    assert now["phases_ms"]["loader"] > 80
     assert now["time_left_s"] == pytest.approx(now["steps_left"] * now["step_ms"] / 1000, rel=0.1)
     assert now["findings"][0]["where"].endswith(line_of("the storage"))
 

@@ -32,11 +32,11 @@ class LineCollector(Collector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         on_device = self.run.device.type != "cpu"
-        self._sampler = Sampler(context.slot, on_device=on_device)
+        self._sampler = Sampler(context.sight, on_device=on_device)
         self._steps = self._fetches = 0
         self._tables: dict[str, LineTable] = {}  # of the steps, by slot
         self._exact = False  # a tracer runs beside the sampler
-        self._between = Sampler(context.slot, _BETWEEN_INTERVAL_S)
+        self._between = Sampler(context.sight, _BETWEEN_INTERVAL_S)
         self._between_tables: dict[str, LineTable] = {}  # by hook, or by part of validation
         self._pace, self._later = ChangeOfPace(), Resampler(context, self._add_between)
         self._changed = False  # and its lines are still to be sampled

@@ -36,7 +36,7 @@ class Resampler:
     def __init__(self, context: Context, outside: Callable[[Sample, int], None]) -> None:
         self.tables: dict[str, LineTable] = {}
         self.reason: str | None = None
-        self._sampler = Sampler(context.slot, _INTERVAL_S, context.run.device.type != "cpu")
+        self._sampler = Sampler(context.sight, _INTERVAL_S, context.run.device.type != "cpu")
         self._workers, self._last_step, self._outside = context.workers, context.last_step, outside
         self._save_soon = context.save_soon
         self._allowance = Allowance(_CHANGES_AT_ONCE, _THEN_EVERY_S)

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from fitprof.collect.lines.callee import Callee, callee, has_drawn
 from fitprof.collect.lines.tracer import ON_LINE, LineTracer
+from fitprof.collect.steps.slots import Sighting
 from fitprof.private import python_api
 from fitprof.private.python_api import Frame
 
@@ -30,6 +31,7 @@ _MOST_SAMPLES = 1000  # the interval grows, so that any length takes a few times
 _MOST_FRAMES = 200
 _HELD_NS = 1_500_000  # a sample that comes this much too late has waited for the interpreter lock
 _lock = threading.Lock()
+_Keys = tuple[tuple[int, int], ...]  # of a stack's places
 
 
 def _change_switch_interval(before_s: float, after_s: float) -> None:
@@ -80,16 +82,16 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    """Samples the thread that makes it. `slot` tells what that thread is doing."""
+    """Samples the thread that makes it. `sight` tells what that thread is doing."""
 
     def __init__(
-        self, slot: Callable[[], str], interval_s: float = 0.001, on_device: bool = False
+        self, sight: Callable[[], Sighting], interval_s: float = 0.001, on_device: bool = False
     ) -> None:
         self._on_device = on_device
-        self._slot, self._interval_s, self._target = slot, interval_s, threading.get_ident()
+        self._sight, self._interval_s, self._target = sight, interval_s, threading.get_ident()
         self._go_on, self._thread = threading.Lock(), threading.Thread()  # held until `stop`
         self._go_on.acquire()
-        self._spent: Counter[tuple[str, tuple[tuple[int, int], ...]]] = Counter()
+        self._seen: defaultdict[_Keys, list[tuple[Sighting, int]]] = defaultdict(list)
         self._places: dict[tuple[int, int], tuple[Site, Any, dict[str, Any]]] = {}
         self._callees: dict[tuple[int, int], Callee | None] = {}
         self._error: Exception | None = None
@@ -125,10 +127,10 @@ class Sampler:
                 wait = partial(self._go_on.acquire, True, interval_s)
                 came_from = partial(getattr, self.tracer, "offset")
                 (stopped, offset), stacks = python_api.stacks_after(wait, came_from)
-                if stopped or (slot := self._slot()) in until:
+                if stopped or (sighting := self._sight()).slot in until:
                     break
                 earlier, last = last, time.perf_counter_ns()
-                self._spent[slot, self._stack(stacks, offset)] += last - earlier
+                self._seen[self._stack(stacks, offset)].append((sighting, last - earlier))
                 if (late_ns := last - earlier - int(1e9 * interval_s)) > _HELD_NS:
                     self.held_ns += late_ns
         except Exception as error:  # noqa: BLE001  # `take` raises it, inside the boundary
@@ -137,7 +139,7 @@ class Sampler:
             restore_switch_interval()
             _lock.release()
 
-    def _stack(self, stacks: dict[int, list[Frame]], came_from: int) -> tuple[tuple[int, int], ...]:
+    def _stack(self, stacks: dict[int, list[Frame]], came_from: int) -> _Keys:
         frames = stacks.get(self._target, [])
         if self._on_device and frames and frames[0][2].get("__name__") == "torch.autograd.graph":
             # A device's backward pass runs its Python functions on a thread that Python never made.
@@ -156,12 +158,13 @@ class Sampler:
         """The nanoseconds of each stack since the last call."""
         if self._error is not None:
             raise self._error
-        spent, self._spent, samples = self._spent, Counter(), Counter[Sample]()
-        for (slot, keys), ns in spent.items():
+        seen, self._seen, samples = self._seen, defaultdict(list), Counter[Sample]()
+        for keys, sightings in seen.items():
             if keys:
                 if keys[0] not in self._callees:
                     _, code, names = self._places[keys[0]]
                     self._callees[keys[0]] = callee(code, keys[0][1], names)
                 stack = tuple(self._places[key][0] for key in reversed(keys))
-                samples[Sample(slot, stack, self._callees[keys[0]])] += ns
+                for sighting, ns in sightings:
+                    samples[Sample(sighting.slot, stack, self._callees[keys[0]])] += ns
         return samples

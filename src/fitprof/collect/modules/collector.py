@@ -54,6 +54,10 @@ class ModuleCollector(Collector):
         if self._timing:
             (self._timer.resume if slot is FORWARD else self._timer.pause)()
 
+    def slot_ended(self, at_ns: int) -> None:
+        if self._timing:
+            self._timer.pause(at_ns)
+
     def loss_ready(self, loss: Any) -> None:
         if self._timing:
             self._timer.claim_for_root(loss)

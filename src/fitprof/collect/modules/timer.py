@@ -101,9 +101,9 @@ class ModuleTimer:
         self._charge(None)
         self.running, self._thread = True, threading.get_ident()
 
-    def pause(self) -> None:
+    def pause(self, at_ns: int | None = None) -> None:
         if self.running:
-            self._charge((self._tree.stack[-1], False))
+            self._charge((self._tree.stack[-1], False), at_ns)
         self.running = False
 
     def begin_step(self) -> None:
@@ -141,9 +141,9 @@ class ModuleTimer:
             return isinstance(spans, list)
         return True
 
-    def _charge(self, account: Account | None) -> None:
+    def _charge(self, account: Account | None, until_ns: int | None = None) -> None:
         """Gives the time since the last charge to an account, or to nobody."""
-        now = self._now()
+        now = self._now() if until_ns is None else max(until_ns, self._since)
         if account is not None:
             self._host[account] += now - self._since
         self._since = now

@@ -1,5 +1,7 @@
 """The slots that time is given to. Any further slot is a named hook, and a part of `other`."""
 
+from dataclasses import dataclass
+
 LOADER, TRANSFER, FORWARD, BACKWARD = "loader", "transfer", "forward", "backward"
 OPTIMIZER, OTHER = "optimizer", "other"
 GRADIENT_WAIT = "gradient wait"  # the end of backward, where a rank waits for the others
@@ -11,6 +13,14 @@ PROFILER, IDLE, SETUP, EPOCH_HOOK = "(profiler)", "(idle)", "(setup)", "(epoch h
 REBUILDING = f"{STARTUP}rebuilding"
 IN_STEP = f"{VALIDATION}in a step"  # a stretch for collectors, and no slot
 APART = frozenset((STARTUP, VALIDATION, CHECKPOINT, PROFILER, IDLE, SETUP))
+
+
+@dataclass(slots=True)
+class Sighting:
+    """The slot that a loop was in at one moment. The timer corrects it if it learns better."""
+
+    slot: str = ""
+    at_ns: int = 0
 
 
 def hook_name(slot: str) -> str:

@@ -18,6 +18,7 @@ import msgspec
 
 from fitprof.collect.lines.sampler import Sample, Sampler
 from fitprof.collect.stacks import Stacks
+from fitprof.collect.steps.slots import Sighting
 from fitprof.collect.workers import registry
 from fitprof.record.storage import write_atomically
 
@@ -41,8 +42,8 @@ class _Answerer:
 
     def __init__(self, folder: Path, trains: bool, samples_first: bool) -> None:
         self._folder, self._trains, self._loading_thread = folder, trains, threading.get_ident()
-        self.first = Sampler(str, _FIRST_INTERVAL_S) if samples_first else None
-        self._later, self._found = Sampler(str, _LATER_INTERVAL_S), Counter[Sample]()
+        self.first = Sampler(Sighting, _FIRST_INTERVAL_S) if samples_first else None
+        self._later, self._found = Sampler(Sighting, _LATER_INTERVAL_S), Counter[Sample]()
         self._answered = Asked()
 
     def run(self) -> None:

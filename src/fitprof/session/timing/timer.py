@@ -5,11 +5,12 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 
 from fitprof.collect.steps.clock import DeviceClock
-from fitprof.collect.steps.slots import APART, IDLE, LOADER
+from fitprof.collect.steps.slots import APART, IDLE, LOADER, Sighting
 from fitprof.collect.steps.step import Step
 from fitprof.session.timing.device_times import DeviceTimes, Visit
 
 _MOST_PENDING = 512  # steps that the device has yet to finish
+_MOST_SIGHTINGS = 4096
 
 
 def now_ns() -> int:
@@ -36,6 +37,7 @@ class SlotTimer:
         self._spent: defaultdict[str, float] = self.apart
         self._visits: list[Visit] | None = None
         self.pending: deque[Step] = deque()  # closed, and not yet booked
+        self._sightings: deque[Sighting] = deque(maxlen=_MOST_SIGHTINGS)
 
     def switch(self, slot: str, ends_step: bool = False) -> None:
         now = self.now()
@@ -80,6 +82,13 @@ class SlotTimer:
             self._spent[self.slot] += since - self.since
             self.since = since
         self.slot = slot
+        while self._sightings and self._sightings[-1].at_ns >= self.since:
+            self._sightings.pop().slot = slot
+
+    def sight(self) -> Sighting:
+        """For a sampler's thread."""
+        self._sightings.append(seen := Sighting(self.slot, self.now()))
+        return seen
 
     def move(self, source: str, target: str) -> None:
         self._spent[target] += self._spent.pop(source, 0.0)

@@ -1,5 +1,6 @@
 """`fitprof watch`."""
 
+import shutil
 import sys
 import time
 from contextlib import suppress
@@ -66,10 +67,12 @@ def run(source: str, once: bool, as_json: bool, tracking_uri: str | None) -> Non
             status = current(source, tracking_uri)
             if as_json:
                 print_json(status, one_line=not once)
+            elif redraws:
+                click.clear()
+                height = sys.maxsize if status.is_over else shutil.get_terminal_size().lines - 1
+                terminal.emit(watching.fitted_view(status, height))
             else:
-                if redraws:
-                    click.clear()
-                terminal.emit(watching.view(status) + "\n" * (not (once or redraws)))
+                terminal.emit(watching.view(status) + "\n" * (not once))
             if once or status.is_over:
                 return
             time.sleep(_ON_TERMINAL_S if redraws else _IN_LOG_S)

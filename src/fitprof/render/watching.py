@@ -93,8 +93,16 @@ def _ranks(status: Status) -> Table:
     return Table(title, ["rank", "is in", "at step", "step", "loader", "waits", "age"], rows, 2)
 
 
-def view(status: Status) -> str:
-    found = status.findings[:_MOST_FINDINGS]
+def fitted_view(status: Status, height: int) -> str:
+    """For a screen of that many lines, from which the job's state must not scroll away."""
+    for most in range(_MOST_FINDINGS, 0, -1):
+        if len(lines := view(status, most).splitlines()) <= height:
+            return "\n".join(lines)
+    return "\n".join([*lines[: max(0, height - 1)], "... --once prints all of it."])
+
+
+def view(status: Status, most_findings: int = _MOST_FINDINGS) -> str:
+    found = status.findings[:most_findings]
     shown = " ".join(each.evidence for each in found)
     others = [wrapped(f"- {text}", "  ") for text in status.changes if text not in shown]
     return blocks(

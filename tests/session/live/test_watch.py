@@ -16,6 +16,7 @@ import fitprof
 from fitprof.cli.watching import current
 from fitprof.record.live import LIVE_FILE
 from fitprof.render.status import Status, aged
+from fitprof.render.watching import fitted_view
 from tests.live_jobs import beat, job, kill, line_of, plain, stop, wait_for_step, watch
 from tests.servers import running, wait_for
 from tests.training import At, Tiny, loader, profiler, run, trainer
@@ -34,6 +35,7 @@ def test_a_job_whose_storage_degrades_shows_it_everywhere_while_it_runs(store):
             lambda: client.search_runs(["1"], "tags.`profile.verdict` = 'loader_bound'")
         )
         sent = msgspec.json.decode(tracked.data.tags["profile.live"], type=Status)
+        on_screen = fitted_view(current("fitprof_logs", None), 12).splitlines()
         by_id = watch(tracked.info.run_id, "--tracking-uri", store)
         shown = plain(run("fitprof", "show", "fitprof_logs").stdout)
         age_s = json.loads(run("fitprof", "show", "fitprof_logs", "--json").stdout)["age_s"]
@@ -60,6 +62,7 @@ def test_a_job_whose_storage_degrades_shows_it_everywhere_while_it_runs(store):
     assert 0 <= int(told.split()[3]) - slow_from < 30
     assert "The job is running" in shown and "old." in shown and 0 <= age_s < 40
     assert first.startswith("fitprof watch")
+    assert len(on_screen) == 12 and on_screen[1].startswith("The job is running")
     assert "The job is running" in views and "The job has ended (finished)" in views
 
     tags = client.get_run(tracked.info.run_id).data.tags

@@ -19,6 +19,7 @@ EVENTS = [
     for name in vars(Collector)
     if not name.startswith("_") and callable(getattr(Collector, name))
     if name not in ("steps_change", "capture_begins")  # which need a long run
+    if name != "slot_ended"  # which only a loop of the user's own has
 ]
 
 
